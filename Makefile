@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test
+
+demo: .venv/.demo
+	$(BIN)/python -m fusestep demo
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# torch goes first, so that no other package picks its version.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	touch $@
+
+.venv/.demo: .venv/.torch pyproject.toml
+	$(PIP) -e ".[demo]"
+	touch $@
+
+# timm's optimizers need nothing but torch; its dependencies would bring torchvision.
+.venv/.dev: .venv/.torch pyproject.toml
+	$(PIP) -e ".[dev]"
+	$(PIP) --no-deps timm==1.0.32
+	touch $@

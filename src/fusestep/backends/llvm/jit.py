@@ -1,0 +1,74 @@
+"""Compiles LLVM IR and links it into this process."""
+
+import ctypes
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from .target import Target
+
+# All that a kernel may call. The linker refuses any other symbol with an exception.
+MATH_SYMBOLS = tuple(
+    name + suffix for name in ("exp", "log", "cos", "pow", "exp2", "exp10") for suffix in ("", "f")
+)
+
+_lock = threading.Lock()
+_libraries: list[Any] = []  # code is unloaded with its library
+_names = itertools.count()
+
+if sys.platform == "win32":
+    _C_LIBRARY = ctypes.CDLL("ucrtbase")
+    _YIELD = ctypes.windll.kernel32.SwitchToThread
+else:
+    _C_LIBRARY = ctypes.CDLL(None)
+    _YIELD = _C_LIBRARY.sched_yield
+    # A child must not inherit the lock, or LLVM's state, from the middle of a compilation.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker(target: Target) -> Any:
+    return llvm.create_lljit_compiler(_machine(target))
+
+
+def _parse(text: str, target: Target) -> Any:
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+    module.verify()
+    return module
+
+
+def assembly(text: str, target: Target) -> str:
+    """The machine code as text, for any target."""
+    with _lock:
+        return str(_machine(target).emit_assembly(_parse(text, target)))
+
+
+def link(text: str, names: Iterable[str], target: Target) -> dict[str, int]:
+    """Compiles a module, and returns the addresses of the named functions."""
+    names = list(names)
+    imports = {name: getattr(_C_LIBRARY, name) for name in MATH_SYMBOLS if hasattr(_C_LIBRARY, name)}
+    with _lock:
+        builder = llvm.JITLibraryBuilder().add_object_img(_machine(target).emit_object(_parse(text, target)))
+        for name, function in (imports | {"yield_thread": _YIELD}).items():
+            builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+        for name in names:
+            builder.export_symbol(name)
+        library = builder.link(_linker(target), f"fusestep{next(_names)}")
+        _libraries.append(library)
+        return {name: library[name] for name in names}

@@ -1,0 +1,92 @@
+"""Runs a queue of work on torch's own threads, in one parallel region and without the GIL."""
+
+import ctypes
+import functools
+import sys
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from . import jit
+from .target import host
+
+# Threads take items in order. An item runs a range of functions on one tile, once its tensor's counter
+# shows that the earlier stages are done. Whatever it waits for was taken before it, by a thread that
+# is running, so any number of threads finishes the queue.
+WORKER = """
+%item = type { i64*, i64, i64*, i64, i64*, i64* }  ; row, tile, counter, needed, first and end function
+%queue = type { i64, i64, %item*, i64* }  ; next, length, items, addresses
+declare void @yield_thread()
+define void @work(i64 %begin, i64 %end, %queue* %queue) nounwind {
+entry:
+  %header = load %queue, %queue* %queue
+  %length = extractvalue %queue %header, 1
+  %items = extractvalue %queue %header, 2
+  %addresses = extractvalue %queue %header, 3
+  %next = getelementptr %queue, %queue* %queue, i64 0, i32 0
+  br label %take
+take:
+  %index = atomicrmw add i64* %next, i64 1 monotonic
+  %more = icmp slt i64 %index, %length
+  br i1 %more, label %open, label %done
+open:
+  %place = getelementptr %item, %item* %items, i64 %index
+  %item = load %item, %item* %place
+  %row = extractvalue %item %item, 0
+  %tile = extractvalue %item %item, 1
+  %counter = extractvalue %item %item, 2
+  %needed = extractvalue %item %item, 3
+  %first = extractvalue %item %item, 4
+  %last = extractvalue %item %item, 5
+  br label %check
+check:
+  %finished = load atomic i64, i64* %counter acquire, align 8
+  %ready = icmp sge i64 %finished, %needed
+  br i1 %ready, label %run, label %wait
+wait:
+  call void @yield_thread()
+  br label %check
+run:
+  %slot = phi i64* [%first, %check], [%following, %run]
+  %address = load i64, i64* %slot
+  %function = inttoptr i64 %address to void (i64*, i64*, i64)*
+  call void %function(i64* %row, i64* %addresses, i64 %tile)
+  %following = getelementptr i64, i64* %slot, i64 1
+  %again = icmp ult i64* %following, %last
+  br i1 %again, label %run, label %close
+close:
+  %before = atomicrmw add i64* %counter, i64 1 release
+  br label %take
+done:
+  ret void
+}
+"""
+_ITEM_WORDS = 6
+
+
+@functools.cache
+def _worker() -> Callable[[int, int, int], None]:
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    return signature(jit.link(WORKER, ["work"], host())["work"])
+
+
+@functools.cache
+def _parallel_for() -> Callable[..., int]:
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
+
+
+def address_of(words: "array[int]", index: int = 0) -> int:
+    return words.buffer_info()[0] + index * words.itemsize
+
+
+def run(items: "array[int]", addresses: "array[int]", threads: int) -> None:
+    queue = array("q", [0, len(items) // _ITEM_WORDS, address_of(items), address_of(addresses)])
+    if threads == 1:
+        _worker()(0, 1, address_of(queue))
+    elif _parallel_for()(0, threads, 1, _worker(), address_of(queue)):
+        raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")

@@ -1,0 +1,216 @@
+"""Writes LLVM IR as text, and renders single IR operations.
+
+Pointers are typed, which every supported llvmlite reads. No optimisation pass runs afterwards.
+"""
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+
+from ...rule.ir import DType, Node
+
+TYPES = {
+    "f32": "float",
+    "f64": "double",
+    "i32": "i32",
+    "i64": "i64",
+    "bool": "i1",
+}
+STORED = TYPES | {"bool": "i8", "i16": "i16", "u16": "i16", "i8": "i8", "u8": "i8", "u4": "i8"}
+
+_FLOAT_OPS = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
+    "neg": "fneg",
+    "lt": "fcmp olt",
+    "le": "fcmp ole",
+    "eq": "fcmp oeq",
+    "ne": "fcmp une",
+}
+_INTEGER_OPS = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {
+    "div": "udiv",
+    "rem": "urem",
+    "shr": "lshr",
+    "sar": "ashr",
+    "lt": "icmp slt",
+    "le": "icmp sle",
+    "eq": "icmp eq",
+    "ne": "icmp ne",
+}
+_INTRINSICS = {op: op for op in ("sqrt", "exp", "log", "cos", "pow")} | {
+    "abs": "fabs",
+    "max": "smax",
+    "min": "smin",
+}
+
+
+def vector(scalar: str, width: int) -> str:
+    return scalar if width == 1 else f"<{width} x {scalar}>"
+
+
+def elements(scalar: str, items: Sequence[object]) -> str:
+    return "<" + ", ".join(f"{scalar} {item}" for item in items) + ">"
+
+
+def literal(number: float, dtype: DType, width: int = 1) -> str:
+    if dtype[0] == "f":
+        rounded = ctypes.c_float(number).value if dtype == "f32" else number
+        text = "0x" + struct.pack(">d", rounded).hex()
+    else:
+        text = str(int(number))
+    return text if width == 1 else elements(TYPES[dtype], [text] * width)
+
+
+class Function:
+    """One function's text. Each method that computes something returns its register."""
+
+    def __init__(self, signature: str) -> None:
+        self.declarations: set[str] = set()
+        self._head = [f"define void {signature} #0 {{", "entry:"]
+        self._lines: list[str] = []
+        self._names = 0
+        self._block = "entry"
+
+    def text(self) -> str:
+        return "\n".join([*self._head, *self._lines, "ret void", "}"])
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        register = "%" + self._name()
+        self.do(f"{register} = {instruction}")
+        return register
+
+    def local(self, kind: str) -> str:
+        register = "%" + self._name()
+        self._head.append(f"{register} = alloca {kind}")
+        return register
+
+    def call(self, name: str, result: str, *args: tuple[str, str]) -> str:
+        self.declarations.add(f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in args)})")
+        instruction = f"call {result} @llvm.{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
+        if result != "void":
+            return self.let(instruction)
+        self.do(instruction)
+        return ""
+
+    def index(self, op: str, x: str | int, y: str | int) -> str:
+        """Arithmetic on i64."""
+        if op in ("smin", "smax"):
+            return self.call(f"{op}.i64", "i64", ("i64", str(x)), ("i64", str(y)))
+        if (op, str(y)) in (("add", "0"), ("mul", "1")):
+            return str(x)
+        return self.let(f"{op} i64 {x}, {y}")
+
+    def at(self, scalar: str, pointer: str, offset: str | int) -> str:
+        return self.let(f"getelementptr {scalar}, {scalar}* {pointer}, i64 {offset}")
+
+    def load(self, scalar: str, pointer: str, width: int = 1) -> str:
+        kind = vector(scalar, width)
+        return self.let(f"load {kind}, {kind}* {self._retype(scalar, pointer, width)}, align 1")
+
+    def store(self, scalar: str, pointer: str, x: str, width: int = 1) -> None:
+        kind = vector(scalar, width)
+        self.do(f"store {kind} {x}, {kind}* {self._retype(scalar, pointer, width)}, align 1")
+
+    def _retype(self, scalar: str, pointer: str, width: int) -> str:
+        return pointer if width == 1 else self.let(f"bitcast {scalar}* {pointer} to {vector(scalar, width)}*")
+
+    def shuffle(self, scalar: str, width: int, x: str, y: str, lanes: Sequence[int]) -> str:
+        kind = vector(scalar, width)
+        return self.let(
+            f"shufflevector {kind} {x}, {kind} {y}, <{len(lanes)} x i32> {elements('i32', lanes)}"
+        )
+
+    def splat(self, scalar: str, x: str, width: int) -> str:
+        if width == 1:
+            return x
+        first = self.let(f"insertelement {vector(scalar, width)} undef, {scalar} {x}, i32 0")
+        return self.shuffle(scalar, width, first, "undef", [0] * width)
+
+    def _label(self, name: str) -> None:
+        self.do(f"{name}:")
+        self._block = name
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: str | int, stop: str | int, step: int = 1, carried: list[tuple[str, str]] | None = None
+    ) -> Iterator[str]:
+        """A counted loop. `carried` holds (type, value) pairs that the body replaces for the next turn."""
+        carried = carried if carried is not None else []
+        head, body, done = self._name(), self._name(), self._name()
+        before, initial = self._block, [("i64", str(start)), *carried]
+        self.do(f"br label %{head}")
+        self._label(head)
+        phis, first_phi = [self.let("") for _ in initial], len(self._lines) - len(initial)
+        self.do(f"br i1 {self.let(f'icmp slt i64 {phis[0]}, {stop}')}, label %{body}, label %{done}")
+        self._label(body)
+        current = [(kind, phi) for (kind, _), phi in zip(carried, phis[1:], strict=True)]
+        carried[:] = current
+        yield phis[0]
+        following = [self.let(f"add nsw i64 {phis[0]}, {step}"), *(x for _, x in carried)]
+        for i, ((kind, first), later) in enumerate(zip(initial, following, strict=True)):
+            self._lines[first_phi + i] += f"phi {kind} [{first}, %{before}], [{later}, %{self._block}]"
+        self.do(f"br label %{head}")
+        self._label(done)
+        carried[:] = current
+
+    def combine(self, op: str, dtype: DType, width: int, x: str, y: str) -> str:
+        """One step of a reduction."""
+        kind, mask = vector(TYPES[dtype], width), vector("i1", width)
+        if op == "sum":
+            return self.let(f"fadd {kind} {x}, {y}")
+        keep = self.let(
+            f"or {mask} {self.let(f'fcmp ogt {kind} {x}, {y}')}, {self.let(f'fcmp uno {kind} {x}, {x}')}"
+        )
+        return self.let(f"select {mask} {keep}, {kind} {x}, {kind} {y}")
+
+    def fold(self, op: str, dtype: DType, width: int, x: str) -> str:
+        """Reduces a vector's lanes to one f64."""
+        scalar = TYPES[dtype]
+        while width > 2:
+            half = width // 2
+            halves = [self.shuffle(scalar, width, x, "undef", range(i, i + half)) for i in (0, half)]
+            x, width = self.combine(op, dtype, half, *halves), half
+        if width == 2:
+            x = self.combine(
+                op, dtype, 1, *(self.let(f"extractelement <2 x {scalar}> {x}, i32 {i}") for i in (0, 1))
+            )
+        return self.cast(x, dtype, "f64", 1)
+
+    def cast(self, x: str, source: DType, target: DType, width: int) -> str:
+        if source == target:
+            return x
+        if source[0] == target[0]:
+            widen = target > source
+            op = ("fpext" if widen else "fptrunc") if source[0] == "f" else ("sext" if widen else "trunc")
+        else:
+            op = {"fi": "fptosi", "if": "sitofp", "bf": "uitofp", "bi": "zext"}[source[0] + target[0]]
+        kind = vector(TYPES[target], width)
+        x = self.let(f"{op} {vector(TYPES[source], width)} {x} to {kind}")
+        return self.let(f"freeze {kind} {x}") if op == "fptosi" else x
+
+    def operation(self, node: Node, args: list[str], width: int) -> str:
+        """An operation whose arguments all have `width` lanes."""
+        source = node.args[-1].dtype
+        kind = vector(TYPES[source], width)
+        if node.op == "cast":
+            return self.cast(args[0], source, node.dtype, width)
+        if node.op == "bitcast":
+            return self.let(f"bitcast {kind} {args[0]} to {vector(TYPES[node.dtype], width)}")
+        if node.op == "select":
+            return self.let(f"select {vector('i1', width)} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+        if node.op in _INTRINSICS:
+            suffix = source if width == 1 else f"v{width}{source}"
+            return self.call(f"{_INTRINSICS[node.op]}.{suffix}", kind, *((kind, x) for x in args))
+        return self.let(
+            f"{(_FLOAT_OPS if source[0] == 'f' else _INTEGER_OPS)[node.op]} {kind} {', '.join(args)}"
+        )

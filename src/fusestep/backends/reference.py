@@ -1,0 +1,166 @@
+"""The reference backend: each pass as torch operations. It is the oracle, and it serves any device."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
+from ..rule.passes import Pass, Reduction
+from .job import Job, Memory
+
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "neg": torch.neg,
+    "abs": torch.abs,
+    "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "log": torch.log,
+    "cos": torch.cos,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": lambda x, y: x / y if x.is_floating_point() else x // y,
+    "pow": torch.pow,
+    "rem": torch.remainder,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "shl": torch.bitwise_left_shift,
+    "sar": torch.bitwise_right_shift,
+    "lt": torch.lt,
+    "le": torch.le,
+    "eq": torch.eq,
+    "ne": torch.ne,
+    "select": torch.where,
+}
+_RAW = {"i16": torch.int16, "u16": torch.int16, "i8": torch.int8, "u8": torch.uint8, "u4": torch.uint8}
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, where the device has it."""
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return torch.float32
+    return torch.float32 if device.type in ("mps", "npu") else torch.float64
+
+
+def _blocks(x: Tensor) -> Tensor:
+    x = pad(x, (0, -x.shape[2] % BLOCK_SIZE))
+    return torch.unflatten(x, 2, (x.shape[2] // BLOCK_SIZE, BLOCK_SIZE))
+
+
+class _Interpreter:
+    """One job. Values are 3-D tensors that broadcast; a block's value is repeated for each lane."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job = job
+        self.device = device
+        self.dtypes = {
+            "f32": torch.float32,
+            "f64": widest_float(device),
+            "i32": torch.int32,
+            "i64": torch.int64,
+            "bool": torch.bool,
+        }
+        self.scratch: dict[Buffer, Tensor] = {}
+
+    def run(self, step: Pass, tensors: list[Tensor]) -> None:
+        values: dict[Node, Tensor] = {}
+        uses = Counter(arg for node in step.nodes for arg in node.args)
+        uses.update([*(value for _, value in step.stores), *(each.value for each in step.reductions)])
+        for node in step.nodes:
+            args = [values[arg] for arg in node.args]
+            values[node] = self.load(node.attr, tensors) if node.op == "load" else self.compute(node, args)
+            uses.subtract(node.args)
+            for arg in node.args:
+                if not uses[arg]:
+                    values.pop(arg, None)
+        for each in step.reductions:
+            self.store(each.result, self.reduce(step, each, values[each.value]), tensors)
+        for buffer, node in step.stores:
+            self.store(buffer, values[node], tensors)
+
+    def compute(self, node: Node, args: list[Tensor]) -> Tensor:
+        dtype = self.dtypes[node.dtype]
+        match node.op:
+            case "const" | "fact":
+                number = node.attr if node.op == "const" else self.job.facts[node.attr]
+                exact = torch.tensor(number, dtype=torch.float64 if dtype.is_floating_point else dtype)
+                return exact.to(dtype).to(self.device).view(1, 1, 1)
+            case "lane":
+                return (
+                    torch.arange(self.job.extents[2], dtype=dtype, device=self.device)[None, None]
+                    % BLOCK_SIZE
+                )
+            case "start":
+                index = torch.arange(self.job.size(Level.ELEMENT), device=self.device).view(self.job.extents)
+                return index - index[:1, :1] % BLOCK_SIZE
+            case "cast":
+                return args[0].to(dtype)
+            case "bitcast":
+                return args[0].view(dtype)
+            case "shr":
+                count, width = node.args[1].attr, dtype.itemsize * 8
+                return (args[0] >> count) & ((1 << width - count) - 1) if count else args[0]
+            case "block_max":
+                return self.to_lanes(_blocks(args[0].expand(self.job.extents)).amax(3))
+        return _OPS[node.op](*args)
+
+    def to_lanes(self, x: Tensor) -> Tensor:
+        return x.repeat_interleave(BLOCK_SIZE, 2)[..., : self.job.extents[2]]
+
+    def reduce(self, step: Pass, reduction: Reduction, x: Tensor) -> Tensor:
+        x = x.expand(self.job.shape(step.level))
+        dims = [i for i, axis in enumerate(AXES) if not axis & reduction.result.level]
+        if reduction.op == "sum":
+            return x.sum(dims, keepdim=True, dtype=self.dtypes["f64"])
+        return x.amax(dims, keepdim=True) if x.numel() else x.new_full((1, 1, 1), -torch.inf)
+
+    def operand(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
+        index, start = self.job.operands[buffer.name]
+        tensor = tensors[index].data  # the runtime counts versions itself
+        if start is not None:
+            tensor = tensor[start : start + self.job.size(buffer.level)]
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        return tensor.view(_RAW[buffer.storage]) if buffer.storage in _RAW else tensor
+
+    def load(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
+        if buffer.scratch:
+            return self.scratch[buffer]
+        x = self.operand(buffer, tensors).to(self.dtypes[buffer.dtype], copy=True)
+        if buffer.storage == "u4":
+            x = x.reshape(*self.job.shape(Level.BLOCK), BLOCK_SIZE // 2)
+            return torch.cat([x & 15, x >> 4], 3).flatten(2)[..., : self.job.extents[2]]
+        x = x.reshape(self.job.shape(buffer.level))
+        if buffer.storage == "u16":
+            x = x & 0xFFFF
+        return self.to_lanes(x) if buffer.level == Level.BLOCK else x
+
+    def store(self, buffer: Buffer, x: Tensor, tensors: list[Tensor]) -> None:
+        if buffer.scratch:
+            self.scratch[buffer] = x
+            return
+        x = x.expand(self.job.shape(Level.ELEMENT if buffer.level == Level.BLOCK else buffer.level))
+        if buffer.level == Level.BLOCK:
+            x = x[..., ::BLOCK_SIZE]
+        if buffer.storage == "u4":
+            low, high = _blocks(x & 15).chunk(2, 3)
+            x = low | (high << 4)
+        target = self.operand(buffer, tensors)
+        target.copy_(x.reshape(target.shape))
+
+
+class Launcher:
+    def __init__(self, jobs: Sequence[Job], device: torch.device, phased: bool) -> None:
+        self._interpreters = [_Interpreter(job, device) for job in jobs]
+
+    def run(self, memory: Memory, phase: int | None) -> None:
+        if memory.skip is not None and memory.skip:
+            return
+        for each in self._interpreters:
+            for index in each.job.passes(phase):
+                each.run(each.job.program.passes[index], memory.tensors)

@@ -1,0 +1,1 @@
+"""How weights and state are stored: each format is one decode and one encode, written in the IR."""

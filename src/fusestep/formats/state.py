@@ -1,0 +1,210 @@
+"""State formats. Every narrow one rounds stochastically, so that a slow average moves at its true rate."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+
+from ..rule import ir
+from ..rule.ir import BLOCK_SIZE, Buffer, Level, Storage, Stores
+from ..rule.maths import LEVELS, where
+from ..rule.trace import Slot, StateFormat
+from ..rule.value import Value, arithmetic, bitwise, convert
+from .floats import (
+    BF16,
+    FP16,
+    MAGNITUDE,
+    bits_of,
+    float_buffer,
+    from_bits,
+    read,
+    read_float,
+    write,
+    write_float,
+)
+from .noise import Noise
+
+STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
+BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
+SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensitive ones
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of the optimizer's state. Its key is the buffer's name."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    name: str
+    slot: Slot
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[Part, ...]: ...
+
+    @abstractmethod
+    def decode(self) -> Value: ...
+
+    @abstractmethod
+    def encode(self, x: Value, noise: Noise) -> Stores: ...
+
+
+@dataclass(frozen=True)
+class Plain(Codec):
+    """Ordinary floats, under the slot's own name."""
+
+    dtype: torch.dtype
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(float_buffer(self.name, self.dtype, LEVELS[self.slot.per]), self.dtype),)
+
+    def decode(self) -> Value:
+        return read_float(self.name, self.dtype, LEVELS[self.slot.per])
+
+    def encode(self, x: Value, noise: Noise) -> Stores:
+        if self.slot.per == "element":
+            # An idle average would decay to a subnormal and stick there; many processors crawl on those.
+            tiny = torch.finfo(self.dtype).tiny
+            x = where(abs(x) < tiny, 0, x)
+        if self.dtype == torch.bfloat16:
+            x = convert(x, "f32")
+            return (write(self.parts[0].buffer, BF16.nudged(x, noise.bits(self.name, 16)) >> 16),)
+        return (write_float(self.name, self.dtype, x, LEVELS[self.slot.per]),)
+
+
+def _block_max(x: Value) -> Value:
+    return Value(ir.node("block_max", x._node, level=Level.BLOCK))
+
+
+def _clamp(x: Value, low: Value | int, high: int) -> Value:
+    return arithmetic("min", arithmetic("max", x, low), high)
+
+
+@dataclass(frozen=True)
+class Blocked(Codec):
+    """Codes, and one bf16 scale for each block of a row."""
+
+    format: StateFormat
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        signed = self.slot.kind == "signed"
+        layouts: dict[str, tuple[Storage, torch.dtype]] = {
+            "scaled_fp16": ("u16", torch.float16),
+            "int8": ("i8", torch.int8) if signed else ("u8", torch.uint8),
+            "int4": ("u4", torch.uint8),
+        }
+        storage, dtype = layouts[self.format]
+        key = f"{self.name}_{self.format}"
+        return (
+            Part(Buffer(key, storage, Level.ELEMENT), dtype),
+            Part(Buffer(f"{key}_scale", "u16", Level.BLOCK), torch.bfloat16),
+        )
+
+    def decode(self) -> Value:
+        return self.from_codes(*(read(part.buffer) for part in self.parts))
+
+    def encode(self, x: Value, noise: Noise) -> Stores:
+        codes = self.to_codes(convert(x, "f32"), noise)
+        return tuple(write(part.buffer, code) for part, code in zip(self.parts, codes, strict=True))
+
+    @abstractmethod
+    def from_codes(self, code: Value, scale: Value) -> Value: ...
+
+    @abstractmethod
+    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]: ...
+
+
+class ScaledHalf(Blocked):
+    """fp16 times a power of two that puts the block's largest value near the top of fp16's range."""
+
+    def from_codes(self, code: Value, scale: Value) -> Value:
+        return FP16.decode(code) * BF16.decode(scale)
+
+    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+        exponent = _clamp((_block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
+        code = FP16.nudged(x * from_bits((254 - exponent) << 23), noise.bits(self.name, 16)) >> 16
+        if self.slot.kind == "square":
+            code = where(x > 0, arithmetic("max", code, 1), code)
+        return code, exponent << 7
+
+
+class Linear(Blocked):
+    """A signed slot as a whole number of steps, up to 127 or 7. The scale is the step."""
+
+    @property
+    def _largest(self) -> int:
+        return 127 if self.format == "int8" else 7
+
+    @property
+    def _zero(self) -> int:
+        return 0 if self.format == "int8" else 8
+
+    def from_codes(self, code: Value, scale: Value) -> Value:
+        return convert(code - self._zero, "f32") * BF16.decode(scale)
+
+    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+        step = from_bits(_block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
+        # Rounded up, so no code overflows; kept from 2**-102 to NaN, so the reciprocal is finite.
+        scale = _clamp((bits_of(step) >> 16) + 1, 25 << 7, 0x7FC0)
+        fixed_point = convert(x * (65536 / BF16.decode(scale)), "i32")
+        return bitwise("sar", fixed_point + noise.bits(self.name, 16), 16) + self._zero, scale
+
+
+class Logarithmic(Blocked):
+    """A second moment as a float with 4 mantissa bits or 1, counted down from the block's largest.
+
+    The scale is that largest value. Code 0 is zero, and nothing else gets less than code 1. The floor's
+    square root is about half of `Linear`'s step, so noise in a first moment cannot blow an update up.
+    """
+
+    @property
+    def _largest(self) -> int:
+        return 255 if self.format == "int8" else 15
+
+    @property
+    def _dropped(self) -> int:
+        return 19 if self.format == "int8" else 22
+
+    def from_codes(self, code: Value, scale: Value) -> Value:
+        base = (scale >> (self._dropped - 16)) - self._largest
+        return from_bits(where(code == 0, 0, (code + base) << self._dropped))
+
+    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+        # The limit keeps a NaN of any sign and payload a NaN.
+        bits = arithmetic("min", bits_of(x) & MAGNITUDE, 0x7FC0_0000)
+        rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped
+        top = _block_max(rounded)
+        code = arithmetic("max", rounded - (top - self._largest), arithmetic("min", rounded, 1))
+        return code, top << (self._dropped - 16)
+
+
+def codec(name: str, slot: Slot, format: StateFormat, wide: torch.dtype) -> Codec:
+    """The codec of a format. `wide` is the dtype that "fp32" stands for."""
+    if format in ("fp32", "bf16"):
+        return Plain(name, slot, wide if format == "fp32" else torch.bfloat16)
+    if format == "scaled_fp16":
+        return ScaledHalf(name, slot, format)
+    return (Linear if slot.kind == "signed" else Logarithmic)(name, slot, format)
+
+
+def format_for_shape(wanted: StateFormat, shape: Sequence[int]) -> StateFormat:
+    if math.prod(shape) < SMALLEST_NARROW:
+        return "fp32"
+    if wanted in BLOCK_FORMATS and math.prod(shape[1:]) < BLOCK_SIZE:
+        return "bf16"
+    return wanted
+
+
+def format_for_slot(wanted: StateFormat, slot: Slot) -> StateFormat:
+    return min(wanted, slot.narrowest, key=STATE_FORMATS.index) if slot.per == "element" else "fp32"

@@ -1,0 +1,63 @@
+"""Weight formats: how a 16-bit weight keeps updates that are smaller than its own step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ..rule.ir import Buffer, Level, Stores
+from ..rule.maths import where
+from ..rule.value import Value
+from .floats import HALVES, float_buffer, read, read_float, write, write_float
+from .noise import Noise
+
+WeightFormat = Literal["master32", "master24", "stochastic", "nearest"]
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """The bits of a word below the weight, as a signed offset from it."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    dropped: int  # low bits of the word that are not kept
+
+
+REMAINDERS = {
+    "master32": Remainder(Buffer("weight_master32", "i16", Level.ELEMENT), torch.int16, 0),
+    "master24": Remainder(Buffer("weight_master24", "i8", Level.ELEMENT), torch.int8, 8),
+}
+
+
+@dataclass(frozen=True)
+class WeightCodec:
+    dtype: torch.dtype
+    format: WeightFormat
+
+    @property
+    def remainder(self) -> Remainder | None:
+        return REMAINDERS.get(self.format) if self.dtype in HALVES else None
+
+    def decode(self) -> Value:
+        if self.remainder is None:
+            return read_float("weight", self.dtype)
+        word = read(float_buffer("weight", self.dtype)) << 16
+        exact = word + (read(self.remainder.buffer) << self.remainder.dropped)
+        # A stale negative remainder beside a weight that the user set to zero would borrow from the sign.
+        return HALVES[self.dtype].value(where((exact ^ word) < 0, word, exact))
+
+    def encode(self, x: Value, noise: Noise) -> Stores:
+        if self.dtype not in HALVES or self.format == "nearest":
+            return (write_float("weight", self.dtype, x),)
+        half, weight = HALVES[self.dtype], float_buffer("weight", self.dtype)
+        if self.remainder is None:
+            return (write(weight, half.nudged(x, noise.bits("weight", 16)) >> 16),)
+        dropped = self.remainder.dropped
+        # Ties round away from zero: a signed remainder can hold -1/2 of a step, but not +1/2.
+        word = half.nudged(x, noise.bits("weight", dropped) + 0x8000 if dropped else 0x8000)
+        return write(weight, word >> 16), write(self.remainder.buffer, (word ^ 0x8000) >> dropped)
+
+
+def convert_remainder(values: torch.Tensor, old: Remainder, new: Remainder) -> torch.Tensor:
+    """It does not look at the weight, so the model may be loaded before or after the optimizer."""
+    return ((values.to(torch.int16) << old.dropped) >> new.dropped).to(new.dtype)

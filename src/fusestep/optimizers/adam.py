@@ -1,0 +1,252 @@
+"""Adam and its variants in torch.optim."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, Slot, State, Value, Weight, ema, maximum, sqrt, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import CommonOptions, OptionsAfterForeach
+from .shared import MOMENTS, adam_update, check_betas, debias, decay, moments
+
+Betas = tuple[float | Tensor, float | Tensor]
+
+
+class AdamLike(Optimizer):
+    slots = MOMENTS
+    _non_negative: ClassVar[tuple[str, ...]] = ("eps", "weight_decay")
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        check_betas(group)
+
+
+class Adam(AdamLike):
+    """Adam, as `torch.optim.Adam` (Kingma and Ba, 2015).
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·m̂ / (√v̂ + ε)
+
+    m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t), or m and v with `bias_correction=False`. `amsgrad` uses
+    the largest v so far. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    slots = {**MOMENTS, "max_exp_avg_sq": Slot("square", narrowest="bf16")}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+            bias_correction=bias_correction,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        m, v = moments(g, state, beta1, beta2)
+        if h.amsgrad:
+            v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
+        if not h.bias_correction:
+            return decayed - h.lr * m / (sqrt(v) + h.eps)
+        return decayed - adam_update(m, v, state, h.lr, h.betas, h.eps)
+
+    def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+        # A running maximum would keep every upward error of a coarse v.
+        return (
+            {**self.slots, "exp_avg_sq": Slot("square", narrowest="bf16")} if group["amsgrad"] else self.slots
+        )
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW` (Loshchilov and Hutter, 2019).
+
+        w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
+
+    λ is `weight_decay`; `Adam` has the rest.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        bias_correction: bool = True,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            bias_correction=bias_correction,
+            **options,
+        )
+
+    def _group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+        return super()._group_from_peer(group) | {"decoupled_weight_decay": True}
+
+
+class Adamax(AdamLike):
+    """Adam with the infinity norm, as `torch.optim.Adamax` (Kingma and Ba, 2015).
+
+        u ← max(β2·u, |g| + ε);  w ← w − lr·m̂ / u
+
+    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    # u is a running maximum: in a coarse format it would drift at random between the peaks that set it.
+    slots = {"exp_avg": Slot("signed", narrowest="int8"), "exp_inf": Slot("square", narrowest="bf16")}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        m = state.exp_avg = ema(state.exp_avg, g, beta1)
+        u = state.exp_inf = maximum(beta2 * state.exp_inf, abs(g) + h.eps)
+        return decayed - h.lr / debias(beta1, state) * m / u
+
+
+class NAdam(AdamLike):
+    """Adam with Nesterov momentum, as `torch.optim.NAdam` (Dozat, 2016).
+
+        μ_t = β1·(1 − 0.96^(tψ) / 2);  Π ← Π·μ_t
+        w ← w − lr·((1 − μ_t)g / (1 − Π) + μ_{t+1}·m / (1 − Π·μ_{t+1})) / (√v̂ + ε)
+
+    ψ is `momentum_decay`. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    slots = {**MOMENTS, "mu_product": Slot(per="tensor", init=1.0)}
+    _non_negative = ("eps", "weight_decay", "momentum_decay")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        m, v = moments(g, state, beta1, beta2)
+        mu, mu_next = (
+            beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (state.step, state.step + 1)
+        )
+        product = state.mu_product = state.mu_product * mu
+        rate = 1 / (sqrt(v / debias(beta2, state)) + h.eps)
+        by_gradient = h.lr * (1 - mu) / (1 - product) * g * rate
+        return decayed - by_gradient - h.lr * mu_next / (1 - product * mu_next) * m * rate
+
+
+class RAdam(AdamLike):
+    """Rectified Adam, as `torch.optim.RAdam` (Liu et al., 2020).
+
+        ρ∞ = 2 / (1 − β2) − 1;  ρ = ρ∞ − 2t·β2^t / (1 − β2^t)
+        r = √((ρ − 4)(ρ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρ))
+        w ← w − lr·m̂·r·√(1 − β2^t) / (√v + ε) once ρ > 5, and w − lr·m̂ before
+
+    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        m, v = moments(g, state, beta1, beta2)
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * state.step * beta2**state.step / debias(beta2, state)
+        rectifier = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        rate = where(rho > 5, rectifier * sqrt(debias(beta2, state)) / (sqrt(v) + h.eps), 1)
+        return decayed - h.lr / debias(beta1, state) * m * rate

@@ -1,0 +1,243 @@
+"""Adagrad and the optimizers that replace its sum by an average."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, Slot, State, Value, Weight, ema, sqrt, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import OptionsAfterAllModes, OptionsAfterForeach
+from .shared import cautious, decay, decay_rate, peak_lr
+
+
+class Adagrad(Optimizer):
+    """Adagrad, as `torch.optim.Adagrad` (Duchi et al., 2011).
+
+        s ← s + g²;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
+
+    η is `lr_decay`, and s starts at `initial_accumulator_value`. Weight decay adds λw to g, or with
+    `decoupled_weight_decay` is AdamW's. s only grows, so it stays fp32 in every `state_format`.
+    """
+
+    slots = {"sum": Slot("square", init="initial_accumulator_value", narrowest="fp32")}
+    _non_negative = ("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            lr_decay=lr_decay,
+            eps=eps,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        state.sum = state.sum + g * g
+        update = h.lr / (1 + (state.step - 1) * h.lr_decay) * g / (sqrt(state.sum) + h.eps)
+        # With ε = 0, the rows that a sparse gradient leaves out would be 0 / 0.
+        return decayed - where(g == 0, 0, update)
+
+    def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+        if group["weight_decay"] != 0:
+            raise RuntimeError(
+                f"weight_decay option is not compatible with sparse gradients, which {label} has"
+            )
+
+
+class Adadelta(Optimizer):
+    """Adadelta, as `torch.optim.Adadelta` (Zeiler, 2012).
+
+        v ← ρv + (1 − ρ)g²;  Δ = g·√(u + ε) / √(v + ε);  u ← ρu + (1 − ρ)Δ²;  w ← w − lr·Δ
+
+    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    slots = {"square_avg": Slot("square", narrowest="int8"), "acc_delta": Slot("square", narrowest="int8")}
+    _non_negative = ("eps", "weight_decay")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            rho=rho,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        v = state.square_avg = ema(state.square_avg, g * g, h.rho)
+        delta = sqrt(state.acc_delta + h.eps) / sqrt(v + h.eps) * g
+        state.acc_delta = ema(state.acc_delta, delta * delta, h.rho)
+        return decayed - h.lr * delta
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        if not 0 <= group["rho"] <= 1:
+            raise ValueError(f"Invalid rho value: {group['rho']}")
+
+
+def _variance(g: Value, state: State, h: Options) -> Value:
+    v = state.square_avg = ema(state.square_avg, g * g, h.alpha)
+    if not h.centered:
+        return v
+    state.grad_avg = ema(state.grad_avg, g, h.alpha)
+    return v - state.grad_avg**2
+
+
+class _RMSpropLike(Optimizer):
+    _non_negative = ("eps", "momentum", "weight_decay", "alpha")
+
+    def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+        # The centred variance is a difference, which any rounding could turn negative.
+        exact = (
+            {"square_avg": replace(self.slots["square_avg"], narrowest="fp32")} if group["centered"] else {}
+        )
+        return {**self.slots, **exact}
+
+
+class RMSprop(_RMSpropLike):
+    """RMSprop, as `torch.optim.RMSprop` (Hinton, 2012; centred by Graves, 2013).
+
+        v ← αv + (1 − α)g²;  b ← μb + g / (√v + ε);  w ← w − lr·b
+
+    μ is `momentum`. `centered` subtracts the square of g's average from v. Weight decay adds λw to g,
+    or with `decoupled_weight_decay` is AdamW's.
+    """
+
+    slots = {
+        "square_avg": Slot("square"),
+        "momentum_buffer": Slot("signed"),
+        "grad_avg": Slot(narrowest="fp32"),
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[OptionsAfterAllModes],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            alpha=alpha,
+            eps=eps,
+            centered=centered,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(
+            params, defaults, capturable=capturable, foreach=foreach, differentiable=differentiable, **options
+        )
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        update = g / (sqrt(_variance(g, state, h)) + h.eps)
+        if h.momentum:
+            update = state.momentum_buffer = h.momentum * state.momentum_buffer + update
+        return decayed - h.lr * update
+
+
+class RMSpropTF(_RMSpropLike):
+    """TensorFlow's RMSprop, as `timm.optim.RMSpropTF`.
+
+        v ← αv + (1 − α)g²;  b ← μb + lr·g / √(v + ε);  w ← w − b
+
+    v starts at 1. `lr_in_momentum=False` applies lr to b instead. `decoupled_decay` is AdamW's weight
+    decay, and `corrected_weight_decay` scales it by lr over the constructor's lr. `caution` drops the
+    entries of b that disagree with g.
+    """
+
+    slots = {**RMSprop.slots, "square_avg": Slot("square", init=1.0)}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.9,
+        eps: float = 1e-10,
+        weight_decay: float = 0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        decoupled_decay: bool = False,
+        corrected_weight_decay: bool = False,
+        lr_in_momentum: bool = True,
+        caution: bool = False,
+        foreach: bool | None = None,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            alpha=alpha,
+            eps=eps,
+            centered=centered,
+            weight_decay=weight_decay,
+            decoupled_decay=decoupled_decay,
+            corrected_weight_decay=corrected_weight_decay,
+            max_lr_snapshot=peak_lr(lr, corrected_weight_decay),
+            lr_in_momentum=lr_in_momentum,
+            caution=caution,
+            fixed_decay=False,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        decayed, g = decay(w, g, h, h.decoupled_decay, 1 if h.fixed_decay else decay_rate(h))
+        update = g / sqrt(_variance(g, state, h) + h.eps)
+        if not h.momentum:
+            return decayed - h.lr * update
+        update = h.momentum * state.momentum_buffer + (h.lr * update if h.lr_in_momentum else update)
+        state.momentum_buffer = update
+        if h.caution:
+            update = cautious(update, g)
+        return decayed - (update if h.lr_in_momentum else h.lr * update)

@@ -1,0 +1,105 @@
+"""Adam with a second, slow average of the gradient."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    count,
+    exp,
+    lerp,
+    log,
+    maximum,
+    mean,
+    minimum,
+    sqrt,
+    total,
+    where,
+)
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import OptionsAfterForeach
+from .shared import MOMENTS, check_betas, count_in_group, debias, decay, moments
+
+
+class AdEMAMix(Optimizer):
+    """AdEMAMix, as `pytorch_optimizer.AdEMAMix` (Pagliardini et al., 2025).
+
+        s ← β3·s + (1 − β3)g;  w ← w − lr·(m̂ + α·s) / (√v̂ + ε)
+
+    α and the half-life of β3 rise linearly over `t_alpha_beta3` steps. Weight decay adds λw to g, or with
+    `weight_decouple` is AdamW's; `fixed_decay` then leaves lr out of it. `cautious` drops the entries of m
+    that disagree with g. `stable_adamw` divides the update by max(1, RMS(g / √v)).
+    """
+
+    # Over the slow average's 10,000 steps, a block format's noise would outgrow its value.
+    slots = {**MOMENTS, "exp_avg_slow": Slot("signed", narrowest="bf16")}
+    _non_negative = ("eps", "weight_decay", "alpha")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        weight_decay: float = 0.0,
+        weight_decouple: bool = False,
+        fixed_decay: bool = False,
+        alpha: float = 5.0,
+        t_alpha_beta3: float | None = None,
+        eps: float = 1e-8,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        *,
+        cautious: bool = False,
+        stable_adamw: bool = False,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            weight_decay=weight_decay,
+            weight_decouple=weight_decouple,
+            fixed_decay=fixed_decay,
+            alpha=alpha,
+            t_alpha_beta3=t_alpha_beta3,
+            eps=eps,
+            maximize=maximize,
+            cautious=cautious,
+            stable_adamw=stable_adamw,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        (beta1, beta2, beta3), alpha = h.betas, h.alpha
+        if h.t_alpha_beta3 is not None:
+            progress = minimum(state.step / h.t_alpha_beta3, 1)
+            alpha, beta3 = (
+                alpha * progress,
+                minimum(exp(1 / lerp(1 / log(beta1), 1 / log(beta3), progress)), beta3),
+            )
+        decayed, g = decay(w, g, h, h.weight_decouple, 1 if h.fixed_decay else h.lr)
+        m, v = moments(g, state, beta1, beta2)
+        slow = state.exp_avg_slow = lerp(state.exp_avg_slow, g, 1 - beta3)
+        if h.cautious:  # the peer's mask is normalised otherwise than timm's
+            m = where(m * g > 0, m * (count(g) / (total(m * g > 0) + 1)), 0)
+        update = (m / debias(beta1, state) + alpha * slow) / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps)
+        if h.stable_adamw:
+            update = update / maximum(1, sqrt(mean(g * g / maximum(v, 1e-16))))
+        return decayed - h.lr * update
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        check_betas(group, 3)
+        if group["t_alpha_beta3"] is not None and not group["t_alpha_beta3"] > 0:
+            raise ValueError(
+                f"Invalid t_alpha_beta3: {group['t_alpha_beta3']}. It is a number of steps, or None"
+            )
+
+    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        count_in_group(group, states)

@@ -1,0 +1,80 @@
+"""The Adam of the original BERT code."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack, get_args
+
+from torch import Tensor
+
+from ..rule import Options, State, Value, Weight, cos, maximum, sqrt, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import OptionsAfterClipping, one_of
+from .shared import MOMENTS, decay, moments
+
+Schedule = Literal["warmup_linear", "warmup_constant", "warmup_cosine", "warmup_poly"]
+
+
+def _schedule(state: State, h: Options) -> Value:
+    x = (state.step - 1) / h.t_total
+    after: dict[str, Value | float] = {
+        "warmup_constant": 1,
+        "warmup_linear": maximum((x - 1) / (h.warmup - 1), 0),
+        "warmup_cosine": (1 + cos(math.pi * x)) / 2,
+        "warmup_poly": sqrt(maximum(1 - x, 0)),
+    }
+    return where(h.t_total == -1, 1, where(x < h.warmup, x / h.warmup, after[h.schedule]))
+
+
+class BertAdam(Optimizer):
+    """Adam without bias correction and with a built-in schedule, as torch_npu's `NpuFusedBertAdam`.
+
+        w ← w − lr·s·(m / (√v + e) + λw)
+
+    With x = (t − 1) / `t_total`, s rises as x / `warmup`, and then follows `schedule`. `t_total=-1` makes
+    it 1. Gradients are clipped to a norm of `max_grad_norm`, unless that is None or at most 0.
+    """
+
+    slots = MOMENTS
+    _non_negative = ("e", "weight_decay")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        warmup: float = -1,
+        t_total: int = -1,
+        schedule: Schedule = "warmup_linear",
+        b1: float = 0.9,
+        b2: float = 0.999,
+        e: float = 1e-6,
+        weight_decay: float = 0.01,
+        max_grad_norm: float | None = 1.0,
+        **options: Unpack[OptionsAfterClipping],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            warmup=warmup,
+            t_total=t_total,
+            schedule=schedule,
+            b1=b1,
+            b2=b2,
+            e=e,
+            weight_decay=weight_decay,
+        )
+        off = max_grad_norm is None or max_grad_norm <= 0
+        super().__init__(params, defaults, max_grad_norm=None if off else max_grad_norm, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        m, v = moments(g, state, h.b1, h.b2)
+        _, update = decay(w, m / (sqrt(v) + h.e), h, decoupled=False)
+        return w - h.lr * _schedule(state, h) * update
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        one_of("schedule", group["schedule"], get_args(Schedule))
+        for name in ("b1", "b2", "warmup"):
+            if not 0 <= group[name] < 1 and (name, group[name]) != ("warmup", -1):
+                raise ValueError(f"Invalid {name}: {group[name]}. It is at least 0 and below 1")
+        if not (group["t_total"] > 0 or group["t_total"] == -1):
+            raise ValueError(f"Invalid t_total: {group['t_total']}. It is a number of steps, or -1")

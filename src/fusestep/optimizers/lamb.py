@@ -1,0 +1,95 @@
+"""Layer-wise adaptive moments."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, State, Value, Weight, ema, minimum, norm, sqrt, where
+from ..runtime.optimizer import Params
+from ..runtime.options import OptionsAfterClippingAndForeach
+from .adam import AdamLike, Betas
+from .shared import cautious, count_in_group, debias, decay, decay_rate, peak_lr
+
+
+class Lamb(AdamLike):
+    """LAMB, as `timm.optim.Lamb` (You et al., 2020).
+
+        u = m̂ / (√v̂ + ε) + λw;  w ← w − lr·r·u;  r = min(‖w‖, `max_weight_norm`) / ‖u‖
+
+    r is 1 if either norm is 0, or if λ is 0 without `always_adapt`; `trust_clip` keeps it at most 1.
+    `grad_averaging=False` adds g to m in full. `decoupled_decay` is AdamW's weight decay, and
+    `corrected_weight_decay` scales it by lr over the constructor's lr. `caution` drops the entries that
+    disagree with g. Gradients are clipped to a norm of 1 unless `max_grad_norm` is None.
+    """
+
+    _clip_epsilon = 0.0  # timm's clipping has none
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        grad_averaging: bool = True,
+        max_grad_norm: float | None = 1.0,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        caution: bool = False,
+        decoupled_decay: bool = False,
+        corrected_weight_decay: bool = False,
+        foreach: bool | None = None,
+        *,
+        max_weight_norm: float | None = None,
+        **options: Unpack[OptionsAfterClippingAndForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            grad_averaging=grad_averaging,
+            trust_clip=trust_clip,
+            always_adapt=always_adapt,
+            caution=caution,
+            decoupled_decay=decoupled_decay,
+            corrected_weight_decay=corrected_weight_decay,
+            max_lr_snapshot=peak_lr(lr, corrected_weight_decay),
+            max_weight_norm=max_weight_norm,
+            adam=False,
+        )
+        super().__init__(params, defaults, max_grad_norm=max_grad_norm, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        m = state.exp_avg = beta1 * state.exp_avg + ((1 - beta1) * g if h.grad_averaging else g)
+        v = state.exp_avg_sq = ema(state.exp_avg_sq, g * g, beta2)
+        if h.bias_correction:
+            update = m / debias(beta1, state) / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps)
+        else:
+            update = m / (sqrt(v) + h.eps)
+        if h.caution:
+            update = cautious(update, g)
+        if h.decoupled_decay:
+            decayed = w - decay_rate(h) * h.weight_decay * w
+        else:
+            decayed, update = decay(w, update, h, decoupled=False)
+        if h.adam:
+            return decayed - h.lr * update
+        size = norm(decayed) if h.max_weight_norm is None else minimum(norm(decayed), h.max_weight_norm)
+        adapts = ((h.weight_decay != 0) | h.always_adapt) & (size > 0) & (norm(update) > 0)
+        ratio = where(adapts, size / norm(update), 1)
+        return decayed - h.lr * (minimum(ratio, 1) if h.trust_clip else ratio) * update
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        if group["max_weight_norm"] is not None and not group["max_weight_norm"] > 0:
+            raise ValueError(f"Invalid max_weight_norm: {group['max_weight_norm']}")
+
+    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        count_in_group(group, states)
+        group["max_grad_norm"] = self._engine.settings.max_grad_norm

@@ -1,0 +1,141 @@
+"""Optimizers that keep scale-invariant weights from growing (Heo et al., 2021)."""
+
+from typing import Any, Literal, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, Slot, State, Value, Weight, count, maximum, norm, sqrt, total, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import CommonOptions
+from .adam import AdamLike, Betas
+from .shared import cautious, debias, moments
+
+
+def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Value | float]:
+    """Removes the update's radial part if the gradient is tangent to w, in every row or as a whole.
+
+    Returns the update, and the factor for the weight decay.
+    """
+    if w.ndim < 2:
+        return cautious(update, g) if h.caution else update, 1
+
+    def dot(x: Value, y: Value, per: Literal["row", "tensor"]) -> Value:
+        rows = total(x * y, "row")
+        return rows if per == "row" else total(rows)
+
+    def length(x: Value, per: Literal["row", "tensor"]) -> Value:
+        return norm(x, "row") if per == "row" else norm(norm(x, "row"))
+
+    def tangent(per: Literal["row", "tensor"]) -> Value:
+        cosine = dot(g, w, per) / (maximum(length(g, per), h.eps) * maximum(length(w, per), h.eps))
+        return total(~(abs(cosine) < h.delta / sqrt(count(w, per)))) == 0
+
+    by_row, whole = tangent("row"), tangent("tensor")
+
+    def without_radial(x: Value) -> Value:
+        row, tensor = (dot(w, x, per) / (length(w, per) + h.eps) ** 2 for per in ("row", "tensor"))
+        return x - w * where(by_row, row, where(whole, tensor, 0))
+
+    update = without_radial(update)
+    if h.caution:
+        update = without_radial(cautious(update, without_radial(g)))
+    return update, where(by_row | whole, h.wd_ratio, 1)
+
+
+class AdamP(AdamLike):
+    """Adam with projection, as `timm.optim.AdamP` (Heo et al., 2021).
+
+        u = m / (√v̂ + ε);  w ← (1 − lr·λ·ρ)w − lr / (1 − β1^t) · Π(u)
+
+    If |cos(g, w)| < δ / √n in every row of `w.flatten(1)`, or failing that in the whole tensor, Π removes
+    the part of u along w there and ρ is `wd_ratio`. Otherwise both do nothing. `nesterov` uses
+    β1·m + (1 − β1)g for m. `caution` drops the entries that disagree with g.
+    """
+
+    matrix_view = "flatten"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        delta: float = 0.1,
+        wd_ratio: float = 0.1,
+        nesterov: bool = False,
+        caution: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            delta=delta,
+            wd_ratio=wd_ratio,
+            nesterov=nesterov,
+            caution=caution,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        m, v = moments(g, state, beta1, beta2)
+        if h.nesterov:
+            m = beta1 * m + (1 - beta1) * g
+        update, ratio = project(w, g, m / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps), h)
+        return w * (1 - h.lr * h.weight_decay * ratio) - h.lr / debias(beta1, state) * update
+
+    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        for state in states:
+            state["step"] = int(state["step"])
+
+
+class SGDP(Optimizer):
+    """SGD with projection, as `timm.optim.SGDP` (Heo et al., 2021).
+
+        v ← μv + (1 − d)g;  w ← (1 − lr·λ·ρ / (1 − μ))w − lr·Π(v)
+
+    μ is `momentum` and d `dampening`; `nesterov` uses g + μv for v. `AdamP` describes Π and ρ.
+    """
+
+    slots = {"momentum": Slot("signed")}
+    matrix_view = "flatten"
+    _counts_steps = False
+    _non_negative = ("momentum", "weight_decay", "eps")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        eps: float = 1e-8,
+        delta: float = 0.1,
+        wd_ratio: float = 0.1,
+        caution: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            eps=eps,
+            delta=delta,
+            wd_ratio=wd_ratio,
+            caution=caution,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        v = state.momentum = h.momentum * state.momentum + (1 - h.dampening) * g
+        update, ratio = project(w, g, g + h.momentum * v if h.nesterov else v, h)
+        shrink = where(h.weight_decay == 0, 0, h.lr * h.weight_decay * ratio / (1 - h.momentum))
+        return w * (1 - shrink) - h.lr * update

@@ -1,0 +1,53 @@
+"""Resilient backpropagation."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, Slot, State, Value, Weight, maximum, minimum, sign, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import CommonOptions
+
+
+class Rprop(Optimizer):
+    """Rprop, as `torch.optim.Rprop` (Riedmiller and Braun, 1993).
+
+    Each weight moves against the sign of g by its own step size, which starts at `lr`. The size grows by
+    `etas[1]` while g keeps its sign; when g turns, it shrinks by `etas[0]` and the weight rests for a
+    step. It stays within `step_sizes`.
+    """
+
+    # A block's scale would round small gradients to zero, and their signs are all that counts.
+    slots = {
+        "prev": Slot("signed", narrowest="bf16"),
+        "step_size": Slot("square", init="lr", narrowest="bf16"),
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        maximize: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        super().__init__(params, dict(lr=lr, etas=etas, step_sizes=step_sizes, maximize=maximize), **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        (shrink, grow), (smallest, largest) = h.etas, h.step_sizes
+        agreement = g * state.prev
+        size = where(state.step == 1, h.lr, state.step_size)
+        size = size * where(agreement > 0, grow, where(agreement < 0, shrink, 1))
+        state.step_size = minimum(maximum(size, smallest), largest)
+        state.prev = where(agreement < 0, 0, g)
+        return w - sign(state.prev) * state.step_size
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        shrink, grow = group["etas"]
+        if not 0 < shrink < 1 < grow:
+            raise ValueError(f"Invalid eta values: {shrink}, {grow}")

@@ -1,0 +1,133 @@
+"""Stochastic gradient descent with momentum, and LARS."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..rule import Options, Slot, State, Value, Weight, minimum, norm, where
+from ..runtime.optimizer import Optimizer, Params
+from ..runtime.options import CommonOptions, OptionsAfterForeach
+from .shared import decay
+
+
+def heavy_ball(g: Value, state: State, h: Options, dampen_first_step: bool) -> Value:
+    if not h.momentum:
+        return g * (1 - h.dampening) if dampen_first_step else g
+    share = 1 - h.dampening
+    if h.dampening and not dampen_first_step:
+        share = where(state.first_step > 0, 1, share)
+        state.first_step = 0
+    v = state.momentum_buffer = h.momentum * state.momentum_buffer + share * g
+    return g + h.momentum * v if h.nesterov else v
+
+
+class _Momentum(Optimizer):
+    slots = {"momentum_buffer": Slot("signed"), "first_step": Slot(per="tensor", init=1.0)}
+    _counts_steps = False
+    _non_negative = ("momentum", "weight_decay")
+
+    def __init__(self, params: Params, defaults: dict[str, Any], **options: Unpack[CommonOptions]) -> None:
+        if defaults["nesterov"] and (defaults["momentum"] <= 0 or defaults["dampening"] != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(params, defaults, **options)
+
+    def _state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+        started = any(key.startswith("momentum_buffer") and x is not None for key, x in state.items())
+        return {"first_step": 0.0, **state} if started and group.get("dampening") else state
+
+    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        for state in states:
+            state.pop("step", None)
+            if state.pop("first_step", 0):
+                state.clear()
+
+
+class SGD(_Momentum):
+    """Stochastic gradient descent, as `torch.optim.SGD` (Sutskever et al., 2013).
+
+        g ← g + λw;  v ← μv + (1 − d)g;  w ← w − lr·v, or with `nesterov` w − lr·(g + μv)
+
+    μ is `momentum`, d `dampening` and λ `weight_decay`. As in torch, the first v is g itself, and μ = 0
+    turns dampening off. `dampen_first_step=True` applies the formula always, as PopART does.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        dampen_first_step: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            dampen_first_step=dampen_first_step,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        _, g = decay(w, g, h, decoupled=False)
+        return w - h.lr * heavy_ball(g, state, h, h.dampen_first_step)
+
+    def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+        """Sparse gradients are fine."""
+
+
+class Lars(_Momentum):
+    """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).
+
+        r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  then SGD with momentum
+
+    η is `trust_coeff`. r is 1 if either norm is 0, or if λ is 0 without `always_adapt`. `trust_clip`
+    makes it min(r / lr, 1), which is LARC.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        trust_coeff: float = 0.001,
+        eps: float = 1e-8,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        foreach: bool | None = None,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            trust_coeff=trust_coeff,
+            eps=eps,
+            trust_clip=trust_clip,
+            always_adapt=always_adapt,
+        )
+        super().__init__(params, defaults, foreach=foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        ratio = h.trust_coeff * norm(w) / (norm(g) + h.weight_decay * norm(w) + h.eps)
+        ratio = where((norm(w) > 0) & (norm(g) > 0), ratio, 1)
+        if h.trust_clip:
+            ratio = minimum(ratio / h.lr, 1)
+        _, g = decay(w, g, h, decoupled=False)
+        g = g * where((h.weight_decay != 0) | h.always_adapt, ratio, 1)
+        return w - h.lr * heavy_ball(g, state, h, dampen_first_step=False)

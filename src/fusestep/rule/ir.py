@@ -1,0 +1,164 @@
+"""The intermediate representation: an interned graph of typed, broadcasting operations.
+
+A tensor is viewed as (batches, rows, columns), and its columns fall into blocks of `BLOCK_SIZE` lanes.
+A node's level is the set of axes that it varies over. Equal nodes are the same object, so common
+subexpressions are shared and a graph can be a cache key.
+
+| Op | Arguments, attribute | Meaning |
+|---|---|---|
+| const | number | |
+| input | name | a rule's argument; replaced by loads before a backend sees it |
+| load | `Buffer` | the buffer's content before the pass |
+| fact | name | an i64 that describes the tensor, such as its global size |
+| start, lane | | the flat local index of the block's first element (i64); the place in the block (i32) |
+| neg abs sqrt exp log cos | x | floats |
+| add sub mul div pow | x, y | IEEE, never contracted; integers wrap, and have no pow |
+| rem max min | x, y | integers only; div and rem take no negative ones |
+| and or xor | x, y | integers and bools |
+| shl shr sar | x, constant | shr is logical, sar arithmetic |
+| lt le eq ne | x, y | only ne is true of a NaN |
+| select | condition, x, y | |
+| cast, bitcast | x | float to integer truncates, and gives any value when out of range |
+| block_max | x | the largest non-negative i32 of a block |
+| reduce | x, "sum" or "max" | to the node's level, in f64; max passes NaN on |
+| orthogonalize | bf16 codes | Muon's step, which the runtime hands to torch |
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+BLOCK_SIZE = 32
+
+DType = Literal["f32", "f64", "i32", "i64", "bool"]
+# Narrow integers load as i32 and are truncated by a store. "u4" packs a block into 16 bytes: byte j
+# holds lane j in its low half and lane j + 16 in its high half, and each row has whole blocks.
+Storage = Literal["f32", "f64", "i32", "i64", "bool", "i16", "u16", "i8", "u8", "u4"]
+
+
+class Level(enum.IntFlag):
+    """Axes, and the sets of them that values vary over."""
+
+    TENSOR = 0
+    BATCH_AXIS = 1
+    ROW_AXIS = 2
+    BLOCK_AXIS = 4
+    LANE_AXIS = 8
+    COLUMN_AXIS = BLOCK_AXIS | LANE_AXIS
+    MATRIX = BATCH_AXIS
+    ROW = BATCH_AXIS | ROW_AXIS
+    COLUMN = BATCH_AXIS | COLUMN_AXIS
+    BLOCK = ROW | BLOCK_AXIS
+    ELEMENT = ROW | COLUMN_AXIS
+
+
+AXES = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.COLUMN_AXIS)
+# Finest first: a pass over one of these may read the later ones, so they are written in this order.
+SMALL_LEVELS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory with one entry for each index of `level`. Scratch is the backend's own."""
+
+    name: str
+    storage: Storage
+    level: Level
+    scratch: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        match self.storage:
+            case "f32" | "f64" | "i64" | "bool":
+                return self.storage
+            case _:
+                return "i32"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation. Build it with `node`."""
+
+    op: str
+    args: tuple[Node, ...]
+    dtype: DType
+    level: Level
+    attr: Any
+
+
+Stores = tuple[tuple[Buffer, Node], ...]
+
+_interned: dict[Hashable, Node] = {}
+
+
+def node(
+    op: str, *args: Node, dtype: DType | None = None, level: Level | None = None, attr: Any = None
+) -> Node:
+    """The one node with these fields. It has its last argument's dtype and varies wherever one does."""
+    if level is None:
+        level = joint_level(args)
+    dtype = dtype or args[-1].dtype
+    # By text, because 0.0 == -0.0 and NaN != NaN.
+    key = (op, args, dtype, level, repr(attr) if op == "const" else attr)
+    return _interned.get(key) or _interned.setdefault(key, Node(op, args, dtype, level, attr))
+
+
+def joint_level(nodes: Iterable[Node]) -> Level:
+    bits = 0
+    for each in nodes:
+        bits |= each.level.value
+    return Level(bits)
+
+
+def const(number: float, dtype: DType) -> Node:
+    if dtype == "i32":
+        number = (int(number) + 2**31) % 2**32 - 2**31
+    kind = {"f": float, "i": int, "b": bool}[dtype[0]]
+    return node("const", dtype=dtype, attr=kind(number))
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype == dtype:
+        return x
+    if x.op == "const":
+        return const(x.attr, dtype)
+    return node("cast", x, dtype=dtype)
+
+
+def load(buffer: Buffer) -> Node:
+    return node("load", dtype=buffer.dtype, level=buffer.level, attr=buffer)
+
+
+def fact(name: str) -> Node:
+    return node("fact", dtype="i64", attr=name)
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Every node under `roots`, arguments first. Nodes that `stop` it are in; their arguments are not."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, expanded = stack.pop()
+        if expanded:
+            order.append(current)
+        elif current not in seen:
+            seen.add(current)
+            stack.append((current, True))
+            if not stop(current):
+                stack.extend((arg, False) for arg in reversed(current.args))
+    return order
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The graphs with some nodes replaced by others of the same dtype and level."""
+    roots = list(roots)
+    new = dict(replacements)
+    for old in walk(roots, replacements.__contains__):
+        if old not in new:
+            args = (new[arg] for arg in old.args)
+            new[old] = node(old.op, *args, dtype=old.dtype, level=old.level, attr=old.attr)
+    return [new[root] for root in roots]

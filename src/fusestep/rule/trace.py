@@ -1,0 +1,226 @@
+"""Runs a rule once on stand-ins, and records what it computes and what it read."""
+
+from __future__ import annotations
+
+import numbers
+import traceback
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
+
+import torch
+
+from . import ir
+from .ir import DType, Level, Node
+from .maths import LEVELS
+from .value import Operand, RuleError, Value, lift
+
+StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
+# An option's name, then its index if the option is a tuple.
+OptionPath: TypeAlias = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Declares one entry of an optimizer's state.
+
+    Args:
+        kind: `"signed"`, or `"square"` for a second moment, which is never negative. It picks the code
+            that a narrow `state_format` uses.
+        per: one value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`.
+        init: the starting value, or the name of the option that holds it.
+        narrowest: the narrowest `state_format` that this slot can bear.
+        keepdim: whether a row or column slot keeps the other dimensions, with size 1.
+    """
+
+    kind: Literal["signed", "square"] = "signed"
+    per: Literal["element", "row", "column", "matrix", "tensor"] = "element"
+    init: float | str = 0.0
+    narrowest: StateFormat = "int4"
+    keepdim: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {"kind": ("signed", "square"), "per": tuple(LEVELS), "narrowest": get_args(StateFormat)}
+        for field, allowed in choices.items():
+            if getattr(self, field) not in allowed:
+                raise ValueError(f"Slot {field}={getattr(self, field)!r} is not one of {allowed}")
+
+
+def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
+    return ir.node("input", dtype=real, level=Level.ELEMENT, attr=(name,))
+
+
+def slot_input(name: str, slot: Slot, real: DType) -> Node:
+    dtype = real if slot.per == "element" else "f64"
+    return ir.node("input", dtype=dtype, level=LEVELS[slot.per], attr=("state", name))
+
+
+def number_buffer(path: OptionPath) -> ir.Buffer:
+    return ir.Buffer("number:" + ":".join(map(str, path)), "f64", Level.TENSOR)
+
+
+def number_path(buffer: ir.Buffer) -> OptionPath | None:
+    """The option that a buffer holds, if it holds one."""
+    kind, *path = buffer.name.split(":")
+    return (path[0], *map(int, path[1:])) if kind == "number" else None
+
+
+def number(*path: str | int, real: DType = "f32") -> Value:
+    """A number that the runtime passes to the kernel at each launch."""
+    return Value(ir.load(number_buffer(path)), real)
+
+
+def shape_of(option: Any, tested: bool) -> Hashable:
+    """All that compiled code can depend on: a flag's value, and whether a tested number is zero."""
+    if option is None or isinstance(option, bool | str):
+        return option
+    if isinstance(option, tuple | list):
+        return tuple([shape_of(each, tested) for each in option])
+    if isinstance(option, float | numbers.Real):
+        return (float, bool(option)) if tested else float
+    if isinstance(option, torch.Tensor):  # reading it could wait for a device, so it counts as set
+        return (float, True) if tested else float
+    return (type(option).__name__,)
+
+
+class Weight(Value):
+    """The weight inside a rule.
+
+    `ndim` is a Python integer, so a rule may branch on it. `epsilon` is the machine epsilon of its maths.
+    """
+
+    __slots__ = ("epsilon", "ndim")
+
+    def __init__(self, real: DType, ndim: int) -> None:
+        super().__init__(weight_input("weight", real), real)
+        self.ndim = ndim
+        self.epsilon = 2.0 ** (-52 if real == "f64" else -23)
+
+
+class State:
+    """A weight's state inside a rule: read and assign its slots as attributes.
+
+    `step` counts this weight's updates, and is 1 in the first one.
+    """
+
+    _slots: Mapping[str, Slot]
+    _real: DType
+    _values: dict[str, Value]
+
+    def __init__(self, slots: Mapping[str, Slot], real: DType) -> None:
+        vars(self).update(_slots=slots, _real=real, _values={})
+
+    def _slot(self, name: str) -> Slot:
+        if name not in self._slots:
+            raise RuleError(f"state.{name} is not declared. Add it to the class's `slots`.")
+        return self._slots[name]
+
+    def __getattr__(self, name: str) -> Value:
+        return self._values.setdefault(
+            name, Value(slot_input(name, self._slot(name), self._real), self._real)
+        )
+
+    def __setattr__(self, name: str, value: Operand) -> None:
+        if name == "step":
+            raise RuleError("state.step is counted for you; do not assign it.")
+        old = slot_input(name, self._slot(name), self._real)
+        new = lift(value)._node
+        if new.level | old.level != old.level:
+            raise RuleError(
+                f"state.{name} holds one value per {self._slot(name).per}, but this value has more. "
+                f"Reduce it first, as in mean(x, per={self._slot(name).per!r})."
+            )
+        # Reading the slot back gives a value of the slot's level, whatever was assigned.
+        wide = ir.cast(new, old.dtype)
+        if wide.level != old.level:
+            wide = ir.node("select", ir.const(True, "bool"), wide, wide, level=old.level)
+        self._values[name] = Value(wide, self._real)
+
+
+class _Option(Value):
+    """A numeric option. Asking whether it is zero makes that a flag of the kernel."""
+
+    __slots__ = ("_is_set",)
+
+    def __init__(self, value: Value, is_set: Callable[[], bool]) -> None:
+        super().__init__(value._node, value._real)
+        self._is_set = is_set
+
+    def __bool__(self) -> bool:
+        return self._is_set()
+
+
+if TYPE_CHECKING:
+
+    class AnyOption(Value, Any):  # type: ignore[misc]
+        """To a type checker, an option computes like a `Value`, and may also be a flag or a tuple."""
+
+
+class Options:
+    """A parameter group's options inside a rule, as attributes.
+
+    Numbers are run-time values, so changing one compiles nothing. Booleans, strings and None are
+    themselves. `lr` includes the group's `lr_multiplier`.
+    """
+
+    def __init__(self, group: Mapping[str, Any], real: DType) -> None:
+        self._group = group
+        self._real = real
+        self._tested: dict[str, bool] = {}
+
+    def __getattr__(self, name: str) -> AnyOption:
+        if name not in self._group:
+            raise RuleError(
+                f"h.{name} is not an option. Add it to the defaults that the constructor passes on."
+            )
+        self._tested.setdefault(name, False)
+        option: AnyOption = self._wrap(self._group[name], (name,))
+        return option
+
+    def _wrap(self, option: Any, path: OptionPath) -> Any:
+        if option is None or isinstance(option, bool | str):
+            return option
+        if isinstance(option, tuple | list):
+            return tuple(self._wrap(each, (*path, i)) for i, each in enumerate(option))
+        if shape_of(option, False) is not float:
+            raise RuleError(
+                f"h.{path[0]} is a {type(option).__name__}; a rule reads numbers, flags and strings."
+            )
+
+        def is_set() -> bool:
+            self._tested[path[0]] = True
+            return shape_of(option, True) == (float, True)
+
+        value = number(*path, real=self._real)
+        return _Option(value * number("lr_multiplier") if path == ("lr",) else value, is_set)
+
+
+Rule: TypeAlias = Callable[[Weight, Value, State, Options], Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """What a rule computes, over input nodes."""
+
+    weight: Node
+    state: Mapping[str, Node]  # the final value of each slot that was read or written
+    options: Mapping[str, bool]  # each option read, and whether the rule asked if it is zero
+
+
+def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real: DType, ndim: int) -> Trace:
+    state, options = State(slots, real), Options(group, real)
+    try:
+        weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, options)
+    except RuleError as error:
+        _point_at_rule(error)
+    if not isinstance(weight, Value):
+        raise RuleError(f"{rule.__qualname__} must return the new weight, not {type(weight).__name__}.")
+    values = {name: value._node for name, value in state._values.items()}
+    return Trace(ir.cast(weight._node, real), values, options._tested)
+
+
+def _point_at_rule(error: RuleError) -> NoReturn:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = [each for each in frames if Path(each.filename).parent != Path(__file__).parent][-1]
+    raise RuleError(f"{frame.filename}, line {frame.lineno}:\n    {frame.line}\n{error}") from None

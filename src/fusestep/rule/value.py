@@ -1,0 +1,192 @@
+"""`Value`: the stand-in for a tensor that turns Python's operators into IR."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+from . import ir
+from .ir import DType, Level, Node
+
+
+class RuleError(TypeError):
+    """An update rule did something that cannot become a kernel."""
+
+
+def _unknown_function(name: str) -> NoReturn:
+    raise RuleError(
+        f"{name} cannot be traced. Use arithmetic and the functions of fusestep.rule, "
+        "such as sqrt(x), maximum(x, y) and norm(x)."
+    )
+
+
+class Value:
+    """A weight, gradient, state or option inside a rule, or anything computed from them.
+
+    It supports `+ - * / **`, `abs` and comparisons, and `& | ~` on conditions. It holds no data.
+    """
+
+    __slots__ = ("_node", "_real")
+
+    def __init__(self, node: Node, real: DType = "f32") -> None:
+        self._node = node
+        self._real = real  # the dtype of element maths; coarser maths is f64
+
+    def __add__(self, other: Operand) -> Value:
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        if self._node.level == Level.ELEMENT and lift(other)._node.level == Level.TENSOR:
+            return self * (1 / lift(other))  # one division for the tensor, not one for each element
+        return arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return arithmetic("div", other, self)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        if not isinstance(exponent, Value):
+            if exponent == 2:
+                return self * self
+            if exponent == 0.5:
+                return arithmetic("sqrt", self)
+        return arithmetic("pow", self, exponent)
+
+    def __rpow__(self, base: Operand) -> Value:
+        return arithmetic("pow", base, self)
+
+    def __neg__(self) -> Value:
+        return arithmetic("neg", self)
+
+    def __abs__(self) -> Value:
+        return arithmetic("abs", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return arithmetic("lt", self, other, result="bool")
+
+    def __le__(self, other: Operand) -> Value:
+        return arithmetic("le", self, other, result="bool")
+
+    def __gt__(self, other: Operand) -> Value:
+        return arithmetic("lt", other, self, result="bool")
+
+    def __ge__(self, other: Operand) -> Value:
+        return arithmetic("le", other, self, result="bool")
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return arithmetic("eq", self, other, result="bool")
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return arithmetic("ne", self, other, result="bool")
+
+    def __and__(self, other: Operand) -> Value:
+        return bitwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return bitwise("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return bitwise("xor", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Value:
+        return bitwise("xor", self, -1)
+
+    def __lshift__(self, count: int) -> Value:
+        return bitwise("shl", self, count)
+
+    def __rshift__(self, count: int) -> Value:
+        return bitwise("shr", self, count)
+
+    def __bool__(self) -> bool:
+        raise RuleError(
+            "Python cannot branch on a value that exists only at run time. Write where(condition, a, b) for "
+            "`if`, maximum() and minimum() for max() and min(), and & | ~ for and, or, not. "
+            "`if h.option:` works, and asks whether the option is set."
+        )
+
+    def __float__(self) -> float:
+        _unknown_function("A function of Python numbers")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        _unknown_function("A matrix product")
+
+    def __array_ufunc__(self, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        _unknown_function(f"numpy.{function.__name__}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        _unknown_function(f"torch.{function.__name__}")
+
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, index):
+            _unknown_function("Indexing")
+
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            _unknown_function(f"The tensor attribute .{name}")
+
+
+Operand: TypeAlias = Value | float
+
+
+def lift(x: Operand) -> Value:
+    if isinstance(x, Value):
+        return x
+    if not isinstance(x, int | float):
+        raise RuleError(
+            f"A rule computes with its arguments and Python numbers, not with {type(x).__name__}."
+        )
+    return Value(ir.const(x, "f64"))
+
+
+def unify(*operands: Operand, beside: Value | None = None) -> tuple[list[Node], DType]:
+    """The operands in the dtype of a result that also varies with `beside`; and that of element maths."""
+    values = [x for x in (*operands, beside) if isinstance(x, Value)]
+    real: DType = "f64" if any(x._real == "f64" for x in values) else "f32"
+    dtypes = {x._node.dtype for x in operands if isinstance(x, Value)}
+    dtype: DType
+    if dtypes and dtypes <= {"i32", "i64"}:
+        dtype = "i64" if "i64" in dtypes else "i32"
+    elif ir.joint_level(x._node for x in values) == Level.ELEMENT:
+        dtype = real
+    else:
+        dtype = "f32" if dtypes == {"f32"} else "f64"
+    return [ir.cast(lift(x)._node, dtype) for x in operands], real
+
+
+def arithmetic(op: str, *operands: Operand, result: DType | None = None) -> Value:
+    nodes, real = unify(*operands)
+    return Value(ir.node(op, *nodes, dtype=result), real)
+
+
+def bitwise(op: str, x: Value, y: Operand) -> Value:
+    other = y._node if isinstance(y, Value) else ir.const(y, x._node.dtype)
+    if x._node.dtype[0] == "f" or other.dtype != x._node.dtype:
+        raise RuleError("& | and ~ combine conditions. Put each comparison in brackets: (a > 0) & (b > 0).")
+    return Value(ir.node(op, x._node, other), x._real)
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    """`x` in another dtype. A float's dtype becomes that of the element maths done with it."""
+    return Value(ir.cast(x._node, dtype), "f64" if dtype == "f64" else "f32")
+
+
+def reinterpret(x: Value, dtype: DType) -> Value:
+    return Value(ir.node("bitcast", x._node, dtype=dtype))

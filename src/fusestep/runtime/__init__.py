@@ -1,0 +1,1 @@
+"""Everything between `step()` and a backend: state, checks, plans, checkpoints and shards."""

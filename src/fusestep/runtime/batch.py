@@ -1,0 +1,208 @@
+"""Runs programs over many tensors: one launch for each device, with collectives between phases."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends.job import Job, Launch, Memory, is_strided
+from ..backends.reference import widest_float
+from ..rule.ir import Buffer, Level
+from ..rule.passes import MATRIX, Program
+from ..rule.trace import OptionPath, number_path
+from . import collectives
+from .checks import Watch
+from .geometry import Geometry, axes_of
+from .numbers import Groups, Numbers
+from .orthogonalize import Matrix, orthogonalize_shards
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Task:
+    """A program to run over one weight's tensors."""
+
+    program: Program
+    geometry: Geometry
+    tensors: Mapping[str, int]  # for each buffer that the caller supplies, its place in the list
+    group: int = 0
+    parameter: int = 0
+
+    def addressing(self, strides: Mapping[str, tuple[int, ...]]) -> tuple[int, dict[str, int]]:
+        return _addressing(self.program, self.geometry, tuple(strides.items()))
+
+    def joins(self) -> Iterator[tuple[int, int, str, Buffer]]:
+        """The phase, mesh dimension, operation and result of each reduction that spans ranks."""
+        shard = self.geometry.shard
+        axes = axes_of(len(shard.shape), self.geometry.view)
+        for phase, passes in enumerate(self.program.phases):
+            step = self.program.passes[passes[-1]]
+            for (axis, cut), each in itertools.product(enumerate(shard.cuts), step.reductions):
+                if (
+                    cut.dim is not None
+                    and axes[cut.dim] & step.level
+                    and not axes[cut.dim] & each.result.level
+                ):
+                    yield phase, axis, each.op, each.result
+
+
+@functools.lru_cache(maxsize=4096)
+def _addressing(
+    program: Program, geometry: Geometry, strides: tuple[tuple[str, tuple[int, ...]], ...]
+) -> tuple[int, dict[str, int]]:
+    unordered = not program.ordered and bool(strides)
+    return geometry.addressing(
+        dict(strides), unordered and program.flat, unordered and bool(geometry.local_shape)
+    )
+
+
+@functools.cache
+def _roles(program: Program) -> tuple[dict[str, OptionPath], list[Buffer], list[str]]:
+    """A program's numbers, its reductions' results, and the buffers that may be strided."""
+    numbers = {each.name: path for each in program.buffers if (path := number_path(each))}
+    results = [each.result for step in program.passes for each in step.reductions]
+    return numbers, results, [each.name for each in program.buffers if is_strided(each)]
+
+
+class _Device:
+    """The tasks on one device. Its numbers, results and matrices follow the caller's tensors in the list."""
+
+    def __init__(
+        self, device: torch.device, tasks: list[Task], tensors: list[Tensor], wanted: backends.Backend
+    ):
+        self.device = device
+        self._first = len(tensors)
+        self._numbers: dict[tuple[int, OptionPath], int] = {}
+        self._result_size = self._shard_size = 0
+        self._joins: dict[tuple[int, DeviceMesh, int, str], list[Tensor]] = defaultdict(list)
+        self._sharded_matrices: dict[tuple[int, DeviceMesh], list[tuple[Task, Job]]] = defaultdict(list)
+        jobs = [self._job(task, tensors) for task in tasks]
+        self.numbers = Numbers(list(self._numbers), device)
+        self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
+        self._indices = {key: torch.cat(parts).to(device) for key, parts in self._joins.items()}
+
+        backend = backends.choose(wanted, device)[0]
+        alone = [MATRIX in task.program.written and task.geometry.shard.mesh is None for task in tasks]
+        self._solos: list[tuple[Task, Job, Launch]] = [
+            (task, job, backends.prepare(backend, [job], device, True))
+            for task, job in itertools.compress(zip(tasks, jobs, strict=True), alone)
+        ]
+        together = [job for job, solo in zip(jobs, alone, strict=True) if not solo]
+        phased = bool(self._joins or self._sharded_matrices)
+        self._launch = backends.prepare(backend, together, device, phased)
+        self._phases = range(max(len(job.program.phases) for job in together)) if phased else [None]
+        self._matrix_size = max([self._shard_size, *(job.size(Level.ELEMENT) for _, job, _ in self._solos)])
+        self._bound: tuple[list[int], int] | None = None
+
+    def _job(self, task: Task, tensors: list[Tensor]) -> Job:
+        program, geometry = task.program, task.geometry
+        numbers, results, strided = _roles(program)
+        dense = torch.empty(geometry.local_shape, device="meta").stride() if MATRIX in program.written else ()
+        strides = {
+            name: dense if name == MATRIX.name else tensors[task.tensors[name]].stride() for name in strided
+        }
+        rank, layout = task.addressing(strides if geometry.flat_extents[2] else {})
+        operands: dict[str, tuple[int, int | None]] = {name: (i, None) for name, i in task.tensors.items()}
+        facts = {**geometry.facts, **layout, "parameter": task.parameter}
+        job = Job(program, geometry.flat_extents if program.flat else geometry.extents, operands, facts, rank)
+        for name, path in numbers.items():
+            operands[name] = self._first, self._numbers.setdefault((task.group, path), len(self._numbers))
+        starts = {}
+        for result in results:
+            starts[result] = self._result_size
+            operands[result.name] = self._first + 1, self._result_size
+            self._result_size += job.size(result.level)
+        mesh = geometry.shard.mesh
+        if MATRIX in program.written:
+            operands[MATRIX.name] = self._first + 2, 0 if mesh is None else self._shard_size
+        if mesh is not None:
+            for phase, axis, op, result in task.joins():
+                indices = torch.arange(starts[result], starts[result] + job.size(result.level), device="cpu")
+                self._joins[phase, mesh, axis, op].append(indices)
+            for phase, passes in enumerate(program.phases):
+                if program.passes[passes[-1]].hands_over_matrix:
+                    self._sharded_matrices[phase, mesh].append((task, job))
+                    self._shard_size += -(-job.size(Level.ELEMENT) // 8) * 8
+        return job
+
+    def run(self, tensors: list[Tensor], addresses: list[int], groups: Groups, skip: Tensor | None) -> None:
+        own = [self.numbers.tensor, self.results]
+        if self._matrix_size or self._solos or self._sharded_matrices:
+            own.append(torch.empty(self._matrix_size, dtype=torch.bfloat16, device=self.device))
+        if self._bound is None or self._bound[0] is not addresses or self._bound[1] != own[-1].data_ptr():
+            self._bound = addresses, own[-1].data_ptr()
+            self._addresses = addresses + [each.data_ptr() for each in own]
+        if skip is not None:
+            skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
+        memory = Memory(tensors + own, self._addresses, skip)
+
+        def matrix(task: Task, job: Job) -> Matrix:
+            start = job.operands[MATRIX.name][1] or 0
+            return Matrix(own[2][start : start + job.size(Level.ELEMENT)], task.geometry, groups[task.group])
+
+        for phase in self._phases:
+            self._launch.run(memory, phase)
+            for (when, mesh, axis, op), indices in self._indices.items():
+                if when == phase:
+                    self.results[indices] = collectives.all_reduce(self.results[indices], op, mesh, axis)
+            for (when, mesh), pairs in self._sharded_matrices.items():
+                if when == phase:
+                    orthogonalize_shards([matrix(*pair) for pair in pairs], mesh)
+        for task, job, launch in self._solos:
+            for phase, passes in enumerate(job.program.phases):
+                launch.run(memory, phase)
+                if job.program.passes[passes[-1]].hands_over_matrix:
+                    whole = matrix(task, job)
+                    whole.orthogonalize(whole.values)
+
+
+class Batch:
+    """Tasks compiled for a list of tensors. It can run on any list that its `watch` says fits."""
+
+    def __init__(
+        self, tasks: Sequence[Task], tensors: list[Tensor], labels: Sequence[str], backend: backends.Backend
+    ) -> None:
+        written = {
+            task.tensors[x.name] for task in tasks for x in task.program.written if x.name in task.tensors
+        }
+        twins = {
+            t.tensors["grad"]: t.tensors["weight"] for t in tasks if {"grad", "weight"} <= t.tensors.keys()
+        }
+        self.watch = Watch(tensors, labels, written, twins)
+        self.watch.addresses(tensors)
+        by_device = defaultdict(list)
+        for task in tasks:
+            by_device[tensors[next(iter(task.tensors.values()))].device].append(task)
+        self.tasks: dict[torch.device, list[Task]] = dict(by_device)
+        # An inference tensor could not be written once inference mode has ended.
+        with torch.inference_mode(False):
+            self._devices = [_Device(device, its, tensors, backend) for device, its in by_device.items()]
+
+    def run(
+        self,
+        tensors: list[Tensor],
+        groups: Groups = (),
+        extras: Mapping[str, Any] | None = None,
+        skip: Tensor | None = None,
+    ) -> None:
+        """Whatever can be wrong is found before the first launch. A true `skip` writes nothing."""
+        addresses = self.watch.addresses(tensors)
+        for device in self._devices:
+            device.numbers.refresh(groups, extras or {})
+        if skip is None or not skip.is_cpu or not skip:
+            for device in self._devices:
+                device.run(tensors, addresses, groups, skip)
+
+    def results(self) -> list[Tensor]:
+        """For each device in `tasks`, the results of its tasks' reductions, in order."""
+        return [device.results for device in self._devices]

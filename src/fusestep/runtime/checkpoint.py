@@ -1,0 +1,145 @@
+"""Saves and loads an optimizer. A checkpoint is torch's: plain tensors and numbers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import numbers
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..formats.weights import REMAINDERS
+from .engine import install
+from .members import Member, Planner, Spec
+from .options import SETTING_NAMES
+from .state import StateDict, stored_codec
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+FORMAT_VERSION = 1
+VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
+# These describe this optimizer, not the training run, so a checkpoint does not change them.
+_KEPT = ("params", "weight_format", "state_format", "foreach", "fused", "capturable", "differentiable")
+_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale"}
+
+
+def fill_for_distributed_checkpoint(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Distributed Checkpoint cannot load a checkpoint that lacks the state of any trainable weight."""
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    if "torch.distributed.checkpoint.state_dict" not in callers:
+        return
+    planner, engine = Planner(optimizer), optimizer._engine
+    for member in engine.members(optimizer):
+        if member.param.requires_grad and not saved["state"].get(member.index):
+            saved["state"][member.index] = engine.conformed(optimizer, member, planner.spec(member), {})
+
+
+def for_peer(optimizer: Optimizer) -> dict[str, Any]:
+    saved, engine, planner = optimizer.state_dict(), optimizer._engine, Planner(optimizer)
+    ours = (VERSION_KEY, FAMILY_KEY, "weight_format", "state_format")
+    groups = [{key: x for key, x in group.items() if key not in ours} for group in saved["param_groups"]]
+    groups = copy.deepcopy(groups)
+    states = {}
+    for member in engine.members(optimizer):
+        state = optimizer.state.get(member.param)
+        # The peer creates the state of a weight that has not moved yet in its own way.
+        if state and state.get("step", 1) != 0:
+            states[member.index] = engine.keeper(optimizer, member, planner.spec(member)).decoded(state)
+    for group in groups:
+        multiplier = group.pop("lr_multiplier")  # the peer has none, so it goes into the rates
+        for key in {"lr", "initial_lr", "max_lr", "min_lr"} & group.keys() if multiplier != 1 else ():
+            group[key] = group[key] * multiplier
+        optimizer._to_peer(group, [states[i] for i in group["params"] if i in states])
+    return {"state": {index: state for index, state in states.items() if state}, "param_groups": groups}
+
+
+def _numeric(group: Mapping[str, Any]) -> set[str]:
+    kinds = (numbers.Real, Tensor, tuple)
+    return {key for key, x in group.items() if isinstance(x, kinds) and not isinstance(x, bool)}
+
+
+def _merged_group(optimizer: Optimizer, live: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    version = saved.get(VERSION_KEY, FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version}, and this fusestep reads up to {FORMAT_VERSION}. "
+            "Upgrade fusestep"
+        )
+    family = optimizer.defaults[FAMILY_KEY]
+    if saved.get(FAMILY_KEY, family) != family:
+        raise ValueError(f"the checkpoint is another optimizer's: {saved[FAMILY_KEY]}, not {family}")
+    if len(saved["params"]) != len(live["params"]):
+        raise ValueError(
+            "loaded state dict contains a parameter group that doesn't match the size of optimizer's group"
+        )
+    options = optimizer._group_from_peer(copy.deepcopy(dict(saved)))
+    foreign = _numeric(options) - live.keys() - _SCHEDULER_KEYS - set(SETTING_NAMES)
+    lacking = _numeric(optimizer.defaults) - options.keys() - {"lr_multiplier", VERSION_KEY}
+    if FAMILY_KEY not in saved and foreign and lacking:
+        raise ValueError(
+            f"the checkpoint is another optimizer's: it has {sorted(foreign)}, "
+            f"where {family} has {sorted(lacking)}"
+        )
+    return live | {key: x for key, x in options.items() if key not in (*_KEPT, *SETTING_NAMES, VERSION_KEY)}
+
+
+def _without_numbers(value: Any) -> Any:
+    return 0.0 if isinstance(value, numbers.Real | Tensor) and not isinstance(value, bool) else value
+
+
+def _check_slots(member: Member, state: StateDict, spec: Spec, least: Spec, ours: bool, counts: bool) -> None:
+    """`least` is the spec with every number at zero: a slot such as momentum's may still be to come."""
+    stored = {name: old for name, codec in spec.codecs.items() if (old := stored_codec(codec, state))}
+    needed = {name for name in least.recipe.trace.state if name != "step"} | ({"step"} if counts else set())
+    if missing := sorted(needed - stored.keys()):
+        raise ValueError(
+            f"the checkpoint's state for {member.label} lacks {missing}: "
+            "it is truncated, or another optimizer's"
+        )
+    known = {*spec.codecs, *(each.buffer.name for each in REMAINDERS.values())}
+    if not ours and (unknown := sorted(state.keys() - known)):
+        raise ValueError(f"the checkpoint is another optimizer's: its state for {member.label} has {unknown}")
+
+
+def load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """Builds all new groups and state aside, so that an error leaves the optimizer as it was."""
+    if not isinstance(saved.get("state"), Mapping) or not isinstance(saved.get("param_groups"), list | tuple):
+        raise ValueError(f"an optimizer's checkpoint has 'state' and 'param_groups'; this has {list(saved)}")
+    if len(saved["param_groups"]) != len(optimizer.param_groups):
+        raise ValueError("loaded state dict has a different number of parameter groups")
+    if not all(isinstance(group, Mapping) and "params" in group for group in saved["param_groups"]):
+        raise ValueError("a parameter group of the checkpoint lacks its 'params'")
+    groups = [
+        _merged_group(optimizer, *pair)
+        for pair in zip(optimizer.param_groups, saved["param_groups"], strict=True)
+    ]
+    keys = list(itertools.chain.from_iterable(group["params"] for group in saved["param_groups"]))
+    if stray := saved["state"].keys() - set(keys):
+        raise ValueError(
+            f"the checkpoint has state for {sorted(map(str, stray))}, which are in none of its groups"
+        )
+
+    engine, planner = optimizer._engine, Planner(optimizer, groups)
+    zeroed = Planner(optimizer, [g | {k: _without_numbers(g[k]) for k in optimizer.defaults} for g in groups])
+    states = {}
+    for member in engine.members(optimizer):
+        state = saved["state"].get(keys[member.index])
+        if state is not None and not isinstance(state, Mapping):
+            raise ValueError(f"the checkpoint's state for {member.label} is a {type(state).__name__}")
+        if state := {key: x for key, x in (state or {}).items() if x is not None}:
+            source, spec = saved["param_groups"][member.group], planner.spec(member)
+            state = optimizer._state_from_peer(state, source)
+            _check_slots(
+                member, state, spec, zeroed.spec(member), FAMILY_KEY in source, optimizer._counts_steps
+            )
+            states[member] = engine.conformed(optimizer, member, spec, state, groups[member.group], copy=True)
+
+    for live, group in zip(optimizer.param_groups, groups, strict=True):
+        live.update(group)
+    optimizer.state.clear()
+    for member, state in states.items():
+        install(optimizer, member.param, state)

@@ -1,0 +1,42 @@
+"""Passes options such as the learning rate to kernels, as one vector on each device."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import widest_float
+from ..backends.transfer import Mirror
+from ..rule.trace import OptionPath
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+class Numbers:
+    def __init__(self, wanted: Sequence[tuple[int, OptionPath]], device: torch.device) -> None:
+        """`wanted` lists the vector's entries: a group, and a path in it."""
+        self._wanted = wanted
+        self._mirror = Mirror(len(wanted), widest_float(device), device)
+        self.tensor = self._mirror.tensor
+
+    def refresh(self, groups: Groups, extras: Mapping[str, Any]) -> None:
+        """`extras` are the runtime's own numbers, the same for every group."""
+        values = array("d")
+        on_device: list[tuple[int, Tensor]] = []
+        for group, (name, *indices) in self._wanted:
+            value = extras[name] if name in extras else groups[group][name]
+            for index in indices:
+                value = value[index]
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise ValueError(f"Tensor {name} must be 1-element")
+                value = value.detach()
+                if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
+                    on_device.append((len(values), value))
+                    value = 0.0
+            values.append(float(value))
+        self._mirror.send(values)
+        for index, value in on_device:
+            self.tensor[index].copy_(value.reshape(()), non_blocking=True)

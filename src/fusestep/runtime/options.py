@@ -1,0 +1,133 @@
+"""The options that every optimizer has."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, get_args
+
+from ..backends import Backend
+from ..formats.weights import WeightFormat
+from ..rule.trace import StateFormat
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class OwnOptions(TypedDict, total=False):
+    """The options that no peer's signature has a place for."""
+
+    weight_format: WeightFormat
+    state_format: StateFormat
+    lr_multiplier: float
+    skip_nonfinite: bool
+    seed: int
+    backend: Backend
+    shard_state: DeviceMesh | None
+    shard_min_bytes: int
+    fused: bool | None
+
+
+class _Clipping(TypedDict, total=False):
+    max_grad_norm: float | None
+
+
+class _Foreach(TypedDict, total=False):
+    foreach: bool | None
+
+
+class _Modes(TypedDict, total=False):
+    capturable: bool
+    differentiable: bool
+
+
+# A peer may take some of the common options by position. These are the rest, for each such case.
+class OptionsAfterAllModes(OwnOptions, _Clipping, total=False): ...
+
+
+class OptionsAfterForeach(OwnOptions, _Clipping, _Modes, total=False): ...
+
+
+class OptionsAfterClipping(OwnOptions, _Modes, _Foreach, total=False): ...
+
+
+class OptionsAfterClippingAndForeach(OwnOptions, _Modes, total=False): ...
+
+
+class CommonOptions(OwnOptions, _Clipping, _Modes, _Foreach, total=False):
+    """The keyword options of every optimizer, for `**options: Unpack[CommonOptions]`.
+
+    `fusestep.Optimizer` describes them.
+    """
+
+
+GROUP_DEFAULTS = {
+    "weight_format": "master32",
+    "state_format": "fp32",
+    "lr_multiplier": 1.0,
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+}
+
+
+def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, allowed))}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options that hold for a whole optimizer."""
+
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    seed: int = 0
+    backend: Backend = "auto"
+    shard_state: DeviceMesh | None = None
+    shard_min_bytes: int = 65536
+
+    def __post_init__(self) -> None:
+        one_of("backend", self.backend, get_args(Backend))
+        one_of("skip_nonfinite", self.skip_nonfinite, (False, True))
+        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
+            raise ValueError(
+                f"Invalid max_grad_norm: {self.max_grad_norm}. It is positive, or None for no clipping"
+            )
+        for name in ("seed", "shard_min_bytes"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 0:
+                raise ValueError(f"Invalid {name}: {value!r}. It is a whole number, at least 0")
+        if self.shard_state is not None and getattr(self.shard_state, "ndim", None) != 1:
+            raise ValueError(f"Invalid shard_state: {self.shard_state!r}. It is a 1-D DeviceMesh")
+
+
+SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def split_options(owner: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], Settings]:
+    """A constructor's common options, as group defaults and settings."""
+    for name in options.keys() - GROUP_DEFAULTS.keys() - set(SETTING_NAMES):
+        raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
+    defaults = {name: options.get(name, default) for name, default in GROUP_DEFAULTS.items()}
+    if defaults["fused"] and defaults["foreach"]:
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+    return defaults, Settings(**{name: options[name] for name in SETTING_NAMES if name in options})
+
+
+def check_group(group: Mapping[str, Any], settings: Settings) -> None:
+    one_of("weight_format", group["weight_format"], get_args(WeightFormat))
+    one_of("state_format", group["state_format"], get_args(StateFormat))
+    if not group["lr_multiplier"] >= 0:
+        raise ValueError(f"Invalid lr_multiplier: {group['lr_multiplier']}")
+    if group["differentiable"]:
+        raise RuntimeError(
+            "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"
+        )
+    for name in SETTING_NAMES:
+        # ZeroRedundancyOptimizer copies the constructor's options into every group.
+        if name in group and group[name] != getattr(settings, name):
+            raise ValueError(
+                f"{name} holds for the whole optimizer. Pass it to the constructor, not in a group"
+            )

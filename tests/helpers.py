@@ -1,0 +1,116 @@
+"""What many test modules share: peers, data, and the measure of agreement."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import types
+
+import torch
+
+import fusestep
+
+# Each optimizer's options where a test needs no particular ones: all state in use, and visible movement.
+USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
+    "SGD": {"lr": 1e-2, "momentum": 0.9},
+    "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
+    "SGDP": {"lr": 1e-2, "momentum": 0.9, "weight_decay": 0.01},
+    "Adadelta": {"lr": 1.0},
+}
+AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
+
+
+@functools.cache
+def timm_optim(module):
+    """A module of timm.optim, without timm's own __init__, which imports torchvision."""
+    root = importlib.util.find_spec("timm").submodule_search_locations[0]
+    for name, path in (("_timm", root), ("_timm.optim", f"{root}/optim")):
+        sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [path]
+    return importlib.import_module(f"_timm.optim.{module}")
+
+
+def peer(name):
+    """The class that ours must equal, or None if there is none to install."""
+    timm = {
+        "Lamb": "lamb",
+        "Lars": "lars",
+        "AdamP": "adamp",
+        "SGDP": "sgdp",
+        "RMSpropTF": "rmsprop_tf",
+        "Lion": "lion",
+    }
+    others = {
+        "CAME": ("came_pytorch", "CAME"),
+        "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
+        "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
+    }
+    if name in timm:
+        return getattr(timm_optim(timm[name]), name)
+    if name in others:
+        return getattr(importlib.import_module(others[name][0]), others[name][1])
+    return getattr(torch.optim, name, None)
+
+
+def ready(optimizer):
+    """The optimizer, in the mode in which it can step."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
+def build(name, params, **options):
+    """Our optimizer with its usual options. Muon leaves vectors to AdamW."""
+    params = list(params)
+    if name == "Muon" and not isinstance(params[0], dict) and any(p.ndim < 2 for p in params):
+        params = [
+            {"params": [p for p in params if (p.ndim >= 2) == use], "use_muon": use} for use in (True, False)
+        ]
+    return ready(fusestep.create(name, params, **USUAL[name] | options))
+
+
+def weights(shapes, dtype=torch.float32, seed=0, device="cpu"):
+    """Parameters with the same values for the same arguments."""
+    generator = torch.Generator().manual_seed(seed)
+    wide = dtype if dtype.is_complex else torch.float32
+    values = [0.1 * torch.randn(shape, generator=generator, dtype=wide) for shape in shapes]
+    return [torch.nn.Parameter(x.to(device, dtype)) for x in values]
+
+
+def set_gradients(params, step, scale=1.0):
+    """Gradients that depend only on the step and the shapes, laid out as their weights."""
+    generator = torch.Generator().manual_seed(1000 + step)
+    for p in params:
+        values = torch.randn(p.shape, generator=generator, dtype=p.dtype if p.is_complex() else torch.float32)
+        p.grad = torch.empty_like(p).copy_(scale * values)
+
+
+def train(optimizer, params, steps, first=0, scale=1.0):
+    for step in range(first, first + steps):
+        set_gradients(params, step, scale)
+        optimizer.step()
+
+
+def movement_error(ours, theirs, initial):
+    """Σ|ours − theirs| / Σ|their movement|. A wrong update would hide in the weights themselves."""
+
+    def distance(xs, ys):
+        pairs = zip(xs, ys, strict=True)
+        return sum(
+            (x.detach().cpu().cdouble() - y.detach().cpu().cdouble()).abs().sum().item() for x, y in pairs
+        )
+
+    return distance(ours, theirs) / distance(theirs, initial)
+
+
+def raw(tensor):
+    """A tensor's bytes: equal only if every bit is, NaN and -0 included."""
+    return tensor.detach().cpu().contiguous().clone().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def snapshot(optimizer):
+    """Every byte of an optimizer's weights and state."""
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    states = [optimizer.state.get(p, {}) for p in params]
+    return [raw(p) for p in params], [
+        {k: raw(torch.as_tensor(x)) for k, x in state.items()} for state in states
+    ]
