@@ -76,7 +76,8 @@ class AdEMAMix(Optimizer):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        (beta1, beta2, beta3), alpha = h.betas, h.alpha
+        beta1, beta2, beta3 = h.betas
+        alpha: Value = h.alpha
         if h.t_alpha_beta3 is not None:
             progress = minimum(state.step / h.t_alpha_beta3, 1)
             alpha, beta3 = (

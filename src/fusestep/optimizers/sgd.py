@@ -14,7 +14,7 @@ from .shared import decay
 def heavy_ball(g: Value, state: State, h: Options, dampen_first_step: bool) -> Value:
     if not h.momentum:
         return g * (1 - h.dampening) if dampen_first_step else g
-    share = 1 - h.dampening
+    share: Value = 1 - h.dampening
     if h.dampening and not dampen_first_step:
         share = where(state.first_step > 0, 1, share)
         state.first_step = 0

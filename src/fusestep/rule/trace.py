@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import traceback
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
@@ -155,6 +155,10 @@ if TYPE_CHECKING:
 
     class AnyOption(Value, Any):  # type: ignore[misc]
         """To a type checker, an option computes like a `Value`, and may also be a flag or a tuple."""
+
+        def __iter__(self) -> Iterator[Value]: ...
+
+        def __getitem__(self, index: int) -> Value: ...
 
 
 class Options:

@@ -163,6 +163,6 @@ def shard_of(param: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: 
     if shard.mesh is not None and shard.mesh.get_coordinate() is None:
         raise ValueError(f"{label} is on a mesh that this rank is not part of")
     held, expected = tuple(local(param).shape), shard.piece()[1]
-    if is_dtensor(param) and held != expected and (math.prod(held) or math.prod(expected)):
+    if is_dtensor(param) and held != expected and (all(held) or all(expected)):
         raise ValueError(f"{label} has a local shape of {held}, but {param.placements} give {expected}")
     return shard

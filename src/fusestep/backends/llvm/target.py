@@ -25,7 +25,8 @@ def _host(override: str | None) -> Target:
     if override and not features.get(_NEEDS.get(override, "")):
         raise ValueError(f"{OVERRIDE}={override} is not one of {list(_NEEDS)} that this processor can run")
     cpu = llvm.get_host_cpu_name()
-    prefetch = int(os.environ.get("PF", 0))
+    # Prefetching gained on Zen 5, made no difference on Zen 3, and lost on Zen 1.
+    prefetch = 256 if features.get("avx512vl") else 0
     return (
         Target(triple, override, "", prefetch)
         if override
