@@ -1,0 +1,1 @@
+"""The command line: `python -m fusestep`. Its commands and flags are public; these modules are not."""

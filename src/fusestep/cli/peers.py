@@ -1,0 +1,56 @@
+"""The optimizers that ours are compared with, where they are installed."""
+
+import importlib
+import importlib.util
+import sys
+import types
+from typing import Any
+
+import torch
+
+_TIMM = {
+    "Lamb": "lamb",
+    "Lars": "lars",
+    "AdamP": "adamp",
+    "SGDP": "sgdp",
+    "RMSpropTF": "rmsprop_tf",
+    "Lion": "lion",
+}
+_OTHERS = {
+    "CAME": ("came_pytorch", "CAME"),
+    "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
+    "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
+}
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def timm_optim(module: str) -> Any:
+    """A module of timm.optim, without timm's own `__init__`, which needs torchvision."""
+    spec = importlib.util.find_spec("timm")
+    if spec is None or not spec.submodule_search_locations:
+        raise ModuleNotFoundError("timm is not installed (pip install --no-deps timm)")
+    root = spec.submodule_search_locations[0]
+    for name, path in (("_timm", root), ("_timm.optim", f"{root}/optim")):
+        sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [path]
+    return importlib.import_module(f"_timm.optim.{module}")
+
+
+def package_of(name: str) -> str | None:
+    """The package with the class that ours of this name equals."""
+    if name in _TIMM:
+        return "timm"
+    if name in _OTHERS:
+        return _OTHERS[name][0]
+    return "torch" if hasattr(torch.optim, name) else None
+
+
+def peer(name: str) -> Any:
+    """The class that ours of this name equals, or None if no package has one."""
+    if name in _TIMM:
+        return getattr(timm_optim(_TIMM[name]), name)
+    if name in _OTHERS:
+        return getattr(importlib.import_module(_OTHERS[name][0]), _OTHERS[name][1])
+    return getattr(torch.optim, name, None)
