@@ -1,6 +1,6 @@
 """Every PyTorch optimizer, fused."""
 
-from . import rule
+from . import amp, rule
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .optimizers.adaptive import Adadelta, Adagrad, RMSprop, RMSpropTF
 from .optimizers.ademamix import AdEMAMix
@@ -45,6 +45,7 @@ __all__ = [
     "RMSpropTF",
     "Rprop",
     "ScheduleFreeAdamW",
+    "amp",
     "create",
     "muon_groups",
     "names",

@@ -222,13 +222,20 @@ class Keeper:
         whole: Tensor = result.full_tensor() if shard.kind == "rows" else result
         return whole
 
-    def narrow(self, state: Mapping[str, Any], master: Tensor) -> Tensor:
-        """Rounds this rank's piece of a master to a new 16-bit weight, and fills `state`'s remainder."""
-        codec, geometry = self.spec.recipe.weight, Geometry(self.spec.geometry.shard, "stack")
-        weight = torch.empty_like(master, dtype=codec.dtype)
-        tensors = {"master": master, "weight": weight} | {
-            k: local(state[k]) for k in _REMAINDER_KEYS if k in state
+    def narrow(self, state: Mapping[str, Any], master: Tensor) -> StateDict:
+        """Writes an fp32 master into the weight, a new plain tensor. Returns `state` with the dropped bits."""
+        codec, weight = self.spec.recipe.weight, self.member.param
+        rest = {key: x for key, x in state.items() if key not in _REMAINDER_KEYS}
+        if codec.remainder is None:
+            weight.copy_(master)
+            return rest
+        # Every row, also under `shard_state`, so that the replicas are equal without a collective.
+        geometry = Geometry(Shard(tuple(weight.shape)), "stack")
+        strides = weight.stride() if weight.numel() else None
+        dropped = {
+            codec.remainder.buffer.name: zeros(weight.shape, strides, codec.remainder.dtype, weight.device)
         }
         noise = Noise(Value(ir.const(0, "f64")), geometry.indexing, "narrow")
-        self._run(codec.encode(read_float("master", torch.float32), noise), geometry, tensors)
-        return weight
+        stores = codec.encode(read_float("master", torch.float32), noise)
+        self._run(stores, geometry, {"master": master, "weight": weight} | dropped)
+        return rest | dropped

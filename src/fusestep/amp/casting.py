@@ -1,0 +1,206 @@
+"""Level O2: a model in 16 bits, whose optimizer holds the rest of each weight."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from ..formats.floats import HALVES
+from ..runtime.engine import install
+from ..runtime.members import Planner
+from ..runtime.optimizer import Optimizer
+from ..runtime.shards import is_dtensor
+from ..runtime.state import StateDict
+from .wrappers import unwrapped
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizers = TypeVar("_Optimizers", bound=torch.optim.Optimizer | Sequence[torch.optim.Optimizer])
+Kept: TypeAlias = str | nn.Module | type[nn.Module]
+
+_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+_NORM_NAME = re.compile(r"Norm(\dd)?$")  # other libraries' own classes, such as LlamaRMSNorm
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cast:
+    """Casts floating tensors. It is a class so that a model with its hooks can be pickled."""
+
+    dtype: torch.dtype
+
+    def _differs(self, x: Tensor) -> bool:
+        return x.is_floating_point() and x.dtype != self.dtype
+
+    def _apply(self, value: Any) -> Any:
+        if not tree_any_only(Tensor, self._differs, value):
+            return value  # itself, since it may be a list that the callee fills
+        return tree_map_only(Tensor, lambda x: x.to(self.dtype) if self._differs(x) else x, value)
+
+
+class _CastInputs(_Cast):
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        return tuple(map(self._apply, args)), {name: self._apply(x) for name, x in kwargs.items()}
+
+
+class _CastOutput(_Cast):
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._apply(output)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    leaf = next(module.children(), None) is None
+    return isinstance(module, _NORMS) or (leaf and _NORM_NAME.search(type(module).__name__) is not None)
+
+
+def _kept_modules(model: nn.Module, keep_fp32: Kept | Iterable[Kept]) -> set[nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    kept = set(filter(_is_norm, named.values()))
+    for each in [keep_fp32] if isinstance(keep_fp32, str | type | nn.Module) else keep_fp32:
+        if isinstance(each, type) and issubclass(each, nn.Module):
+            kept.update(module for module in named.values() if isinstance(module, each))
+        elif not isinstance(each, str | nn.Module):
+            raise TypeError(f"keep_fp32 takes modules, their names and their types, not {each!r}")
+        elif each in named or each in named.values():
+            kept.add(named[each] if isinstance(each, str) else each)
+        else:
+            raise ValueError(f"keep_fp32 has {each!r}, which is not a module of the model")
+    return kept
+
+
+def _walk(
+    module: nn.Module, kept: set[nn.Module], prefix: str = "", inside: bool = False, wide: bool = False
+) -> Iterator[tuple[str, nn.Module, bool, bool]]:
+    """Each module's prefix, itself, whether it is fp32, and whether a caller in 16 bits enters fp32 there."""
+    wide = wide or module in kept
+    border = wide and not inside and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    yield prefix, module, wide, border
+    for name, child in module.named_children():
+        yield from _walk(child, kept, f"{prefix}{name}.", inside or border, wide)
+
+
+def _targets(
+    model: nn.Module, kept: set[nn.Module], dtype: torch.dtype
+) -> dict[Tensor, tuple[str, torch.dtype]]:
+    """The name and new dtype of each floating weight and buffer."""
+    targets: dict[Tensor, tuple[str, torch.dtype]] = {}
+    for prefix, module, wide, _ in _walk(model, kept):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "DistributedDataParallel has fixed its buckets' dtypes. Call decorate() before it"
+            )
+        for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            name, target = prefix + name, torch.float32 if wide else dtype
+            if is_dtensor(x):
+                raise ValueError(
+                    f"{name!r} is a DTensor, which decorate() cannot cast in place. Use FSDP2's "
+                    "MixedPrecisionPolicy, or cast the model before sharding it"
+                )
+            if nn.parameter.is_lazy(x) or x.is_meta:
+                raise ValueError(f"{name!r} has no values yet. Initialise the model before decorate()")
+            if x.is_floating_point() and targets.setdefault(x, (name, target))[1] != target:
+                raise ValueError(
+                    f"{name!r} is tied to {targets[x][0]!r}, and only one of them is to stay fp32. "
+                    "Put both modules in keep_fp32, or neither"
+                )
+    return targets
+
+
+def _cast_members(
+    optimizer: Optimizer, targets: dict[Tensor, tuple[str, torch.dtype]], values: dict[Tensor, Tensor]
+) -> dict[Tensor, StateDict]:
+    """Every weight's state as it will be after the cast. The new weights go into `values`."""
+    engine, planner, states = optimizer._engine, Planner(optimizer), {}
+    for member in engine.members(optimizer):
+        param = member.param
+        state = optimizer.state.get(param, {})
+        if param in targets and targets[param][1] != param.dtype:
+            if param in values:
+                raise ValueError(f"{targets[param][0]!r} belongs to two optimizers, and has only one master")
+            master = param.detach()
+            if master.dtype != torch.float32:
+                master = engine.keeper(optimizer, member, planner.spec(member)).master_weight(state).float()
+            values[param] = torch.empty_like(param.detach(), dtype=targets[param][1])
+            # How state is split depends on the weight's bytes, so the plan is made for the new tensor.
+            member = dataclasses.replace(member, param=values[param])
+            state = engine.keeper(optimizer, member, planner.spec(member)).narrow(state, master)
+        states[param] = engine.conformed(optimizer, member, planner.spec(member), state)
+    return states
+
+
+def _set_hooks(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype) -> None:
+    for module in model.modules():  # those of an earlier call
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if isinstance(hook, _Cast)]:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+    for module in dict.fromkeys(module for _, module, _, border in _walk(model, kept) if border):
+        module.register_forward_pre_hook(_CastInputs(torch.float32), with_kwargs=True)
+        module.register_forward_hook(_CastOutput(dtype))
+    if model not in kept:
+        model.register_forward_pre_hook(_CastInputs(dtype), with_kwargs=True)
+
+
+def decorate(
+    model: _Model,
+    optimizer: _Optimizers,
+    dtype: torch.dtype = torch.bfloat16,
+    keep_fp32: Kept | Iterable[Kept] = (),
+) -> tuple[_Model, _Optimizers]:
+    """Casts a model's weights and buffers to `dtype` in place, and returns the model and the optimizer.
+
+    The `Parameter` objects stay. The optimizer's whole state is created, and its `weight_format` keeps the
+    bits that the cast drops. Floating inputs are cast on entering the model. After an error, nothing has
+    changed.
+
+    Args:
+        model: a module that is not yet wrapped in DDP or sharded.
+        optimizer: one of ours, or a list of them if several share the model.
+        dtype: `torch.bfloat16` or `torch.float16`.
+        keep_fp32: modules, names from `named_modules()` or types that stay fp32, as normalisation layers
+            always do. Their inputs are cast up and their outputs down.
+    """
+    if dtype not in HALVES:
+        raise ValueError(f"Invalid dtype: {dtype}. Choose from torch.bfloat16, torch.float16")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"decorate() takes a torch.nn.Module, not a {type(model).__name__}")
+    owners = []
+    for each in optimizer if isinstance(optimizer, Sequence) else [optimizer]:
+        if (ours := unwrapped(each)) is None:
+            raise TypeError(
+                f"decorate() needs a fusestep optimizer to keep the dropped bits, not a "
+                f"{type(each).__module__}.{type(each).__name__}"
+            )
+        owners.append(ours)
+    kept = _kept_modules(model, keep_fp32)
+    targets = _targets(model, kept, dtype)
+
+    with torch.inference_mode(False), torch.no_grad():
+        values: dict[Tensor, Tensor] = {}
+        states = [_cast_members(ours, targets, values) for ours in owners]
+        for x, (name, target) in targets.items():
+            if x.dtype != target:
+                new = values[x] = values[x] if x in values else x.detach().to(target)
+                if isinstance(x, nn.Parameter) and (new.isinf() & x.isfinite()).any():
+                    raise ValueError(
+                        f"{name!r} has values too large for {target}. Put its module in keep_fp32"
+                    )
+
+        for x, new in values.items():
+            grad, x.grad = x.grad, None
+            x.data = new
+            if grad is not None:
+                x.grad = grad.to(getattr(x, "grad_dtype", None) or new.dtype)
+        for ours, created in zip(owners, states, strict=True):
+            for param, state in created.items():
+                install(ours, param, state)
+    _set_hooks(model, kept, dtype)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants them in one buffer, and the cast has parted them
+    return model, optimizer
