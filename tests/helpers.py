@@ -1,14 +1,9 @@
 """What many test modules share: peers, data, and the measure of agreement."""
 
-import functools
-import importlib
-import importlib.util
-import sys
-import types
-
 import torch
 
 import fusestep
+from fusestep.cli.peers import peer, timm_optim  # noqa: F401
 
 # Each optimizer's options where a test needs no particular ones: all state in use, and visible movement.
 USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
@@ -18,37 +13,6 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "Adadelta": {"lr": 1.0},
 }
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
-
-
-@functools.cache
-def timm_optim(module):
-    """A module of timm.optim, without timm's own __init__, which imports torchvision."""
-    root = importlib.util.find_spec("timm").submodule_search_locations[0]
-    for name, path in (("_timm", root), ("_timm.optim", f"{root}/optim")):
-        sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [path]
-    return importlib.import_module(f"_timm.optim.{module}")
-
-
-def peer(name):
-    """The class that ours must equal, or None if there is none to install."""
-    timm = {
-        "Lamb": "lamb",
-        "Lars": "lars",
-        "AdamP": "adamp",
-        "SGDP": "sgdp",
-        "RMSpropTF": "rmsprop_tf",
-        "Lion": "lion",
-    }
-    others = {
-        "CAME": ("came_pytorch", "CAME"),
-        "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
-        "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
-    }
-    if name in timm:
-        return getattr(timm_optim(timm[name]), name)
-    if name in others:
-        return getattr(importlib.import_module(others[name][0]), others[name][1])
-    return getattr(torch.optim, name, None)
 
 
 def ready(optimizer):

@@ -1,0 +1,5 @@
+"""`python -m fusestep`."""
+
+from .cli.main import main
+
+raise SystemExit(main())

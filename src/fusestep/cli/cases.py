@@ -1,0 +1,195 @@
+"""What `bench` times: shapes of real models, our optimizers, and their peers."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import create, names
+from . import peers
+
+Shapes = list[tuple[int, ...]]
+# Weight and state formats of bf16 weights. Together they cover every format.
+FORMATS = [("master32", "fp32"), ("stochastic", "bf16"), ("master24", "int8"), ("stochastic", "int4")]
+_OTHER_FORMATS = [("nearest", "scaled_fp16")]
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "SGDP": {"momentum": 0.9},
+    "Lars": {"momentum": 0.9, "weight_decay": 0.01},
+}
+_LR = 1e-5
+_CLIP = 0.01  # well below the gradients' norm, so that clipping is active
+
+
+def transformer(parameters: int, width: int | None = None) -> Shapes:
+    """GPT-2's shapes, with as many layers as it takes, and a quarter of the weights in the embedding."""
+    width = width or (2048 if parameters > 500e6 else 768 if parameters >= 10e6 else 64)
+    layer: Shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
+    vocabulary = min(50257, max(1, parameters // (4 * width)))
+    return [(vocabulary, width), *layer * math.ceil((parameters - vocabulary * width) / (12 * width**2))]
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    parameters: int | None = None
+    compile: bool = False
+
+    @property
+    def model(self) -> Shapes:
+        return transformer(self.parameters or (10**9 if self.device.type == "cuda" else 50 * 10**6))
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An optimizer on weights of its own."""
+
+    name: str
+    make: Callable[[list[Tensor]], Any]
+    shapes: Shapes
+    dtype: torch.dtype = torch.float32
+    # Given the optimizer after its first step, returns what to time instead of its `step`.
+    prepare: Callable[[Any], Callable[[], object]] = field(default=lambda optimizer: optimizer.step)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Contender
+    peers: list[Contender] = field(default_factory=list)
+
+
+def _ours(name: str, shapes: Shapes, formats: tuple[str, str] | None = None, **options: Any) -> Contender:
+    options = {"lr": _LR, **_OPTIONS.get(name, {}), **options}
+    if formats:
+        options.update(weight_format=formats[0], state_format=formats[1])
+    dtype = torch.bfloat16 if formats else torch.float32
+    return Contender("fusestep", lambda params: create(name, params, **options), shapes, dtype)
+
+
+def _peer(name: str, shapes: Shapes, **options: Any) -> Contender:
+    label = " ".join([f"{peers.package_of(name)} {name}", *options])
+    options = {"lr": _LR, **_OPTIONS.get(name, {}), **options}
+    return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
+
+
+def _peers(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
+    package = peers.package_of(name)
+    if package is None or not peers.installed(package):
+        return []
+    found = [_peer(name, shapes)]
+    if name in ("AdamW", "Adam", "SGD") or (name == "Adagrad" and setting.device.type == "cpu"):
+        found.append(_peer(name, shapes, fused=True))
+    elif package == "torch" and name != "Muon":
+        found.append(_peer(name, shapes, foreach=True))
+    if setting.compile:
+        plain = found[0]
+        found.append(
+            Contender(f"{plain.name} compiled", plain.make, shapes, prepare=lambda o: torch.compile(o.step))
+        )
+    return found
+
+
+def _third_party(label: str, module: str, name: str, shapes: Shapes, dtype: torch.dtype) -> list[Contender]:
+    def make(params: list[Tensor]) -> Any:
+        return getattr(importlib.import_module(module), name)(params, lr=_LR, weight_decay=0.01)
+
+    return [Contender(label, make, shapes, dtype)] if peers.installed(module.partition(".")[0]) else []
+
+
+def _clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    params = optimizer.param_groups[0]["params"]
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, _CLIP), optimizer.step())
+
+
+def _muon_shapes(setting: Setting) -> Shapes:
+    """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
+    native = setting.device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    shapes = setting.model if native else transformer(min(setting.parameters or 200_000, 200_000), 128)
+    return [shape for shape in shapes[1:] if len(shape) == 2]
+
+
+def beside_peers(setting: Setting) -> Iterator[Case]:
+    model, on_cpu = setting.model, setting.device.type == "cpu"
+    fused = _peer("AdamW", model, fused=True)
+    offload = _third_party(
+        "DeepSpeed CPUAdam", "deepspeed.ops.adam", "DeepSpeedCPUAdam", model, torch.float32
+    )
+    yield Case("AdamW", _ours("AdamW", model), _peers("AdamW", model, setting) + (offload if on_cpu else []))
+    clipping = Contender("torch clip, AdamW fused", fused.make, model, prepare=_clip_then_step)
+    compiled = Contender(
+        "torch clip, AdamW compiled",
+        _peer("AdamW", model).make,
+        model,
+        prepare=lambda o: torch.compile(_clip_then_step(o)),
+    )
+    yield Case(
+        "AdamW, clipping",
+        _ours("AdamW", model, max_grad_norm=_CLIP),
+        [clipping, compiled][: 1 + setting.compile],
+    )
+    eight_bit = _third_party(
+        "bitsandbytes AdamW8bit", "bitsandbytes.optim", "AdamW8bit", model, torch.bfloat16
+    )
+    for formats in FORMATS:
+        others = [fused, *(eight_bit if formats[1] == "int8" else [])]
+        yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", _ours("AdamW", model, formats), others)
+    for label, shapes in (("1,000 tensors of 256", [(256,)] * 1000), ("448 LoRA matrices", [(8, 768)] * 448)):
+        yield Case(
+            f"AdamW, {label}", _ours("AdamW", list(shapes)), [_peer("AdamW", list(shapes), fused=True)]
+        )
+    for name in ("RMSprop", "Adadelta", "Adamax", "NAdam"):
+        yield Case(name, _ours(name, model), _peers(name, model, setting))
+    for name in ("Lamb", "AdamP", "CAME", "Adafactor"):
+        yield Case(name, _ours(name, model), [*_peers(name, model, setting), fused])
+    yield Case("Muon", _ours("Muon", _muon_shapes(setting)), _peers("Muon", _muon_shapes(setting), setting))
+
+
+def every_format(setting: Setting) -> Iterator[Case]:
+    for name in names():
+        shapes = _muon_shapes(setting) if name == "Muon" else setting.model
+        yield Case(f"{name}, fp32", _ours(name, shapes))
+        for formats in FORMATS + _OTHER_FORMATS:
+            yield Case(f"{name}, bf16 {formats[0]} + {formats[1]}", _ours(name, shapes, formats))
+
+
+def _after_idling(steps: int, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad.view(-1)[::2] = 0
+    for _ in range(steps):
+        optimizer.step()
+    return optimizer.step
+
+
+def growth(setting: Setting) -> Iterator[Case]:
+    """Here a peer is our own optimizer on other work, and the ratio is the growth."""
+    total = sum(map(math.prod, setting.model))
+    idle = _ours("AdamW", transformer(total // 5))
+    early, late = (
+        Contender(
+            f"after {steps:,} steps", idle.make, idle.shapes, prepare=functools.partial(_after_idling, steps)
+        )
+        for steps in (10, 2000)
+    )
+    yield Case("AdamW, half the gradients zero, after 10 steps", early, [late])
+    matrix = (max(1, total // 2 // 24 // 768), 768)
+    for name in ("AdamW", "CAME"):
+        for label, small, large in (
+            ("parameters", [matrix] * 24, [(10 * matrix[0], 768)] * 24),
+            ("tensors", [(16, 16)] * 1000, [(16, 16)] * 10000),
+        ):
+            more = Contender(f"ten times the {label}", _ours(name, large).make, large)
+            yield Case(f"{name}, more {label}", _ours(name, small), [more])
+
+
+SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
+    "peers": beside_peers,
+    "formats": every_format,
+    "growth": growth,
+}

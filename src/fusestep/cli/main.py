@@ -1,0 +1,86 @@
+"""Parses the command line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from . import bench, cases, check, demo, peers
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from error
+
+
+def _output(text: str) -> Path:
+    # Checked now, so that a typing error does not cost the whole run.
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in a directory that exists")
+    return path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m fusestep", description="Every PyTorch optimizer, fused.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help="versions, backends and a comparison with torch, for a bug report")
+    train = commands.add_parser("demo", help="train a small GPT with torch's AdamW and with ours")
+    train.add_argument(
+        "--steps", type=_positive, default=150, help="for each optimizer (default: %(default)s)"
+    )
+    timing = commands.add_parser("bench", help="time our step beside the peers and the streaming limit")
+    timing.add_argument("--suite", choices=list(cases.SUITES), default="peers", help="(default: %(default)s)")
+    timing.add_argument("--only", type=_pattern, metavar="REGEX", help="run the cases whose name matches")
+    timing.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    timing.add_argument(
+        "--parameters",
+        type=_positive,
+        metavar="N",
+        help="the model's size (default: 50M on a CPU, 1B on a GPU)",
+    )
+    timing.add_argument(
+        "--rounds", type=_positive, default=11, help="timed turns of each (default: %(default)s)"
+    )
+    timing.add_argument(
+        "--compile", action="store_true", help="add the peers under torch.compile; slow to start"
+    )
+    timing.add_argument("--json", type=_output, metavar="FILE", help="also write the results there")
+    timing.add_argument("--chart", type=_output, metavar="FILE", help="also draw them, as .svg, .png or .pdf")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command == "check":
+        return check.run()
+    if args.command == "demo":
+        if not peers.installed("tqdm"):
+            parser.error("the demo needs tqdm (pip install tqdm)")
+        demo.run(args.steps)
+        return 0
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+    if args.chart and not peers.installed("matplotlib"):
+        parser.error("--chart needs matplotlib (pip install matplotlib)")
+    if args.chart and args.chart.suffix not in (".svg", ".png", ".pdf"):
+        parser.error("--chart takes a name that ends in .svg, .png or .pdf")
+    setting = cases.Setting(torch.device(args.device), args.parameters, args.compile)
+    chosen = [
+        case for case in cases.SUITES[args.suite](setting) if not args.only or args.only.search(case.name)
+    ]
+    if not chosen:
+        parser.error(f"--only {args.only.pattern} matches no case of the {args.suite} suite")
+    bench.run(chosen, setting.device, args.rounds, args.json, args.chart)
+    return 0

@@ -1,0 +1,48 @@
+"""Times contenders in turns, so that a noisy machine slows them all alike."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+_WARM_UP = 2
+_SHORTEST_TURN = 0.02  # seconds; a quicker step is repeated within its turn
+
+
+def bytes_held(optimizer: torch.optim.Optimizer) -> int:
+    """Of weights, gradients and state, as allocated."""
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    state = [x for each in optimizer.state.values() for x in each.values()]
+    tensors = [x for x in (*params, *(p.grad for p in params), *state) if isinstance(x, torch.Tensor)]
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+
+
+def seconds(step: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def take_turns(steps: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
+    """Each step's time in each round. The order rotates, so that none always inherits the same cache."""
+    repeats = [
+        max(1, int(_SHORTEST_TURN / min(seconds(step, device) for _ in range(_WARM_UP)))) for step in steps
+    ]
+    gc.collect()
+    times: list[list[float]] = [[] for _ in steps]
+    for turn in range(rounds):
+        for offset in range(len(steps)):
+            i = (turn + offset) % len(steps)
+            times[i].append(seconds(steps[i], device, repeats[i]))
+    return times
+
+
+def ratio(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    """The median, over the rounds, of their time over ours."""
+    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))

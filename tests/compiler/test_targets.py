@@ -1,0 +1,78 @@
+"""Kernels for processors other than this one."""
+
+import platform
+import re
+
+import pytest
+import torch
+from helpers import build, raw, train, weights
+
+from fusestep.backends.llvm import jit, pool
+from fusestep.backends.llvm.render import render
+from fusestep.backends.llvm.target import OVERRIDE, Target, host
+from fusestep.runtime.explain import task_of
+from fusestep.runtime.members import Planner
+
+TARGETS = {
+    "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
+    "AVX2": Target("x86_64-unknown-linux-gnu", "x86-64-v3"),
+    "AVX-512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", prefetch=256),
+    "AArch64": Target("aarch64-unknown-linux-gnu", "generic"),
+    "Windows": Target("x86_64-pc-windows-msvc", "x86-64-v3"),
+}
+# Between them: every format, every kind of reduction, and every function of the maths library.
+CASES = [
+    ("AdamW", torch.bfloat16, {"weight_format": "master24", "state_format": "int8"}),
+    ("AdamW", torch.float16, {"weight_format": "stochastic", "state_format": "int4"}),
+    ("Lion", torch.float16, {"weight_format": "nearest", "state_format": "scaled_fp16"}),
+    ("BertAdam", torch.bfloat16, {"state_format": "bf16", "schedule": "warmup_cosine", "t_total": 9}),
+    ("AdEMAMix", torch.float64, {"t_alpha_beta3": 9}),
+    ("NAdam", torch.float32, {}),
+    ("CAME", torch.float32, {}),
+]
+
+
+def called_symbols(assembly):
+    names = re.findall(r"^\s+(?:callq?|jmpq?|bl?)\s+\*?([A-Za-z_]\w*)", assembly, re.MULTILINE)
+    return set(names)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
+    called = called_symbols(jit.assembly(pool.WORKER, TARGETS[target]))
+    for name, dtype, options in CASES:
+        optimizer = build(name, weights([(70, 70)], dtype), **options)
+        (member,) = optimizer._engine.members(optimizer)
+        program = task_of(member, Planner(optimizer).spec(member)).program
+        called |= called_symbols(jit.assembly(render(program, 0, TARGETS[target]), TARGETS[target]))
+    assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
+
+
+def test_an_unresolved_symbol_is_an_exception(capfd):
+    text = "declare void @nowhere()\ndefine void @f() {\ncall void @nowhere()\nret void\n}"
+    with pytest.raises(RuntimeError):
+        jit.link(text, ["f"], host())
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
+def test_the_kernels_of_older_processors_give_the_same_bits(cpu, monkeypatch):
+    def run():
+        results = []
+        for name, dtype, options in CASES:
+            params = weights([(70, 70)], dtype)
+            train(build(name, params, **options), params, 3)
+            results.append(raw(params[0]))
+        return results
+
+    here = run()
+    monkeypatch.setenv(OVERRIDE, cpu)
+    assert host().cpu == cpu
+    assert run() == here
+
+
+def test_a_processor_that_cannot_be_run_is_refused(monkeypatch):
+    monkeypatch.setenv(OVERRIDE, "pentium")
+    params = weights([(3,)])
+    with pytest.raises(ValueError, match=OVERRIDE):
+        train(build("SGD", params), params, 1)

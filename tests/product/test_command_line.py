@@ -1,0 +1,83 @@
+import json
+import re
+
+import pytest
+import torch
+from helpers import build, snapshot, train, weights
+
+import fusestep
+from fusestep.cli import cases
+from fusestep.cli.main import main
+from fusestep.cli.streaming import streaming_step
+
+
+def test_check_passes_here(capsys):
+    assert main(["check"]) == 0
+    report = capsys.readouterr().out
+    assert torch.__version__ in report
+    assert "cpu tensors use the llvm backend" in report
+
+
+def test_check_notices_a_wrong_update(capsys, monkeypatch):
+    monkeypatch.setattr(fusestep.SGD, "rule", staticmethod(lambda w, g, state, h: w - h.lr * g))
+    assert main(["check"]) == 1
+    assert re.search(r"SGD .*WRONG", capsys.readouterr().out)
+
+
+def test_the_demo_gives_the_loss_of_torch_in_less_memory(capsys):
+    assert main(["demo", "--steps", "3"]) == 0
+    rows = [line.split()[-4:] for line in capsys.readouterr().out.splitlines() if "AdamW" in line]
+    losses, sizes = ([float(row[i]) for row in rows] for i in (0, 3))
+    assert losses[0] < 5  # an untrained model has ln(256)
+    assert losses[2] == pytest.approx(losses[0], abs=2e-4)
+    assert losses[3] == pytest.approx(losses[0], rel=0.01)
+    assert sizes[3] < 0.46 * sizes[0]
+
+
+def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
+    files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
+    assert (
+        main(["bench", "--parameters", "50000", "--rounds", "1", "--only", "^AdamW$|lamb|int4", *files]) == 0
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [each["case"] for each in results] == ["AdamW", "AdamW, bf16 stochastic + int4", "Lamb"]
+    assert results[0]["ours"]["bytes_per_parameter"] == pytest.approx(16, abs=0.01)
+    assert "timm Lamb" in capsys.readouterr().out
+    assert "timm Lamb" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize("suite", ["formats", "growth"])
+def test_the_other_suites_run(suite, capsys):
+    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters"}[suite]
+    assert main(["bench", "--suite", suite, "--parameters", "50000", "--rounds", "1", "--only", only]) == 0
+    assert only.lstrip("^") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--only", "nothing"],
+        ["--only", "("],
+        ["--rounds", "0"],
+        ["--json", "no/such/x"],
+        ["--chart", "x.txt"],
+    ],
+)
+def test_a_bad_argument_is_named_before_any_work(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_model_is_as_large_as_it_says():
+    sizes = [torch.Size(shape).numel() for shape in cases.Setting(torch.device("cpu")).model]
+    assert 50e6 <= sum(sizes) < 58e6
+
+
+def test_the_streaming_loop_changes_nothing():
+    params = weights([(70, 70), (5,)], torch.bfloat16)
+    optimizer = build("AdamW", params, state_format="int4")
+    train(optimizer, params, 2)
+    before = snapshot(optimizer)
+    streaming_step(optimizer)()
+    assert snapshot(optimizer) == before
