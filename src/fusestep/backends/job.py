@@ -10,6 +10,7 @@ import torch
 from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ..rule.passes import Program
 
+ABSENT = -1
 ITEM_BYTES = {
     "f32": 4,
     "f64": 8,
@@ -39,6 +40,9 @@ class Job:
     operands: Mapping[str, tuple[int, int | None]]
     facts: Mapping[str, int]
     rank: int = 0
+    # A place in `Memory.addresses`. While that address is `ABSENT`, the job reads and writes nothing,
+    # its results included.
+    gate: int | None = None
 
     def shape(self, level: Level) -> tuple[int, ...]:
         """The extents of a buffer or pass, with 1 for the axes that it lacks."""

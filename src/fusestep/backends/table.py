@@ -2,12 +2,15 @@
 
 A row holds no address. For each buffer it has an index into a separate list of addresses, and a byte
 offset, so a moved tensor changes only that list. The first address is that of the backend's scratch.
+A row's first word is the index of its gate's address; a job with no gate has the scratch there.
 """
 
 import functools
+import itertools
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..rule.ir import AXES, Buffer, Level
 from ..rule.passes import Pass, Program, Reduction
@@ -15,6 +18,9 @@ from .job import ITEM_BYTES, Job, Memory, is_strided
 
 EXTENTS = ("batches", "rows", "columns")
 TILES = ("tile_batches", "tile_rows", "tile_columns")
+
+# The tile of each level's passes. A pass may have one of its own.
+Tiles = Mapping[Level, tuple[int, ...]] | Mapping[Level | Pass, tuple[int, ...]]
 
 
 def partial_buffer(reduction: Reduction) -> Buffer:
@@ -55,7 +61,7 @@ class Columns:
 
 @functools.cache
 def columns(program: Program, rank: int) -> Columns:
-    names = [*EXTENTS, *TILES, *program.facts, *(f"size{d}" for d in range(rank))]
+    names = ["gate", *EXTENTS, *TILES, *program.facts, *(f"size{d}" for d in range(rank))]
     names += [f"{each.name}.stride{d}" for each in program.buffers if is_strided(each) for d in range(rank)]
     partials = [partial_buffer(each) for step in program.passes for each in step.reductions]
     return Columns(
@@ -78,10 +84,11 @@ class Table:
         self.scratch_bytes = start + size
         return start
 
-    def add(self, job: Job, tiles: Mapping[Level, tuple[int, ...]]) -> int:
-        """Appends a job's row and returns where it starts. `tiles` has the tile of each level's passes."""
+    def add(self, job: Job, tiles: Tiles) -> int:
+        """Appends a job's row and returns where it starts."""
         layout = columns(job.program, job.rank)
         numbers = {**job.facts, **dict(zip(EXTENTS + TILES, job.extents + tiles[Level.ELEMENT], strict=True))}
+        numbers["gate"] = 0 if job.gate is None else self._used.setdefault(job.gate, len(self._used))
         places: dict[str, tuple[int, int]] = {}
         for buffer in job.program.buffers:
             if buffer.scratch:
@@ -97,7 +104,7 @@ class Table:
         return row
 
     def _place_partials(
-        self, job: Job, tiles: Mapping[Level, tuple[int, ...]], places: dict[str, tuple[int, int]]
+        self, job: Job, tiles: Mapping[Any, tuple[int, ...]], places: dict[str, tuple[int, int]]
     ) -> None:
         offsets: dict[str, int] = {}
         largest = 0
@@ -105,7 +112,7 @@ class Table:
             size = 0  # a tensor's passes run in turn, so they share the space
             for reduction in step.reductions:
                 partial = partial_buffer(reduction)
-                count = parts(job, step, reduction, tiles[step.level])
+                count = parts(job, step, reduction, tiles.get(step) or tiles[step.level])
                 if count == 1 and partial.storage == "f64":
                     places[partial.name] = places[reduction.result.name]
                 else:
@@ -115,6 +122,12 @@ class Table:
         start = self._allocate(largest)
         places.update((name, (0, start + offset)) for name, offset in offsets.items())
 
+    @property
+    def address_count(self) -> int:
+        return len(self._used)
+
     def addresses(self, memory: Memory, scratch: int) -> "array[int]":
         """The list that the rows index."""
-        return array("q", map([*memory.addresses, scratch].__getitem__, self._used))
+        return array(
+            "q", [scratch, *map(memory.addresses.__getitem__, itertools.islice(self._used, 1, None))]
+        )

@@ -1,9 +1,34 @@
-"""Sends small host arrays to a device without waiting for it."""
+"""Sends small host arrays to a device without waiting for it, also while a CUDA graph is captured."""
 
 from array import array
 from typing import Any
 
 import torch
+from torch import Tensor
+
+_SPARES = 8  # different contents that may be captured with no ordinary step between them
+
+# A graph holds addresses, not tensors, and does not say when it is destroyed.
+_replayed: dict[int, Tensor] = {}
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_replays(*tensors: Tensor) -> None:
+    """Keeps tensors that a captured graph uses, for the life of the process."""
+    _replayed.update((id(each), each) for each in tensors)
+
+
+def _pinned(host: Tensor) -> Tensor:
+    """A fresh copy each time: torch does not reuse its memory until a lagging device has read it."""
+    return host.pin_memory()
+
+
+def upload(host: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on a device. On a GPU the copy is queued, not waited for."""
+    return _pinned(host).to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 class Mirror:
@@ -11,15 +36,44 @@ class Mirror:
 
     def __init__(self, length: int, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.zeros(length, dtype=dtype, device=device)
-        self._sent: array[Any] | None = None
+        self._device = device
+        self._sent: bytes | None = None
+        self._captured: dict[bytes, Tensor] = {}
+        self._spares: list[Tensor] = []
 
     def send(self, words: "array[Any]") -> None:
-        if words == self._sent or not words:
+        if not words:
             return
-        host = torch.frombuffer(words, dtype=torch.float64 if words.typecode == "d" else torch.int64)
-        if self.tensor.is_cuda:
-            # A fresh pinned copy each time: torch does not reuse it until a lagging device has read it.
-            self.tensor.copy_(host.pin_memory(), non_blocking=True)
-        else:
-            self.tensor.copy_(host.to(self.tensor.dtype))
-        self._sent = words
+        content = words.tobytes()
+        if capturing(self._device):
+            self.tensor.copy_(self._lasting(words, content), non_blocking=True)
+        elif content != self._sent or self._captured:  # a replay may have overwritten what was sent
+            if self._device.type == "cuda":
+                self.tensor.copy_(_pinned(_view(words)), non_blocking=True)
+                self._reserve()
+            else:
+                self.tensor.copy_(_view(words).to(self.tensor.dtype))
+            self._sent = content
+
+    def _reserve(self) -> None:
+        """Memory cannot be pinned safely during a capture, so some is kept ready."""
+        if len(self._spares) < _SPARES:
+            with torch.inference_mode(False):
+                rows = torch.empty(_SPARES, len(self.tensor), dtype=self.tensor.dtype, device="cpu")
+                self._spares += _pinned(rows).unbind()
+
+    def _lasting(self, words: "array[Any]", content: bytes) -> Tensor:
+        """Pinned memory that never changes again, for every replay to copy from."""
+        if content not in self._captured:
+            if not self._spares:
+                raise RuntimeError(
+                    "a step can be captured in a CUDA graph only after an ordinary one, and with at most "
+                    f"{_SPARES} different sets of gradients or options in a row. Run a step outside the capture"
+                )
+            self._captured[content] = self._spares.pop().copy_(_view(words))
+            keep_for_replays(self._captured[content])
+        return self._captured[content]
+
+
+def _view(words: "array[Any]") -> Tensor:
+    return torch.frombuffer(words, dtype=torch.float64 if words.typecode == "d" else torch.int64)

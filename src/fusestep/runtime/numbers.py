@@ -1,5 +1,6 @@
 """Passes options such as the learning rate to kernels, as one vector on each device."""
 
+import math
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,8 +36,9 @@ class Numbers:
                 value = value.detach()
                 if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
                     on_device.append((len(values), value))
-                    value = 0.0
+                    value = math.nan  # not a number that the entry could go back to unnoticed
             values.append(float(value))
         self._mirror.send(values)
-        for index, value in on_device:
-            self.tensor[index].copy_(value.reshape(()), non_blocking=True)
+        if on_device:
+            targets = [self.tensor[index] for index, _ in on_device]
+            torch._foreach_copy_(targets, [value.reshape(()) for _, value in on_device], non_blocking=True)

@@ -1,0 +1,5 @@
+"""The GPU backend: Triton source rendered from the passes, one launch for all tensors of a kind."""
+
+from .launch import Launcher
+
+__all__ = ["Launcher"]

@@ -1,0 +1,50 @@
+"""Compiles a kernel's text, for a device that is present or for any target."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+
+from .text import SIGNATURE, Source
+
+# Arithmetic is IEEE's, as on the CPU: no fused multiply-add, no flush of subnormals, and integers wrap.
+_OPTIONS = dict(
+    enable_fp_fusion=False, enable_reflect_ftz=False, allow_flush_denorm=False, sanitize_overflow=False
+)
+
+
+def define(source: Source, **names: Any) -> Callable[..., None]:
+    """The Python function. Triton reads its text back through `inspect`, which asks `linecache`."""
+    path = f"<fusestep kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(source.text), None, source.text.splitlines(keepends=True), path)
+    namespace = {"__name__": __name__, "tl": tl, **names}
+    exec(compile(source.text, path, "exec"), namespace)
+    function: Callable[..., None] = namespace[source.name]
+    return function
+
+
+def build(source: Source, target: Any) -> Any:
+    """Triton's compiled kernel for a `GPUTarget`. Triton keeps it in its cache on disk."""
+    function = triton.JITFunction(define(source, fold_sum=tl.sum, fold_max=tl.max, libdevice=libdevice))
+    options = {"num_warps": source.warps, **_OPTIONS}
+    return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)
+
+
+@functools.cache
+def _loaded(source: Source, device: torch.device) -> Any:
+    """A compiled kernel belongs to the device that it is first loaded on, so each has its own."""
+    return build(source, triton.runtime.driver.active.get_current_target())
+
+
+def runner(source: Source, count: int, device: torch.device) -> Callable[..., None]:
+    """What launches `count` programs, given the arguments and `stream`. It skips the JIT's dispatch."""
+    with torch.cuda.device(device):
+        run: Callable[..., None] = _loaded(source, device)[count, 1, 1]
+    return run

@@ -1,0 +1,71 @@
+"""Launches a schedule on the current stream of its device. Nothing here waits for the device."""
+
+import importlib
+from collections.abc import Sequence
+
+import torch
+
+from ...rule.passes import MATRIX
+from ..job import Job, Memory
+from ..transfer import Mirror, capturing, keep_for_replays, upload
+from .schedule import Schedule
+
+
+class Launcher:
+    def __init__(self, jobs: Sequence[Job], device: torch.device, phased: bool) -> None:
+        if capturing(device):
+            raise RuntimeError(
+                "this step would create state or compile kernels while a CUDA graph is being captured. "
+                "Run one step with the same parameters, gradients and options before the capture"
+            )
+        runner = importlib.import_module(".interpreter" if device.type == "cpu" else ".compiler", __package__)
+        schedule = Schedule(jobs)
+        self._device, self._table = device, schedule.table
+        self._words = upload(schedule.words, device)
+        self._scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
+        self._addresses = Mirror(self._table.address_count, torch.int64, device)
+        self._never = torch.zeros((), dtype=torch.bool, device=device)
+        self._launches = [
+            (each.phase, runner.runner(each.source, each.count, device), self._words[each.start :])
+            for each in schedule.stages
+        ]
+        # The runtime's vectors of numbers and results, which last from step to step as ours do.
+        self._shared = {
+            index
+            for job in jobs
+            for name, (index, start) in job.operands.items()
+            if start is not None and name != MATRIX.name
+        }
+        self._bound: list[int] | None = None
+        self._streams: set[int] = set()
+
+    def run(self, memory: Memory, phase: int | None) -> None:
+        if not self._launches:
+            return
+        if self._device.type == "cpu":
+            self._launch(memory, phase, None)
+            return
+        with torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            if capturing(self._device):
+                keep_for_replays(*self._lasting(memory))
+            elif stream.cuda_stream not in self._streams:
+                # If this plan is dropped, its memory must not be reused while that stream lags.
+                for tensor in self._lasting(memory):
+                    tensor.record_stream(stream)
+                self._streams.add(stream.cuda_stream)
+            self._launch(memory, phase, stream.cuda_stream)
+
+    def _lasting(self, memory: Memory) -> list[torch.Tensor]:
+        own = [self._words, self._scratch, self._addresses.tensor, self._never]
+        return own + [memory.tensors[index] for index in self._shared]
+
+    def _launch(self, memory: Memory, phase: int | None, stream: int | None) -> None:
+        if memory.addresses is not self._bound:
+            self._wanted = self._table.addresses(memory, self._scratch.data_ptr())
+            self._bound = memory.addresses
+        self._addresses.send(self._wanted)
+        args = self._words, self._addresses.tensor, self._never if memory.skip is None else memory.skip
+        for when, run, items in self._launches:
+            if phase is None or phase == when:
+                run(items, *args, stream=stream)

@@ -1,0 +1,290 @@
+"""Renders one pass as a Triton kernel. Its items are pairs: a job's row of the table, and a tile.
+
+A chunk is a Triton tensor of up to four dimensions: batches, rows, blocks and lanes. Those of size 1 are
+left out, and a value broadcasts over those that its level lacks. A pass with no use for blocks has all
+of the chunk's columns as lanes.
+
+A tile's chunks go through two loops. The first has no masks and moves 128 bits at a time. It takes the
+whole chunks if the addresses are aligned, which the kernel tests itself; the second takes what is left.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
+from ...rule.passes import Pass, Reduction
+from ..job import ITEM_BYTES, is_strided
+from ..table import EXTENTS, columns, partial_buffer
+from .text import (
+    IDENTITY,
+    RUNS,
+    STORED,
+    TYPES,
+    Function,
+    Source,
+    address,
+    constant,
+    merge,
+    operation,
+    pointer,
+)
+from .tiling import BATCH, COLUMN, ROW, Kind, tiling
+
+_VECTOR_BYTES = 16
+_HALF_BLOCK = BLOCK_SIZE // 2
+_DIMS = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.BLOCK_AXIS, Level.LANE_AXIS)
+
+
+class _Kernel:
+    def __init__(self, kind: Kind, step: Pass) -> None:
+        self.f = Function(f"fusestep_{str(step.level.name).lower().replace('batch_axis', 'matrix')}")
+        self.step, self.rank = step, kind.rank
+        self.layout = columns(kind.program, kind.rank)
+        self.tiling = tiling(kind, step)
+        batches, rows, width = self.tiling.chunk
+        lanes = min(width, BLOCK_SIZE) if step.uses_blocks else width
+        sizes = zip(_DIMS, (batches, rows, width // lanes, lanes), strict=True)
+        self.dims = {dim: size for dim, size in sizes if size > 1}
+        self.shape = list(self.dims.values())
+        self.values: dict[Node, str] = {}
+        self.masked = True
+
+    def render(self) -> Source:
+        f, step, loop = self.f, self.step, self.tiling.loop
+        f.do("item = items + 2 * tl.program_id(0).to(tl.int64)")
+        f.do("row = table + tl.load(item)")
+        f.do("tile = tl.load(item + 1)")
+        self.find_tile()
+        buffers = [*step.buffers, *map(partial_buffer, step.reductions)]
+        self.bases = {x: f.let(address(f"row + {self.layout.buffers[x]}"), "base") for x in buffers}
+        with f.block(f"if {RUNS}"):
+            self.define([node for node in step.nodes if node.level == Level.TENSOR])
+            # These add up chunk upon chunk, and are folded once. The rest are folded in every turn.
+            self.totals = {
+                each: f.variable(constant(IDENTITY[each.op], each.value.dtype, self.shape), "total")
+                for each in step.reductions
+                if loop is not None and not AXES[loop] & each.result.level
+            }
+            if loop is None:
+                self.body()
+            else:
+                self.loops(loop)
+            for each, total in self.totals.items():
+                self.store_part(each, total)
+        return f.source(self.tiling.warps)
+
+    def number(self, name: str) -> str:
+        return self.f.let(f"tl.load(row + {self.layout.numbers[name]})")
+
+    def find_tile(self) -> None:
+        """Sets, for each axis, its extent, its number of tiles, this tile's place and its first index."""
+        f, axes, sizes = self.f, self.tiling.axes, self.tiling.tile
+        self.extents = {i: self.number(EXTENTS[i]) for i in axes}
+        self.counts: dict[int, str] = {}
+        self.places: dict[int, str] = {}
+        rest = "tile"
+        for i in reversed(axes[1:]):
+            self.counts[i] = f.let(f"tl.maximum(({self.extents[i]} + {sizes[i] - 1}) // {sizes[i]}, 1)")
+            self.places[i], rest = f.let(f"{rest} % {self.counts[i]}"), f.let(f"{rest} // {self.counts[i]}")
+        self.places |= dict.fromkeys(axes[:1], rest)
+        self.at = {i: f.let(f"{self.places[i]} * {sizes[i]}", "first") for i in axes}
+
+    def loops(self, axis: int) -> None:
+        f, start, chunk = self.f, self.at[axis], self.tiling.chunk
+        stop = f.let(f"tl.minimum({start} + {self.tiling.tile[axis]}, {self.extents[axis]})", "stop")
+        if self.tiling.vectors:
+            tests = [f"({self.at[i]} + {chunk[i]} <= {self.extents[i]})" for i in self.at if i != axis]
+            moved = [each for each in self.step.buffers if each.level == Level.ELEMENT]
+            bits = [self.bases[each] for each in moved]
+            if moved and ROW in self.at:
+                bits.append(f"{self.extents[COLUMN]} * {min(ITEM_BYTES[each.storage] for each in moved)}")
+            tests.append(f"((({' | '.join(bits) or 0}) & {_VECTOR_BYTES - 1}) == 0)")
+            whole = f.let(f"tl.where({' & '.join(tests)}, {stop} & -{chunk[axis]}, {start})", "whole")
+            self.loop(axis, start, whole, masked=False)
+            start = whole
+        self.loop(axis, start, stop, masked=True)
+
+    def loop(self, axis: int, start: str, stop: str, masked: bool) -> None:
+        f, outer = self.f, (self.values, self.at)
+        self.values, self.masked = dict(self.values), masked
+        # Each loop has its own copy of what is constant in it, so that only one is in registers.
+        with f.block(f"if {start} < {stop}"):
+            self.define([node for node in self.step.nodes if not node.level & _DIMS[axis]])
+            self.at = self.at | {axis: f.variable(start, "at")}
+            with f.block(f"while {self.at[axis]} < {stop}"):
+                self.body()
+                f.do(f"{self.at[axis]} += {self.tiling.chunk[axis]}")
+        self.values, self.at = outer
+
+    def body(self) -> None:
+        f, step = self.f, self.step
+        self.define(step.nodes)
+        for each in step.reductions:
+            identity = f.let(constant(IDENTITY[each.op], each.value.dtype))
+            x = self.spread(self.values[each.value], identity)
+            if each in self.totals:
+                f.do(f"{self.totals[each]} = {merge(each.op, self.totals[each], x)}")
+            else:
+                self.store_part(each, x)
+        if any(buffer in step.loads for buffer, _ in step.stores):
+            # Several threads may load what one stores, and the compiler chooses which. None may be late.
+            f.do("tl.debug_barrier()")
+        for buffer, node in step.stores:
+            self.store(buffer, self.values[node])
+
+    def define(self, nodes: Sequence[Node]) -> None:
+        # Loads go first, so that all of them are in flight before a division's branch holds them back.
+        for node in sorted(nodes, key=lambda node: node.op != "load"):
+            if node not in self.values:
+                x = self.compute(node)
+                self.values[node] = self.condition(x, node.level) if node.dtype == "bool" else self.f.let(x)
+
+    def condition(self, x: str, level: Level) -> str:
+        """Triton's interpreter gives a scalar comparison the wrong type when it broadcasts it."""
+        scalar = not any(dim & level for dim in self.dims)
+        return self.f.let(f"tl.where({x}, True, False)" if scalar else x)
+
+    def compute(self, node: Node) -> str:
+        match node.op:
+            case "const":
+                return constant(node.attr, node.dtype)
+            case "fact":
+                return self.number(node.attr)
+            case "load":
+                return self.load(node.attr)
+            case "lane":
+                return self.arange(Level.LANE_AXIS)
+            case "start":
+                inner = self.inner() | {COLUMN: _product(self.arange(Level.BLOCK_AXIS), BLOCK_SIZE)}
+                return _sum(*(self.flatten(each, self.extents, Level.ELEMENT) for each in (self.at, inner)))
+            case "block_max":
+                x = self.spread(self.values[node.args[0]], "0")
+                return f"fold_max({x}, {len(self.shape) - 1}, keep_dims=True)"
+        return operation(node, [self.values[arg] for arg in node.args])
+
+    def arange(self, dim: Level, size: int | None = None) -> str:
+        if dim not in self.dims:
+            return "0"
+        place = ", ".join(":" if each == dim else "None" for each in self.dims)
+        return self.f.let(f"tl.arange(0, {size or self.dims[dim]})[{place}]", "index")
+
+    def inner(self) -> dict[int, str]:
+        """Each axis's index within the chunk."""
+        blocks = _product(self.arange(Level.BLOCK_AXIS), BLOCK_SIZE)
+        column = _sum(blocks, self.arange(Level.LANE_AXIS))
+        return {BATCH: self.arange(Level.BATCH_AXIS), ROW: self.arange(Level.ROW_AXIS), COLUMN: column}
+
+    def flatten(self, indices: dict[int, str], sizes: dict[int, str], level: Level) -> str:
+        """The row-major position of `indices` along the axes of `level`."""
+        position = "0"
+        for i in self.tiling.axes:
+            if AXES[i] & level:
+                position = _sum(_product(position, sizes.get(i, 1)), indices[i])
+        return position if position == "0" else self.f.let(position)
+
+    def mask(self, level: Level) -> str | None:
+        """Which of the chunk's indices at `level` exist."""
+        if not self.masked:
+            return None
+        inner, tests = self.inner(), []
+        if level == Level.BLOCK:
+            inner[COLUMN] = _product(self.arange(Level.BLOCK_AXIS), BLOCK_SIZE)
+        for i in self.tiling.axes:
+            if AXES[i] & level:
+                left = f"tl.minimum({self.extents[i]} - {self.at[i]}, {self.tiling.chunk[i]}).to(tl.int32)"
+                tests.append(self.condition(f"{self.f.let(left)} > {inner[i]}", AXES[i] & level))
+        return self.f.let(" & ".join(tests), "mask") if tests else None
+
+    def spread(self, x: str, other: str) -> str:
+        """`x` in the chunk's shape, with `other` where the tensor has ended."""
+        mask = self.mask(self.step.level)
+        x = f"tl.where({mask}, {x}, {other})" if mask else x
+        return self.f.let(f"tl.broadcast_to({x}, {self.shape})" if self.shape else x)
+
+    def pointers(self, buffer: Buffer, byte: str = "0") -> str:
+        """Where the chunk is in a buffer. `byte` is the place within a block of 4-bit codes."""
+        f, size = self.f, ITEM_BYTES[buffer.storage]
+        at, inner, extents = self.at, self.inner(), self.extents
+        hinted = not self.masked and buffer.level == Level.ELEMENT
+        if self.rank and is_strided(buffer):
+            return f.let(f"{pointer(self.bases[buffer], buffer.storage)} + ({self.strided(buffer)})")
+        if buffer.level == Level.BLOCK or buffer.storage == "u4":
+            width = _HALF_BLOCK if buffer.storage == "u4" else 1
+            at = at | {COLUMN: _product(f"{at[COLUMN]} // {BLOCK_SIZE}", width)}
+            inner[COLUMN] = _sum(_product(self.arange(Level.BLOCK_AXIS), width), byte)
+            blocks = f"({extents[COLUMN]} + {BLOCK_SIZE - 1}) // {BLOCK_SIZE}"
+            extents = extents | {COLUMN: _product(blocks, width)}
+        elif hinted:  # the same number, in a form that shows the compiler that rows are aligned
+            unit = _VECTOR_BYTES // size
+            extents = extents | {COLUMN: f"{extents[COLUMN]} // {unit} * {unit}"}
+        first = _sum(self.bases[buffer], _product(self.flatten(at, extents, buffer.level), size))
+        start = pointer(first, buffer.storage)
+        if hinted:
+            start = f"tl.multiple_of({start}, {_VECTOR_BYTES})"
+        return f.let(_sum(start, self.flatten(inner, extents, buffer.level)), "place")
+
+    def strided(self, buffer: Buffer) -> str:
+        f = self.f
+        index = f.let(_sum(*(self.flatten(x, self.extents, Level.ELEMENT) for x in (self.at, self.inner()))))
+        terms = []
+        for dim in range(self.rank - 1, 0, -1):
+            size = self.number(f"size{dim}")
+            terms.append(_product(f.let(f"{index} % {size}"), self.number(f"{buffer.name}.stride{dim}")))
+            index = f.let(f"{index} // {size}")
+        return _sum(*terms, _product(index, self.number(f"{buffer.name}.stride0")))
+
+    def nibble(self) -> str:
+        """How far up its byte each lane's 4-bit code is."""
+        return self.f.let(f"{self.arange(Level.LANE_AXIS)} // {_HALF_BLOCK} * 4")
+
+    def load(self, buffer: Buffer) -> str:
+        byte = f"{self.arange(Level.LANE_AXIS)} % {_HALF_BLOCK}" if buffer.storage == "u4" else "0"
+        x = f"tl.load({self.pointers(buffer, byte)}{_keyword(self.mask(buffer.level))})"
+        if buffer.storage != buffer.dtype:
+            x += ".to(tl.int32)"
+        if buffer.storage == "u4":
+            return f"({x} >> {self.nibble()}) & 15"
+        return f"{x} != 0" if buffer.storage == "bool" else x
+
+    def store(self, buffer: Buffer, x: str) -> None:
+        level, byte = buffer.level, "0"
+        if buffer.storage == "u4":
+            halves = [*self.shape[:-1], 2, _HALF_BLOCK]
+            x = f"tl.reshape(({self.spread(x, '0')} & 15) << {self.nibble()}, {halves})"
+            x = f"fold_sum({x}, {len(halves) - 2})"
+            level, byte = Level.BLOCK, self.arange(Level.LANE_AXIS, _HALF_BLOCK)
+        if STORED[buffer.storage] != TYPES[buffer.dtype]:
+            x += f".to({STORED[buffer.storage]})"
+        self.f.do(f"tl.store({self.pointers(buffer, byte)}, {x}{_keyword(self.mask(level))})")
+
+    def store_part(self, reduction: Reduction, x: str) -> None:
+        """Folds a chunk, and stores it in this tile's copy of the result."""
+        f, partial = self.f, partial_buffer(reduction)
+        dims = [i for i, dim in enumerate(self.dims) if not dim & partial.level]
+        x = f.fold(reduction.op, reduction.value.dtype, x, dims)
+        offset = self.flatten(self.places, self.counts, ~partial.level)
+        for i in self.tiling.axes:
+            if AXES[i] & partial.level:
+                offset = _product(offset, self.extents[i])
+        # The zeros give a lone pointer the dimensions that the fold has kept.
+        place = _sum(self.pointers(partial), offset, constant(0, "i32", [1] * len(self.shape)))
+        f.do(f"tl.store({place}, {x}.to({STORED[partial.storage]}){_keyword(self.mask(partial.level))})")
+
+
+def _sum(*terms: str) -> str:
+    return " + ".join(term for term in terms if term != "0") or "0"
+
+
+def _product(x: str, y: str | int) -> str:
+    if x == "0" or y == 1:
+        return x
+    return " * ".join(each if each.isalnum() else f"({each})" for each in (x, str(y)))
+
+
+def _keyword(mask: str | None) -> str:
+    return f", mask={mask}" if mask else ""
+
+
+@functools.cache
+def render(kind: Kind, step: Pass) -> Source:
+    return _Kernel(kind, step).render()

@@ -1,0 +1,97 @@
+"""How a pass is cut up. A program of the grid does one tile, by looping over chunks along one axis.
+
+The sizes follow from the hardware's geometry and the compiler's register counts, not from timings.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+from ...rule.ir import AXES, Level
+from ...rule.passes import Pass, Program
+from ..job import Job, is_strided
+
+BATCH, ROW, COLUMN = range(3)
+
+# One long row; matrices with many columns or few; a stack of tiny ones, such as convolution kernels.
+Outline = Literal["line", "wide", "narrow", "tiny"]
+Triple = tuple[int, int, int]
+
+# Four warps give each thread 8 elements: 128 bits of bf16.
+_CHUNKS: dict[Outline, Triple] = {
+    "line": (1, 1, 1024),
+    "wide": (1, 4, 256),
+    "narrow": (1, 32, 32),
+    "tiny": (64, 4, 4),
+}
+_TURNS = 8  # chunks in a tile: enough to pay for reading the table and hashing the lanes
+_COLUMN_SUM_ROWS = 256  # so the parts of a column sum are 1/256 of the matrix
+_ROW_SUM_COLUMNS = 4096
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Jobs of one kind share their kernels and launches."""
+
+    program: Program
+    rank: int
+    outline: Outline
+
+
+def kind_of(job: Job) -> Kind:
+    batches, rows, columns = job.extents
+    outline: Outline = "narrow" if columns < 128 else "wide"
+    if batches == rows == 1:
+        outline = "line"
+    elif batches > 1 and max(rows, columns) <= 4 and Level.BLOCK not in job.program.levels:
+        outline = "tiny"
+    return Kind(job.program, job.rank, outline)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    axes: tuple[int, ...]  # those that the pass runs over; the others have one index
+    chunk: Triple = (1, 1, 1)
+    loop: int | None = None
+    turns: int = 1
+    warps: int = 1
+    vectors: bool = False  # whether whole, aligned chunks get a loop of their own, with no masks
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return tuple(size * self.turns if i == self.loop else size for i, size in enumerate(self.chunk))
+
+
+@functools.cache
+def tiling(kind: Kind, step: Pass) -> Tiling:
+    axes = tuple(i for i in ((COLUMN,) if kind.outline == "line" else range(3)) if AXES[i] & step.level)
+    if not axes:
+        return Tiling(axes)
+    if step.level == Level.ELEMENT:
+        return _element_tiling(kind, step, axes)
+    chunk, loop = [1, 1, 1], axes[-1]
+    if kind.outline == "tiny" and loop != BATCH:
+        chunk[loop], loop = 4, BATCH
+    chunk[loop] = 128 // max(chunk)
+    return Tiling(axes, (chunk[0], chunk[1], chunk[2]), loop, _TURNS, warps=4)
+
+
+def _element_tiling(kind: Kind, step: Pass, axes: tuple[int, ...]) -> Tiling:
+    batches, rows, columns = _CHUNKS[kind.outline]
+    # Strided addresses take many registers, so each thread gets half as many elements.
+    warps = 8 if kind.rank else 4
+    if kind.outline == "tiny":
+        return Tiling(axes, (batches, rows, columns), BATCH, _TURNS, warps)
+    # A pass that only reads one tensor needs more of it in flight to fill the memory bus.
+    light = not step.stores and len(step.reductions) <= 2 and sum(map(is_strided, step.loads)) == 1
+    scale = 2 if light else 1
+    results = {each.result.level for each in step.reductions}
+    if kind.outline == "line":
+        columns, loop, turns = columns * scale, COLUMN, _TURNS
+    elif Level.COLUMN in results:
+        rows, loop, turns = rows * scale, ROW, _COLUMN_SUM_ROWS // (rows * scale)
+    elif Level.ROW in results:
+        rows, loop, turns = rows * scale, COLUMN, _ROW_SUM_COLUMNS // columns
+    else:
+        rows, loop, turns = rows * scale, ROW, _TURNS
+    return Tiling(axes, (batches, rows, columns), loop, turns, warps, vectors=not kind.rank)
