@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,12 @@ from ..backends.reference import widest_float
 from ..rule.ir import Buffer, Level
 from ..rule.passes import MATRIX, Program
 from ..rule.trace import OptionPath, number_path
-from . import collectives
 from .checks import Watch
-from .geometry import Geometry, axes_of
+from .exchange import Exchange
+from .geometry import Geometry
+from .joins import Join, joins_of, matrix_phases
 from .numbers import Groups, Numbers
-from .orthogonalize import Matrix, orthogonalize_shards
+from .orthogonalize import orthogonalize_
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -39,21 +40,7 @@ class Task:
     parameter: int = 0
 
     def addressing(self, strides: Mapping[str, tuple[int, ...]]) -> tuple[int, dict[str, int]]:
-        return _addressing(self.program, self.geometry, tuple(strides.items()))
-
-    def joins(self) -> Iterator[tuple[int, int, str, Buffer]]:
-        """The phase, mesh dimension, operation and result of each reduction that spans ranks."""
-        shard = self.geometry.shard
-        axes = axes_of(len(shard.shape), self.geometry.view)
-        for phase, passes in enumerate(self.program.phases):
-            step = self.program.passes[passes[-1]]
-            for (axis, cut), each in itertools.product(enumerate(shard.cuts), step.reductions):
-                if (
-                    cut.dim is not None
-                    and axes[cut.dim] & step.level
-                    and not axes[cut.dim] & each.result.level
-                ):
-                    yield phase, axis, each.op, each.result
+        return _addressing(self.program, self.geometry.alone, tuple(strides.items()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,12 +71,16 @@ class _Device:
         self._first = len(tensors)
         self._numbers: dict[tuple[int, OptionPath], int] = {}
         self._result_size = self._shard_size = 0
-        self._joins: dict[tuple[int, DeviceMesh, int, str], list[Tensor]] = defaultdict(list)
+        self._joins: dict[Join, list[Tensor]] = defaultdict(list)
         self._sharded_matrices: dict[tuple[int, DeviceMesh], list[tuple[Task, Job]]] = defaultdict(list)
         jobs = [self._job(task, tensors) for task in tasks]
         self.numbers = Numbers(list(self._numbers), device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
         self._indices = {key: torch.cat(parts).to(device) for key, parts in self._joins.items()}
+        self._exchanges = [
+            (phase, Exchange([task.geometry for task, _ in pairs], mesh), pairs)
+            for (phase, mesh), pairs in self._sharded_matrices.items()
+        ]
 
         backend = backends.choose(wanted, device)[0]
         alone = [MATRIX in task.program.written and task.geometry.shard.mesh is None for task in tasks]
@@ -126,13 +117,12 @@ class _Device:
         if MATRIX in program.written:
             operands[MATRIX.name] = self._first + 2, 0 if mesh is None else self._shard_size
         if mesh is not None:
-            for phase, axis, op, result in task.joins():
-                indices = torch.arange(starts[result], starts[result] + job.size(result.level), device="cpu")
-                self._joins[phase, mesh, axis, op].append(indices)
-            for phase, passes in enumerate(program.phases):
-                if program.passes[passes[-1]].hands_over_matrix:
-                    self._sharded_matrices[phase, mesh].append((task, job))
-                    self._shard_size += -(-job.size(Level.ELEMENT) // 8) * 8
+            for join, result in joins_of(program, geometry):
+                start = starts[result]
+                self._joins[join].append(torch.arange(start, start + job.size(result.level), device="cpu"))
+            for phase in matrix_phases(program):
+                self._sharded_matrices[phase, mesh].append((task, job))
+                self._shard_size += -(-job.size(Level.ELEMENT) // 8) * 8
         return job
 
     def run(self, tensors: list[Tensor], addresses: list[int], groups: Groups, skip: Tensor | None) -> None:
@@ -146,24 +136,27 @@ class _Device:
             skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
         memory = Memory(tensors + own, self._addresses, skip)
 
-        def matrix(task: Task, job: Job) -> Matrix:
-            start = job.operands[MATRIX.name][1] or 0
-            return Matrix(own[2][start : start + job.size(Level.ELEMENT)], task.geometry, groups[task.group])
+        def matrix(job: Job) -> Tensor:
+            return own[2].narrow(0, job.operands[MATRIX.name][1] or 0, job.size(Level.ELEMENT))
+
+        def transform(pairs: list[tuple[Task, Job]], i: int, whole: Tensor) -> None:
+            task = pairs[i][0]
+            orthogonalize_(whole, task.geometry.view, groups[task.group])
 
         for phase in self._phases:
             self._launch.run(memory, phase)
-            for (when, mesh, axis, op), indices in self._indices.items():
+            for join, indices in self._indices.items():
+                if join.phase == phase:
+                    partial = self.results.index_select(0, indices)
+                    self.results.index_copy_(0, indices, join.line.all_reduce(partial, join.op))
+            for when, exchange, pairs in self._exchanges:
                 if when == phase:
-                    self.results[indices] = collectives.all_reduce(self.results[indices], op, mesh, axis)
-            for (when, mesh), pairs in self._sharded_matrices.items():
-                if when == phase:
-                    orthogonalize_shards([matrix(*pair) for pair in pairs], mesh)
+                    exchange.run([matrix(job) for _, job in pairs], functools.partial(transform, pairs))
         for task, job, launch in self._solos:
             for phase, passes in enumerate(job.program.phases):
                 launch.run(memory, phase)
                 if job.program.passes[passes[-1]].hands_over_matrix:
-                    whole = matrix(task, job)
-                    whole.orthogonalize(whole.values)
+                    transform([(task, job)], 0, matrix(job).view(task.geometry.local_shape))
 
 
 class Batch:

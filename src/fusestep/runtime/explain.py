@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
-from tabulate import tabulate
 
 from .. import backends
 from ..backends.job import is_strided
@@ -19,6 +18,7 @@ from . import recipes
 from .batch import Task
 from .members import Member, Planner, Spec
 from .shards import local
+from .traffic import Call, calls_of
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer
@@ -70,7 +70,18 @@ class _Row:
     state_bytes: int = 0
 
 
+def traffic(optimizer: Optimizer) -> list[Call]:
+    """The collectives of a step in which every trainable weight has a gradient."""
+    planner, engine = Planner(optimizer), optimizer._engine
+    members = [member for member in engine.members(optimizer) if member.param.requires_grad]
+    tasks = [task_of(member, planner.spec(member)) for member in members]
+    takes_norm = engine.settings.max_grad_norm is not None or engine.settings.skip_nonfinite
+    return calls_of(tasks, [member.param for member in members], takes_norm)
+
+
 def explain(optimizer: Optimizer) -> Explanation:
+    from tabulate import tabulate  # a step does not need it
+
     planner, settings = Planner(optimizer), optimizer._engine.settings
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     notes: dict[str, list[str]] = defaultdict(list)
@@ -110,6 +121,11 @@ def explain(optimizer: Optimizer) -> Explanation:
     lines = [tabulate(body, headers, intfmt=",")]
     if settings.max_grad_norm is not None or settings.skip_nonfinite:
         lines.append("One more pass reads the gradients, for their norm.")
+    sizes = defaultdict(list)
+    for call in traffic(optimizer):
+        sizes[call.collective].append(call.size)
+    for collective, each in sizes.items():
+        lines.append(f"Each step: {len(each)} {collective}, with {sum(each):,} bytes from this rank.")
     for note, labels in notes.items():
         more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
         lines.append(f"{', '.join(labels[:3])}{more}: {note}")

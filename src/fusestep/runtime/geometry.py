@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..formats.noise import Indexing
@@ -62,6 +62,11 @@ class Geometry:
     @functools.cached_property
     def local_shape(self) -> Shape:
         return self.shard.piece()[1]
+
+    @functools.cached_property
+    def alone(self) -> Geometry:
+        """This rank's piece as a tensor in its own right: a cache key that keeps no mesh alive."""
+        return self if self.shard.mesh is None else replace(self, shard=Shard(self.local_shape))
 
     @functools.cached_property
     def flat_extents(self) -> tuple[int, int, int]:
@@ -146,6 +151,6 @@ class Geometry:
                 run = -(-shard.shape[1] // ranks) * math.prod(shard.shape[2:])
                 blocks = -(-math.prod(shard.shape[1:]) // BLOCK_SIZE)
                 uneven_twice = shard.shape[1] % ranks and ranks != shard.mesh.size(axis)
-                if cut.dim > 1 or uneven_twice or run != -(-blocks // ranks) * BLOCK_SIZE:
+                if cut.dim > 1 or uneven_twice or run * ranks != blocks * BLOCK_SIZE or blocks % ranks:
                     return True
         return False

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +24,56 @@ from .members import Member
 from .options import Settings
 from .shards import Shard, is_dtensor, local, shard_of
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
-
-def settled(param: Any, grad: Any) -> Tensor:
+def settled(param: Any, grad: Any, label: str = "a weight") -> Tensor:
     """A gradient with its values in memory, and split as its weight is. Usually the gradient itself."""
-    if is_dtensor(grad) and is_dtensor(param) and grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
+    if is_dtensor(grad) and is_dtensor(param):
+        if grad.device_mesh != param.device_mesh:
+            raise ValueError(f"{label} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
+        # A weight that is itself partial is refused by the planner.
+        if grad.placements != param.placements and not any(x.is_partial() for x in param.placements):
+            grad = grad.redistribute(placements=param.placements)
+        held, expected = local(grad).shape, local(param).shape
+        if held != expected and (held.numel() or expected.numel()):
+            raise ValueError(
+                f"{label} has a local shape of {tuple(expected)}, but its gradient has {tuple(held)}"
+            )
     result: Tensor = grad.resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
+    return result
+
+
+def _pending_sums(param: Any, grad: Any) -> tuple[tuple[int, str], ...]:
+    """The mesh's dimensions, with "sum" or "avg", if all-reducing along them gives the weight's split."""
+    if not is_dtensor(param) or grad._spec is param._spec or grad.device_mesh != param.device_mesh:
+        return ()
+    sums = []
+    for axis, (wanted, found) in enumerate(zip(param.placements, grad.placements, strict=True)):
+        if type(found).__name__ == "Partial" and found.reduce_op in ("sum", "avg") and wanted.is_replicate():
+            sums.append((axis, found.reduce_op))
+        elif wanted != found:
+            return ()
+    return tuple(sums)
+
+
+def summed(members: Sequence[Member], grads: Sequence[Any]) -> list[Tensor]:
+    """The gradients, with new ones for those that are `Partial` where their weights are replicated.
+
+    Sequence parallelism gives every norm such a gradient. They share an all-reduce, where `settled`
+    would take one for each.
+    """
+    result = list(grads)
+    alike = defaultdict(list)
+    for i, (member, grad) in enumerate(zip(members, grads, strict=False)):
+        if is_dtensor(grad) and (sums := _pending_sums(member.param, grad)):
+            alike[grad.device_mesh, sums, grad.dtype, local(grad).device].append(i)
+    for (mesh, sums, *_), places in alike.items():
+        pieces = [local(grads[i]).detach() for i in places]
+        flat = torch.cat([piece.reshape(-1) for piece in pieces])
+        for axis, op in sums:
+            line = collectives.Line.of(mesh, axis)
+            flat = line.all_reduce(flat / line.size if op == "avg" else flat, "sum")
+        for i, old, new in zip(places, pieces, flat.split([x.numel() for x in pieces]), strict=True):
+            result[i] = shard_of(members[i].param, members[i].label).wrap(new.view(old.shape))
     return result
 
 
@@ -67,7 +109,7 @@ class Gradients:
 
     def __init__(self) -> None:
         self._batches: dict[object, tuple[Sequence[Member], Batch]] = {}
-        self._shares: tuple[Batch, list[DeviceMesh], Tensor] | None = None
+        self._shares: dict[object, tuple[Batch, list[collectives.Line], Tensor | None]] = {}
 
     def _batch(
         self,
@@ -107,36 +149,17 @@ class Gradients:
         batch.run(tensors, extras={"order": order})
         home = batch.results()[0].device
         parts = torch.cat([each.to(home, non_blocking=home.type != "cpu") for each in batch.results()])
-        meshes, shares = self._spread(batch, members, settings, parts)
-        op = "max" if order == math.inf else "sum"
-        join: Callable[[Tensor], Tensor] = torch.amax if op == "max" else torch.sum
-        if not meshes:
-            return join(parts)
-        # Row 0 is the gradients on no mesh. Each other row gives a replica its share of one mesh's.
-        rows = torch.where(shares > 0, parts * (shares if op == "sum" else 1), 0)
-        total = join(rows[0])
-        for mesh, row in zip(meshes, rows[1:], strict=True):
-            # A gradient that is not finite spoils the total of every rank, whichever mesh it is on.
-            part = join(row) + torch.where(total.isfinite(), 0, total)
-            for axis in range(mesh.ndim):
-                part = collectives.all_reduce(part, op, mesh, axis)
-            total = join(torch.stack([total, part]))
+        if self._shares.get(kind, (None,))[0] is not batch:
+            in_order = [members[task.parameter] for tasks in batch.tasks.values() for task in tasks]
+            self._shares[kind] = batch, *_shares(in_order, settings, parts)
+        _, lines, shares = self._shares[kind]
+        if order == math.inf:
+            op, total = "max", parts.amax()
+        else:
+            op, total = "sum", (parts if shares is None else parts * shares).sum()
+        for line in lines:
+            total = line.all_reduce(total, op)
         return total
-
-    def _spread(
-        self, batch: Batch, members: Sequence[Member], settings: Settings, like: Tensor
-    ) -> tuple[list[DeviceMesh], Tensor]:
-        if self._shares is None or self._shares[0] is not batch:
-            order = [members[task.parameter] for tasks in batch.tasks.values() for task in tasks]
-            shards = [shard_of(each.param, each.label, settings.shard_state, math.inf) for each in order]
-            meshes = sorted(
-                dict.fromkeys(s.mesh for s in shards if s.mesh is not None), key=lambda m: m.size()
-            )
-            shares = [
-                [_share(shard) if shard.mesh == mesh else 0.0 for shard in shards] for mesh in (None, *meshes)
-            ]
-            self._shares = batch, meshes, like.new_tensor(shares) if meshes else like
-        return self._shares[1:]
 
     def scale_(
         self, members: Sequence[Member], grads: list[Tensor], settings: Settings, factor: Tensor
@@ -146,11 +169,15 @@ class Gradients:
         torch.autograd.graph.increment_version(grads)
 
 
-def _share(shard: Shard) -> float:
-    """Replicas count once between them."""
-    mesh = shard.mesh
-    return (
-        1 / math.prod(mesh.size(axis) for axis, cut in enumerate(shard.cuts) if cut.dim is None)
-        if mesh
-        else 1.0
-    )
+def _shares(
+    members: Sequence[Member], settings: Settings, like: Tensor
+) -> tuple[list[collectives.Line], Tensor | None]:
+    """The lines to add a total along, and the weight of each gradient's part in it.
+
+    The total is the mean over all ranks of each part times the number of its tensor's pieces. So replicas
+    count once, and every rank gets the same answer even from gradients that should be equal and are not.
+    """
+    shards = [shard_of(each.param, each.label, settings.shard_state, math.inf) for each in members]
+    lines = collectives.lines_of(shard.mesh for shard in shards)
+    ranks = math.prod(line.size for line in lines)
+    return lines, like.new_tensor([shard.pieces / ranks for shard in shards]) if lines else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -57,7 +58,8 @@ class Shard:
         """The offset and shape of the piece at a place in the mesh, by default this rank's."""
         if self.mesh is None:
             return (0,) * len(self.shape), self.shape
-        coordinate = coordinate or self.mesh.get_coordinate() or ()
+        if coordinate is None:
+            return self._own_piece
         offset, shape = [0] * len(self.shape), list(self.shape)
         for axis, cut in sorted(enumerate(self.cuts), key=lambda each: each[1].after):
             if cut.dim is not None:
@@ -67,11 +69,29 @@ class Shard:
                 shape[cut.dim] = min(chunk, shape[cut.dim] - start)
         return tuple(offset), tuple(shape)
 
+    @functools.cached_property
+    def _own_piece(self) -> tuple[Shape, Shape]:
+        assert self.mesh is not None
+        return self.piece(self.mesh.get_coordinate() or ())
+
+    @property
+    def pieces(self) -> int:
+        """How many different pieces there are, counting empty ones."""
+        sizes = () if self.mesh is None else self.mesh.shape
+        return math.prod(size for size, cut in zip(sizes, self.cuts, strict=True) if cut.dim is not None)
+
     def select(self, whole: Tensor) -> Tensor:
         """This rank's piece of a tensor of the global shape, as a view."""
         for dim, (start, size) in enumerate(zip(*self.piece(), strict=True)):
-            whole = whole.narrow(dim, start, size) if size != whole.shape[dim] else whole
+            whole = whole.narrow(dim, start, size) if size != self.shape[dim] else whole
         return whole
+
+    def check_piece(self, tensor: Tensor, label: str) -> None:
+        """Nothing in torch makes a DTensor's local tensor as large as its placements say."""
+        held, expected = tuple(local(tensor).shape), self.piece()[1]
+        # An empty piece may have any shape.
+        if held != expected and (all(held) or all(expected)):
+            raise ValueError(f"{label} has a local shape of {held}, but {self.placements} give {expected}")
 
     def derive(self, shape: Shape, dims: Mapping[int, int]) -> Shard:
         """The shard of a state tensor that keeps some of this tensor's dimensions, renumbered."""
@@ -127,7 +147,9 @@ class Shard:
             return self.select(tensor)
         if self.kind != "whole" and tensor.device_mesh == self.mesh:
             same = tuple(tensor.placements) == self.placements
-            return local(tensor if same else tensor.redistribute(placements=self.placements))
+            tensor = tensor if same else tensor.redistribute(placements=self.placements)
+            self.check_piece(tensor, f"a DTensor of shape {self.shape}")
+            return local(tensor)
         return self.select(tensor.full_tensor())
 
 
@@ -162,7 +184,6 @@ def shard_of(param: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: 
         shard = Shard(shape, mesh, (Cut(),))
     if shard.mesh is not None and shard.mesh.get_coordinate() is None:
         raise ValueError(f"{label} is on a mesh that this rank is not part of")
-    held, expected = tuple(local(param).shape), shard.piece()[1]
-    if is_dtensor(param) and held != expected and (all(held) or all(expected)):
-        raise ValueError(f"{label} has a local shape of {held}, but {param.placements} give {expected}")
+    if shard.kind == "dtensor":
+        shard.check_piece(param, label)
     return shard
