@@ -6,20 +6,62 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from ..rule import Options, Slot, State, Value, Weight, minimum, norm, where
+from ..runtime.backward import Accumulator
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions, OptionsAfterForeach
 from .shared import decay
 
 
-def heavy_ball(g: Value, state: State, h: Options, dampen_first_step: bool) -> Value:
-    if not h.momentum:
-        return g * (1 - h.dampening) if dampen_first_step else g
+def _share(state: State, h: Options, dampen_first_step: bool, ends_step: bool = True) -> Value:
+    """How much of a gradient goes into the velocity."""
     share: Value = 1 - h.dampening
     if h.dampening and not dampen_first_step:
         share = where(state.first_step > 0, 1, share)
-        state.first_step = 0
+        if ends_step:
+            state.first_step = 0
+    return share
+
+
+def heavy_ball(g: Value, state: State, h: Options, dampen_first_step: bool) -> Value:
+    if not h.momentum:
+        return g * (1 - h.dampening) if dampen_first_step else g
+    share = _share(state, h, dampen_first_step)
     v = state.momentum_buffer = h.momentum * state.momentum_buffer + share * g
     return g + h.momentum * v if h.nesterov else v
+
+
+# PopART's SGD1: the velocity is linear in the gradient, so it can take the micro-batches one by one.
+
+
+def _first_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
+    _, g = decay(w, g, h, decoupled=False)
+    share = _share(state, h, h.dampen_first_step, ends_step=False)
+    state.momentum_buffer = h.momentum * state.momentum_buffer + share * g
+    return w
+
+
+def _next_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
+    state.momentum_buffer += _share(state, h, h.dampen_first_step, ends_step=False) * g
+    return w
+
+
+def _last_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
+    state.momentum_buffer += _share(state, h, h.dampen_first_step) * g
+    return w - h.lr * state.momentum_buffer
+
+
+def _no_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
+    _share(state, h, h.dampen_first_step)
+    return w - h.lr * state.momentum_buffer
+
+
+_SGD1 = Accumulator(
+    _first_batch,
+    _next_batch,
+    _last_batch,
+    _no_batch,
+    ("momentum", "dampening", "weight_decay", "nesterov", "maximize", "dampen_first_step"),
+)
 
 
 class _Momentum(Optimizer):
@@ -81,6 +123,11 @@ class SGD(_Momentum):
         _, g = decay(w, g, h, decoupled=False)
         return w - h.lr * heavy_ball(g, state, h, h.dampen_first_step)
 
+    def _accumulator(self, group: Mapping[str, Any]) -> Accumulator | None:
+        momentum = isinstance(group["momentum"], Tensor) or group["momentum"]
+        plain = momentum and not group["nesterov"] and self.rule is SGD.rule
+        return _SGD1 if plain and group["state_format"] == "fp32" else None
+
     def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         """Sparse gradients are fine."""
 
@@ -129,5 +176,5 @@ class Lars(_Momentum):
         if h.trust_clip:
             ratio = minimum(ratio / h.lr, 1)
         _, g = decay(w, g, h, decoupled=False)
-        g = g * where((h.weight_decay != 0) | h.always_adapt, ratio, 1)
+        g = g * where((h.weight_decay != 0) | bool(h.always_adapt), ratio, 1)
         return w - h.lr * heavy_ball(g, state, h, dampen_first_step=False)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..rule.trace import Rule
 from . import collectives
-from .gradients import Gradients, settled
+from .gradients import Gradients, settled, summed
 from .members import Member, Planner, Spec, members_of
 from .options import Settings
 from .plan import Plan
@@ -23,6 +23,7 @@ from .shards import is_dtensor
 from .state import Keeper, StateDict
 
 if TYPE_CHECKING:
+    from .backward import StepInBackward
     from .optimizer import Optimizer
 
 _GRAD = operator.attrgetter("grad")
@@ -48,6 +49,8 @@ class Engine:
         self.skipped: Tensor | None = None
         self.gradients = Gradients()
         self.lock = threading.RLock()
+        self.backward: StepInBackward | None = None
+        self.accumulating = 0  # how many `accumulate()` blocks are open
         self._ids: list[list[int]] | None = None
         self._members: list[Member] = []
         self._params: list[Tensor] = []
@@ -61,6 +64,7 @@ class Engine:
             self._members = members_of(optimizer.param_groups)
             self._params = [member.param for member in self._members]
             self._ids, self._plans, self._single_plans = ids, {}, {}
+            self._ranks_agree = False
         return self._members
 
     def with_gradients(self, optimizer: Optimizer) -> tuple[list[Member], list[Tensor]]:
@@ -88,15 +92,21 @@ class Engine:
 
     def step(self, optimizer: Optimizer) -> None:
         with self.lock:
-            members, grads = self.with_gradients(optimizer)
-            self.check_ranks(optimizer, members)
-            if self._only_allocates(optimizer, members, grads):
-                self.update(
-                    optimizer, members, grads, skip=torch.ones((), dtype=torch.bool, device="cpu"), keep=True
-                )
-                return
+            if self.backward is not None:
+                self.backward._finish(optimizer)
+            else:
+                self.step_on(optimizer, *self.with_gradients(optimizer), self.scaling)
+
+    def step_on(
+        self, optimizer: Optimizer, members: Sequence[Member], grads: list[Tensor], scaling: Scaling
+    ) -> None:
+        self.check_ranks(optimizer, members)
+        if self._only_allocates(optimizer, members, grads):
+            skip = torch.ones((), dtype=torch.bool, device="cpu")
+            self.update(optimizer, members, grads, skip=skip, keep=True, scaling=scaling)
+        else:
             optimizer._before_step()
-            self.update(optimizer, members, grads)
+            self.update(optimizer, members, grads, scaling=scaling)
 
     def check_ranks(self, optimizer: Optimizer, members: Sequence[Member]) -> None:
         """Once, before any collective that would hang or mix up different tensors."""
@@ -115,8 +125,7 @@ class Engine:
             description = {
                 "class": type(optimizer).__name__,
                 "parameters": [
-                    (m.group, m.param.shape, m.param.dtype, getattr(m.param, "placements", None))
-                    for m in self._members
+                    (m.group, tuple(m.param.shape), m.param.dtype, *_spread(m.param)) for m in self._members
                 ],
                 "parameters that have gradients": [member.index for member in members],
                 "options": (settings, options),
@@ -143,7 +152,7 @@ class Engine:
     @staticmethod
     def _dense(optimizer: Optimizer, members: Sequence[Member], grads: list[Tensor]) -> list[Tensor]:
         dense = []
-        for member, grad in zip(members, grads, strict=False):
+        for member, grad in zip(members, summed(members, grads), strict=False):
             if grad.layout != torch.strided:
                 optimizer._check_sparse(optimizer.param_groups[member.group], member.label)
                 grad = grad.to_dense()
@@ -159,12 +168,13 @@ class Engine:
         purpose: str = "",
         skip: Tensor | None = None,
         keep: bool = False,
+        scaling: Scaling | None = None,
     ) -> None:
         """Steps some weights. With a `purpose`, it applies another `rule`, which is no step.
 
         Such a rule may go without gradients. `keep` keeps the state that a skipped update has created.
         """
-        settings, scaling = self.settings, self.scaling if grads else Scaling()
+        settings, scaling = self.settings, (scaling or self.scaling) if grads else Scaling()
         clips = settings.max_grad_norm is not None and not purpose
         checks = (settings.skip_nonfinite or scaling.check) and not purpose
         if not purpose:
@@ -217,6 +227,10 @@ def install(optimizer: Optimizer, param: Tensor, state: StateDict) -> None:
         live = optimizer.state[param]
         live.clear()
         live.update(state)
+
+
+def _spread(param: Any) -> tuple[Any, Any]:
+    return (param.placements, param.device_mesh.shape) if is_dtensor(param) else (None, None)
 
 
 def _plain(value: Any) -> Any:

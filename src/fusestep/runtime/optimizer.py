@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
 
 import torch
@@ -13,9 +14,10 @@ from torch._compile import _disable_dynamo
 from ..rule.trace import Options, Slot, State, Weight
 from ..rule.value import Value
 from . import checkpoint
+from .backward import Accumulator, StepInBackward
 from .engine import Engine
 from .explain import explain
-from .gradients import settled
+from .gradients import settled, summed
 from .options import CommonOptions, check_group, split_options
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -126,6 +128,8 @@ class Optimizer(torch.optim.Optimizer):
         if not max_norm >= 0:
             raise ValueError(f"Invalid max_norm: {max_norm}")
         engine = self._engine
+        if engine.backward is not None:
+            engine.backward._check_gradients_kept("clip_grad_norm_()")
         with engine.lock, torch.no_grad():
             members, grads = self._settle_gradients()
             total = engine.gradients.power_sum(members, grads, engine.settings, order)
@@ -137,10 +141,10 @@ class Optimizer(torch.optim.Optimizer):
         """The members with gradients, each `.grad` now in a form that a kernel can write."""
         members, grads = self._engine.with_gradients(self)
         self._engine.check_ranks(self, members)
-        for i, (member, grad) in enumerate(zip(members, grads, strict=True)):
-            grads[i] = grad.coalesce() if grad.is_sparse else settled(member.param, grad)
-            if grads[i] is not grad:
-                member.param.grad = grads[i]
+        for i, (member, grad) in enumerate(zip(members, summed(members, grads), strict=True)):
+            new = grad.coalesce() if grad.is_sparse else settled(member.param, grad)
+            if new is not grads[i]:
+                member.param.grad = grads[i] = new
         return members, grads
 
     def minimize(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -148,11 +152,50 @@ class Optimizer(torch.optim.Optimizer):
 
         Returns the `(parameter, gradient)` pairs that took part.
         """
+        if self._engine.backward is not None:
+            raise RuntimeError(
+                "minimize() returns the gradients, which step_in_backward() frees. Call backward() and step()"
+            )
         loss.backward()
         members, grads = self._engine.with_gradients(self)
         self.step()
         self.zero_grad(set_to_none=True)
         return [(member.param, grad) for member, grad in zip(members, grads, strict=True)]
+
+    @_disable_dynamo
+    def step_in_backward(self, scaler: torch.amp.GradScaler | None = None) -> StepInBackward:
+        """From now on, updates each weight during backward and frees its gradient at once.
+
+        The training loop stays as it is, and `step()` ends each step. `scaler` is the loop's
+        `fusestep.amp.GradScaler(dynamic=False)`, if it has one; no step is then skipped. Returns a handle,
+        whose `remove()` goes back to the ordinary step.
+        """
+        # Lightning's wrapper may be gone long before the optimizer inside it.
+        optimizer = self if "_engine" in vars(self) else vars(self).get("_optimizer", self)
+        with self._engine.lock:
+            handle = self._engine.backward = StepInBackward(optimizer, scaler)
+        return handle
+
+    @contextlib.contextmanager
+    def accumulate(self, enabled: bool = True) -> Iterator[None]:
+        """A context in which backward passes only accumulate, although the optimizer steps in backward.
+
+        It does nothing if `enabled` is false, or without `step_in_backward()`.
+        """
+        self._engine.accumulating += bool(enabled)
+        try:
+            yield
+        finally:
+            self._engine.accumulating -= bool(enabled)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients, as torch does."""
+        self._check_between_steps("zero_grad()")
+        super().zero_grad(set_to_none)
+
+    def _check_between_steps(self, action: str) -> None:
+        if self._engine.backward is not None:
+            self._engine.backward._check_between_steps(action)
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A weight's value in at least fp32, with the bits that its format keeps, as a new tensor."""
@@ -173,6 +216,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
+        self._check_between_steps("state_dict()")
         saved = super().state_dict()
         checkpoint.fill_for_distributed_checkpoint(self, saved)
         return saved
@@ -195,10 +239,13 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
             checkpoint.load(self, state_dict)
+            if self._engine.backward is not None:
+                self._engine.backward._forget_step()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check_between_steps("a copy of the optimizer")
         return super().__getstate__() | {"_settings": self._engine.settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -232,6 +279,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _before_step(self) -> None:
         """Refuses a step that the optimizer is not ready for."""
+
+    def _accumulator(self, group: Mapping[str, Any]) -> Accumulator | None:
+        """How a group's state can take micro-batches in place of `.grad`, if it can."""
+        return None
 
     def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         return self.slots

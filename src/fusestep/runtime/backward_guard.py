@@ -1,0 +1,112 @@
+"""Catches code that would silently go wrong on a weight that has moved early, in backward.
+
+Autograd's version counters protect the tensors that a graph has saved. They do not protect what
+activation checkpointing recomputes, and nothing tells a clipping function that the gradients are gone.
+So from its update until `step()`, a `Parameter` is of a subclass that sees who reads it.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.nn import Parameter
+from torch.utils._pytree import tree_leaves
+
+_labels: dict[int, str] = {}
+_RECOMPUTERS = ("torch.utils.checkpoint", "torch.autograd.function")
+_CLIPPERS = ("clip_grad_norm_", "clip_grad_value_")
+_VALUE_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_BLIND_METHODS = ("size", "dim", "numel", "stride", "element_size", "__len__", "__set__")
+_BLIND_PREFIXES = ("is_", "new_")
+
+
+def guard(param: Tensor, label: str) -> None:
+    """The caller keeps `param` alive until it calls `release`."""
+    if type(param) is Parameter:
+        _labels[id(param)] = label
+        param.__class__ = _Moved
+
+
+def release(param: Tensor) -> None:
+    if _labels.pop(id(param), None) is not None:
+        param.__class__ = Parameter
+
+
+class _Moved(Parameter):
+    def __new__(cls, *args: Any) -> Any:  # a deepcopy has not moved
+        return Parameter(*args)
+
+    @classmethod
+    @_disable_dynamo
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else None
+        if attribute == "grad":
+            _check_gradient_reader()
+        elif _reads_values(name, attribute, args) and _recomputing():
+            leaves = tree_leaves((args, kwargs))
+            label = next(_labels[id(x)] for x in leaves if id(x) in _labels)
+            raise RuntimeError(
+                f"backward is recomputing activations from {label}, which step_in_backward() has already "
+                "updated, so the gradients would be wrong. If checkpointed blocks share this weight, pass "
+                "use_reentrant=False. If one uses it detached, keep that use out of the checkpoint. Or run "
+                "backward inside `with optimizer.accumulate():`, which leaves the update to step()"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def _reads_values(name: str, attribute: str | None, args: Sequence[Any]) -> bool:
+    if attribute is not None:
+        return attribute in _VALUE_ATTRIBUTES
+    if name in ("to", "type_as"):
+        return bool(args) and type(args[0]) is _Moved
+    return not (name in _BLIND_METHODS or name.startswith(_BLIND_PREFIXES) or name.endswith("_like"))
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _recomputing() -> bool:
+    """Whether this runs as part of a backward computation, and not in a hook beside it."""
+    if torch._C._current_graph_task_id() < 0:
+        return False
+    for frame in _callers():
+        module = frame.f_globals.get("__name__")
+        if module in _RECOMPUTERS:
+            return True
+        if module == "torch.autograd.graph":  # where the innermost backward pass began
+            break
+    return False
+
+
+def _check_gradient_reader() -> None:
+    for frame in _callers():
+        name = frame.f_code.co_name
+        # Trainer clips at infinity to take the norm, which changes no update.
+        if name in _CLIPPERS and frame.f_locals.get("max_norm") != math.inf:
+            raise RuntimeError(
+                f"{name}() comes too late: step_in_backward() has used and freed the gradients. Turn "
+                "clipping off (max_grad_norm=0 in Trainer, gradient_clip_val=None in Lightning), or do not "
+                "step in backward"
+            )
+        if name == "_unscale_grads_":
+            raise RuntimeError(
+                "the loss scaler comes too late: step_in_backward() has used and freed the gradients. "
+                "Pass it a fusestep.amp.GradScaler(dynamic=False), or train in bf16, which needs no scaler"
+            )
