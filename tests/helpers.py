@@ -1,5 +1,7 @@
 """What many test modules share: peers, data, and the measure of agreement."""
 
+import ctypes
+
 import torch
 
 import fusestep
@@ -68,7 +70,8 @@ def movement_error(ours, theirs, initial):
 
 def raw(tensor):
     """A tensor's bytes: equal only if every bit is, NaN and -0 included."""
-    return tensor.detach().cpu().contiguous().clone().reshape(-1).view(torch.uint8).numpy().tobytes()
+    x = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(x.data_ptr(), x.nbytes) if x.nbytes else b""
 
 
 def snapshot(optimizer):

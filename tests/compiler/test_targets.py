@@ -15,10 +15,10 @@ from fusestep.runtime.members import Planner
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
-    "AVX2": Target("x86_64-unknown-linux-gnu", "x86-64-v3"),
-    "AVX-512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", prefetch=256),
+    "AVX2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", vectors="avx2"),
+    "AVX-512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", vectors="avx512"),
     "AArch64": Target("aarch64-unknown-linux-gnu", "generic"),
-    "Windows": Target("x86_64-pc-windows-msvc", "x86-64-v3"),
+    "Windows": Target("x86_64-pc-windows-msvc", "x86-64-v3", vectors="avx2"),
 }
 # Between them: every format, every kind of reduction, and every function of the maths library.
 CASES = [

@@ -23,7 +23,7 @@ _TILE = 1 << 16
 # With column sums, a tile keeps its part in the L1 cache, and is tall enough to keep the parts small.
 _COLUMN_TILE = (128, 1024)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
-_WAVE_TILES_PER_THREAD = 8
+_WAVE_TILES_PER_THREAD = 4
 _WHOLE = (1 << 62,) * 3
 
 
@@ -86,13 +86,15 @@ class Launcher:
 
     def _waves(self, threads: int) -> Iterator[list[int]]:
         """Runs of tensors that are just large enough to keep every thread busy."""
-        wave, tiles = [], 0
+        enough = _WAVE_TILES_PER_THREAD * threads
+        wave: list[int] = []
+        tiles = 0
         for i, work in enumerate(self._work):
-            wave.append(i)
-            tiles += work.tiles
-            if tiles >= _WAVE_TILES_PER_THREAD * threads:
+            if tiles >= enough or work.tiles >= enough:
                 yield wave
                 wave, tiles = [], 0
+            wave.append(i)
+            tiles += work.tiles
         yield wave
 
     def _queue(self, phase: int | None, threads: int) -> "array[int]":
@@ -101,9 +103,10 @@ class Launcher:
         for wave in self._waves(threads):
             stages = {i: self._work[i].stages(phase) for i in wave}
             done = dict.fromkeys(wave, 0)
+            backwards = True
             for depth in range(max(map(len, stages.values()), default=0)):
-                backwards = depth % 4 == 3  # small stages and tiled ones take turns
-                for i in reversed(wave) if backwards else wave:
+                backwards ^= any(its[depth][2] > 1 for its in stages.values() if depth < len(its))
+                for i in wave:
                     if depth < len(stages[i]):
                         work, (first, end, tiles) = self._work[i], stages[i][depth]
                         row, counter = (

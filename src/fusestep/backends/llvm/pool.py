@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from ..job import ABSENT
 from . import jit
 from .target import host
 
@@ -40,7 +41,11 @@ open:
   %needed = extractvalue %item %item, 3
   %first = extractvalue %item %item, 4
   %last = extractvalue %item %item, 5
-  br label %check
+  %gate = load i64, i64* %row
+  %gate_place = getelementptr i64, i64* %addresses, i64 %gate
+  %gate_address = load i64, i64* %gate_place
+  %absent = icmp eq i64 %gate_address, ABSENT
+  br i1 %absent, label %take, label %check
 check:
   %finished = load atomic i64, i64* %counter acquire, align 8
   %ready = icmp sge i64 %finished, %needed
@@ -62,7 +67,7 @@ close:
 done:
   ret void
 }
-"""
+""".replace("ABSENT", str(ABSENT))
 _ITEM_WORDS = 6
 
 

@@ -12,12 +12,13 @@ from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
 from ...rule.passes import Pass, Program, Reduction
 from ..job import ITEM_BYTES, is_strided
 from ..table import EXTENTS, TILES, Columns, columns, partial_buffer
+from . import storage
 from .target import Target
 from .text import STORED, TYPES, Function, elements, literal, vector
 
 _WIDTH = 16
+_SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
 _RUN = 1024  # elements summed in their own dtype before the sum moves to f64
-_HALF_BLOCK = BLOCK_SIZE // 2
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 Scope = dict[tuple[Node, int], str]  # the register of a node at a width
@@ -186,8 +187,9 @@ class _Loops(_Kernel):
 
     def run(self, scope: Scope, start: str, stop: str) -> None:
         f, width = self.f, self.width
+        narrow = min(width, _SUM_WIDTH)
         sums = [
-            (vector(TYPES[each.value.dtype], width), literal(_IDENTITY[each.op], each.value.dtype, width))
+            (vector(TYPES[each.value.dtype], narrow), literal(_IDENTITY[each.op], each.value.dtype, narrow))
             for each in self.running
         ]
         whole = start
@@ -202,7 +204,10 @@ class _Loops(_Kernel):
             with f.loop(whole, stop, width, sums) as self.at[2]:
                 self.staged_body(dict(scope), sums, f.index("smin", f.index("sub", stop, self.at[2]), width))
         for each, (_, lanes) in zip(self.running, sums, strict=True):
-            total, more = f.load("double", self.totals[each]), f.fold(each.op, each.value.dtype, width, lanes)
+            total, more = (
+                f.load("double", self.totals[each]),
+                f.fold(each.op, each.value.dtype, narrow, lanes),
+            )
             f.store("double", self.totals[each], f.combine(each.op, "f64", 1, total, more))
 
     def prefetch(self) -> None:
@@ -256,20 +261,28 @@ class _Loops(_Kernel):
             if node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, staged, valid)
         for i, each in enumerate(self.running):
-            sums[i] = (sums[i][0], self.accumulate(scope, each, sums[i][1], valid))
+            sums[i] = (sums[i][0], self.accumulate(scope, each, sums[i][1], valid, min(width, _SUM_WIDTH)))
         for each in self.columnwise:
             partial = partial_buffer(each)
             scalar, place = STORED[partial.storage], staged.get(partial) or self.pointer(partial)
-            f.store(scalar, place, self.accumulate(scope, each, f.load(scalar, place, width), None), width)
+            f.store(
+                scalar, place, self.accumulate(scope, each, f.load(scalar, place, width), None, width), width
+            )
         for buffer, node in self.step.stores:
             value = self.get(scope, node, self.lanes(buffer.level))
-            self.store(buffer, staged.get(buffer) or self.pointer(buffer), value, valid)
+            if buffer.storage == "u4":  # its rows have whole blocks, so the spare lanes are stored too
+                value = self.masked(value, "i32", valid)
+            place = staged.get(buffer) or self.pointer(buffer)
+            storage.store(f, buffer, place, value, self.lanes(buffer.level), self.target)
 
-    def accumulate(self, scope: Scope, reduction: Reduction, total: str, valid: str | None) -> str:
+    def accumulate(
+        self, scope: Scope, reduction: Reduction, total: str, valid: str | None, lanes: int
+    ) -> str:
         dtype = reduction.value.dtype
         value = self.get(scope, reduction.value, self.width)
         value = self.masked(value, TYPES[dtype], valid, literal(_IDENTITY[reduction.op], dtype, self.width))
-        return self.f.combine(reduction.op, dtype, self.width, total, value)
+        value = self.f.halve(reduction.op, dtype, self.width, value, lanes)
+        return self.f.combine(reduction.op, dtype, lanes, total, value)
 
     def masked(self, x: str, scalar: str, valid: str | None, other: str = "zeroinitializer") -> str:
         if valid is None:
@@ -288,7 +301,7 @@ class _Loops(_Kernel):
         f, width = self.f, self.lanes(node.level)
         match node.op:
             case "load":
-                value = self.load(node.attr, staged.get(node.attr) or self.pointer(node.attr))
+                value = storage.load(f, node.attr, staged.get(node.attr) or self.pointer(node.attr), width)
             case "fact":
                 value = self.number(node.attr)
             case "lane":
@@ -311,40 +324,9 @@ class _Loops(_Kernel):
             at = [*at[:2], f.index("udiv", at[2], BLOCK_SIZE)]
             sizes = [*sizes[:2], f.index("udiv", f.index("add", sizes[2], BLOCK_SIZE - 1), BLOCK_SIZE)]
         offset = f.index(
-            "mul", self.flatten(at, sizes, buffer.level), _HALF_BLOCK if buffer.storage == "u4" else 1
+            "mul", self.flatten(at, sizes, buffer.level), storage.HALF_BLOCK if buffer.storage == "u4" else 1
         )
         return f.at(STORED[buffer.storage], self.bases[buffer], offset)
-
-    def load(self, buffer: Buffer, pointer: str) -> str:
-        f, scalar, wanted = self.f, STORED[buffer.storage], TYPES[buffer.dtype]
-        width = _HALF_BLOCK if buffer.storage == "u4" else self.lanes(buffer.level)
-        x = f.load(scalar, pointer, width)
-        if scalar != wanted:
-            op = {"b": "trunc", "i": "sext", "u": "zext"}[buffer.storage[0]]
-            x = f.let(f"{op} {vector(scalar, width)} {x} to {vector(wanted, width)}")
-        if buffer.storage == "u4":
-            low = f.let(f"and {vector('i32', width)} {x}, {literal(15, 'i32', width)}")
-            high = f.let(f"lshr {vector('i32', width)} {x}, {literal(4, 'i32', width)}")
-            x = f.shuffle("i32", width, low, high, range(BLOCK_SIZE))
-        return x
-
-    def store(self, buffer: Buffer, pointer: str, x: str, valid: str | None) -> None:
-        f, scalar, given = self.f, STORED[buffer.storage], TYPES[buffer.dtype]
-        width = self.lanes(buffer.level)
-        if buffer.storage == "u4":
-            x = f.let(
-                f"and {vector('i32', width)} {self.masked(x, 'i32', valid)}, {literal(15, 'i32', width)}"
-            )
-            low, high = (
-                f.shuffle("i32", width, x, "undef", range(i, i + _HALF_BLOCK)) for i in (0, _HALF_BLOCK)
-            )
-            width = _HALF_BLOCK
-            high = f.let(f"shl {vector('i32', width)} {high}, {literal(4, 'i32', width)}")
-            x = f.let(f"or {vector('i32', width)} {low}, {high}")
-        if scalar != given:
-            op = "zext" if buffer.storage == "bool" else "trunc"
-            x = f.let(f"{op} {vector(given, width)} {x} to {vector(scalar, width)}")
-        f.store(scalar, pointer, x, width)
 
 
 def function_names(program: Program) -> list[list[str]]:

@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -16,7 +17,12 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
-    prefetch: int = 0  # how many elements ahead; 0 leaves it to the processor
+    vectors: Literal["avx512", "avx2", "other"] = "other"
+
+    @property
+    def prefetch(self) -> int:
+        """How many elements ahead. It gained on Zen 5, made no difference on Zen 3, and lost on Zen 1."""
+        return 256 if self.vectors == "avx512" else 0
 
 
 @functools.cache
@@ -24,14 +30,9 @@ def _host(override: str | None) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if override and not features.get(_NEEDS.get(override, "")):
         raise ValueError(f"{OVERRIDE}={override} is not one of {list(_NEEDS)} that this processor can run")
-    cpu = llvm.get_host_cpu_name()
-    # Prefetching gained on Zen 5, made no difference on Zen 3, and lost on Zen 1.
-    prefetch = 256 if features.get("avx512vl") else 0
-    return (
-        Target(triple, override, "", prefetch)
-        if override
-        else Target(triple, cpu, features.flatten(), prefetch)
-    )
+    has = {_NEEDS[override]} if override else {name for name, present in features.items() if present}
+    cpu, flags = (override, "") if override else (llvm.get_host_cpu_name(), features.flatten())
+    return Target(triple, cpu, flags, "avx512" if "avx512vl" in has else "avx2" if "avx2" in has else "other")
 
 
 def host() -> Target:

@@ -173,14 +173,19 @@ class Function:
         )
         return self.let(f"select {mask} {keep}, {kind} {x}, {kind} {y}")
 
-    def fold(self, op: str, dtype: DType, width: int, x: str) -> str:
-        """Reduces a vector's lanes to one f64."""
+    def halve(self, op: str, dtype: DType, width: int, x: str, lanes: int) -> str:
+        """Reduces a vector to at most `lanes`, which is 2 or more."""
         scalar = TYPES[dtype]
-        while width > 2:
+        while width > lanes:
             half = width // 2
             halves = [self.shuffle(scalar, width, x, "undef", range(i, i + half)) for i in (0, half)]
             x, width = self.combine(op, dtype, half, *halves), half
-        if width == 2:
+        return x
+
+    def fold(self, op: str, dtype: DType, width: int, x: str) -> str:
+        """Reduces a vector's lanes to one f64."""
+        scalar, x = TYPES[dtype], self.halve(op, dtype, width, x, 2)
+        if width > 1:
             x = self.combine(
                 op, dtype, 1, *(self.let(f"extractelement <2 x {scalar}> {x}, i32 {i}") for i in (0, 1))
             )

@@ -1,0 +1,57 @@
+"""Loads and stores that widen and narrow a buffer's values."""
+
+from ...rule.ir import BLOCK_SIZE, Buffer
+from .target import Target
+from .text import STORED, TYPES, Function, elements, literal, vector
+
+HALF_BLOCK = BLOCK_SIZE // 2
+
+
+def _with_constant(f: Function, op: str, x: str, constant: int, width: int) -> str:
+    return f.let(f"{op} {vector('i32', width)} {x}, {literal(constant, 'i32', width)}")
+
+
+def _split(f: Function, x: str, width: int, pieces: int) -> list[str]:
+    size = width // pieces
+    return [f.shuffle("i32", width, x, "undef", range(i, i + size)) for i in range(0, width, size)]
+
+
+def load(f: Function, buffer: Buffer, pointer: str, width: int) -> str:
+    scalar, wanted = STORED[buffer.storage], TYPES[buffer.dtype]
+    width = HALF_BLOCK if buffer.storage == "u4" else width
+    x = f.load(scalar, pointer, width)
+    if scalar != wanted:
+        op = {"b": "trunc", "i": "sext", "u": "zext"}[buffer.storage[0]]
+        x = f.let(f"{op} {vector(scalar, width)} {x} to {vector(wanted, width)}")
+    if buffer.storage == "u4":
+        low, high = _with_constant(f, "and", x, 15, width), _with_constant(f, "lshr", x, 4, width)
+        x = f.shuffle("i32", width, low, high, range(BLOCK_SIZE))
+    return x
+
+
+def _packed_bytes(f: Function, x: str) -> str:
+    """A block's low bytes in four AVX2 shuffles, where LLVM's own truncation takes a dozen."""
+    words, shorts, result = vector("i32", 8), vector("i16", 16), vector("i8", BLOCK_SIZE)
+    a, b, c, d = (
+        (words, each) for each in _split(f, _with_constant(f, "and", x, 255, BLOCK_SIZE), BLOCK_SIZE, 4)
+    )
+    pairs = [(shorts, f.call("x86.avx2.packusdw", shorts, *pair)) for pair in ((a, b), (c, d))]
+    mixed = f.let(f"bitcast {result} {f.call('x86.avx2.packuswb', result, *pairs)} to {words}")
+    ordered = f.call(
+        "x86.avx2.permd", words, (words, mixed), (words, elements("i32", (0, 4, 1, 5, 2, 6, 3, 7)))
+    )
+    return f.let(f"bitcast {words} {ordered} to {result}")
+
+
+def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, target: Target) -> None:
+    scalar, given = STORED[buffer.storage], TYPES[buffer.dtype]
+    if buffer.storage == "u4":
+        low, high = _split(f, _with_constant(f, "and", x, 15, width), width, 2)
+        width = HALF_BLOCK
+        x = f.let(f"or {vector('i32', width)} {low}, {_with_constant(f, 'shl', high, 4, width)}")
+    if (scalar, given, width) == ("i8", "i32", BLOCK_SIZE) and target.vectors == "avx2":
+        x = _packed_bytes(f, x)
+    elif scalar != given:
+        op = "zext" if buffer.storage == "bool" else "trunc"
+        x = f.let(f"{op} {vector(given, width)} {x} to {vector(scalar, width)}")
+    f.store(scalar, pointer, x, width)
