@@ -59,7 +59,7 @@ class Mirror:
         """Memory cannot be pinned safely during a capture, so some is kept ready."""
         if len(self._spares) < _SPARES:
             with torch.inference_mode(False):
-                rows = torch.empty(_SPARES, len(self.tensor), dtype=self.tensor.dtype, device="cpu")
+                rows = torch.empty(_SPARES, *self.tensor.shape, dtype=self.tensor.dtype, device="cpu")
                 self._spares += _pinned(rows).unbind()
 
     def _lasting(self, words: "array[Any]", content: bytes) -> Tensor:
@@ -68,7 +68,7 @@ class Mirror:
             if not self._spares:
                 raise RuntimeError(
                     "a step can be captured in a CUDA graph only after an ordinary one, and with at most "
-                    f"{_SPARES} different sets of gradients or options in a row. Run a step outside the capture"
+                    f"{_SPARES} different sets of gradients or options in a row. Run an ordinary step first"
                 )
             self._captured[content] = self._spares.pop().copy_(_view(words))
             keep_for_replays(self._captured[content])

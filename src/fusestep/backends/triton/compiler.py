@@ -33,7 +33,8 @@ def define(source: Source, **names: Any) -> Callable[..., None]:
 def build(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. Triton keeps it in its cache on disk."""
     function = triton.JITFunction(define(source, fold_sum=tl.sum, fold_max=tl.max, libdevice=libdevice))
-    options = {"num_warps": source.warps, **_OPTIONS}
+    warps = max(1, source.warps * 32 // target.warp_size)  # AMD's are twice as wide
+    options = {"num_warps": warps, "maxnreg": source.registers, **_OPTIONS}
     return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)
 
 

@@ -41,13 +41,16 @@ class _Kernel:
         self.step, self.rank = step, kind.rank
         self.layout = columns(kind.program, kind.rank)
         self.tiling = tiling(kind, step)
-        batches, rows, width = self.tiling.chunk
-        lanes = min(width, BLOCK_SIZE) if step.uses_blocks else width
+        self.values: dict[Node, str] = {}
+        self.use(self.tiling.chunk, masked=True)
+
+    def use(self, chunk: tuple[int, ...], masked: bool) -> None:
+        self.chunk, self.masked = chunk, masked
+        batches, rows, width = chunk
+        lanes = min(width, BLOCK_SIZE) if self.step.uses_blocks else width
         sizes = zip(_DIMS, (batches, rows, width // lanes, lanes), strict=True)
         self.dims = {dim: size for dim, size in sizes if size > 1}
         self.shape = list(self.dims.values())
-        self.values: dict[Node, str] = {}
-        self.masked = True
 
     def render(self) -> Source:
         f, step, loop = self.f, self.step, self.tiling.loop
@@ -71,7 +74,9 @@ class _Kernel:
                 self.loops(loop)
             for each, total in self.totals.items():
                 self.store_part(each, total)
-        return f.source(self.tiling.warps)
+        # With block scales, the assembler would take a few more than let four programs share a processor.
+        scaled = any(buffer.level == Level.BLOCK for buffer, _ in step.stores)
+        return f.source(self.tiling.warps, registers=128 if scaled else None)
 
     def number(self, name: str) -> str:
         return self.f.let(f"tl.load(row + {self.layout.numbers[name]})")
@@ -106,14 +111,15 @@ class _Kernel:
 
     def loop(self, axis: int, start: str, stop: str, masked: bool) -> None:
         f, outer = self.f, (self.values, self.at)
-        self.values, self.masked = dict(self.values), masked
+        self.values = dict(self.values)
+        self.use(self.tiling.masked_chunk if masked else self.tiling.chunk, masked)
         # Each loop has its own copy of what is constant in it, so that only one is in registers.
         with f.block(f"if {start} < {stop}"):
             self.define([node for node in self.step.nodes if not node.level & _DIMS[axis]])
             self.at = self.at | {axis: f.variable(start, "at")}
             with f.block(f"while {self.at[axis]} < {stop}"):
                 self.body()
-                f.do(f"{self.at[axis]} += {self.tiling.chunk[axis]}")
+                f.do(f"{self.at[axis]} += {self.chunk[axis]}")
         self.values, self.at = outer
 
     def body(self) -> None:
@@ -191,7 +197,7 @@ class _Kernel:
             inner[COLUMN] = _product(self.arange(Level.BLOCK_AXIS), BLOCK_SIZE)
         for i in self.tiling.axes:
             if AXES[i] & level:
-                left = f"tl.minimum({self.extents[i]} - {self.at[i]}, {self.tiling.chunk[i]}).to(tl.int32)"
+                left = f"tl.minimum({self.extents[i]} - {self.at[i]}, {self.chunk[i]}).to(tl.int32)"
                 tests.append(self.condition(f"{self.f.let(left)} > {inner[i]}", AXES[i] & level))
         return self.f.let(" & ".join(tests), "mask") if tests else None
 

@@ -55,7 +55,8 @@ class Source:
 
     name: str
     text: str
-    warps: int
+    warps: int  # of 32 threads
+    registers: int | None  # a limit for each thread, on NVIDIA
 
 
 def constant(number: float, dtype: DType, shape: Sequence[int] = ()) -> str:
@@ -106,8 +107,8 @@ class Function:
         self._names = 0
         self._known: list[dict[str, str]] = [{}]
 
-    def source(self, warps: int) -> Source:
-        return Source(self._name, "\n".join(self._lines) + "\n", warps)
+    def source(self, warps: int, registers: int | None = None) -> Source:
+        return Source(self._name, "\n".join(self._lines) + "\n", warps, registers)
 
     def do(self, statement: str) -> None:
         self._lines.append("    " * len(self._known) + statement)

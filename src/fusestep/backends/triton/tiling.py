@@ -56,6 +56,11 @@ class Tiling:
     turns: int = 1
     warps: int = 1
     vectors: bool = False  # whether whole, aligned chunks get a loop of their own, with no masks
+    shrink: int = 1  # the masked loop's chunks are this many times shorter
+
+    @property
+    def masked_chunk(self) -> tuple[int, ...]:
+        return tuple(size // self.shrink if i == self.loop else size for i, size in enumerate(self.chunk))
 
     @property
     def tile(self) -> tuple[int, ...]:
@@ -78,10 +83,12 @@ def tiling(kind: Kind, step: Pass) -> Tiling:
 
 def _element_tiling(kind: Kind, step: Pass, axes: tuple[int, ...]) -> Tiling:
     batches, rows, columns = _CHUNKS[kind.outline]
-    # Strided addresses take many registers, so each thread gets half as many elements.
-    warps = 8 if kind.rank else 4
+    # Masks and strides take many registers, and the hungrier loop decides how many programs run at once.
+    # So those loops give each thread fewer elements. A reduction's totals have one shape in both loops.
+    shrink = 1 if step.reductions else 4
+    warps = 8 if kind.rank and step.reductions else 4
     if kind.outline == "tiny":
-        return Tiling(axes, (batches, rows, columns), BATCH, _TURNS, warps)
+        return Tiling(axes, (batches, rows, columns), BATCH, _TURNS, warps, shrink=shrink)
     # A pass that only reads one tensor needs more of it in flight to fill the memory bus.
     light = not step.stores and len(step.reductions) <= 2 and sum(map(is_strided, step.loads)) == 1
     scale = 2 if light else 1
@@ -94,4 +101,4 @@ def _element_tiling(kind: Kind, step: Pass, axes: tuple[int, ...]) -> Tiling:
         rows, loop, turns = rows * scale, COLUMN, _ROW_SUM_COLUMNS // columns
     else:
         rows, loop, turns = rows * scale, ROW, _TURNS
-    return Tiling(axes, (batches, rows, columns), loop, turns, warps, vectors=not kind.rank)
+    return Tiling(axes, (batches, rows, columns), loop, turns, warps, not kind.rank, shrink)

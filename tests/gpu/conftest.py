@@ -1,0 +1,26 @@
+"""The kernels run on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import dataclasses
+import importlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+# Imported with TRITON_INTERPRET set, Triton could not compile in this process.
+with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+    importlib.import_module("triton.language")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    if torch.cuda.is_available():
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        return "cuda"
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # The interpreter would compute an overflow check for every integer operation, and then ignore it.
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    return "cpu"

@@ -1,0 +1,128 @@
+"""The kernels compile for an H100 and an MI300, and the machine code is what it should be. No GPU needed."""
+
+import contextlib
+import functools
+import itertools
+import re
+import subprocess
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from helpers import weights
+from triton.backends.compiler import GPUTarget
+from triton_runs import BF16, FORMATS, FP32, FP64, schedules
+
+import fusestep
+from fusestep.backends.triton import compiler
+
+SM_90, GFX942 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
+build = functools.cache(compiler.build)
+
+
+@pytest.fixture(autouse=True)
+def not_interpreted(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+def sources(name, shape=(64, 512), dtype=FP32, gaps=False, **options):
+    params = weights([shape], dtype)
+    if gaps:
+        params[0].data = params[0].data[:, ::2]
+    return [stage.source for each in schedules(name, params, **options) for stage in each.stages]
+
+
+def compiled(target, *args, **options):
+    kernels = [build(source, target) for source in sources(*args, **options)]
+    for kernel in kernels:
+        assert kernel.asm["cubin" if target is SM_90 else "hsaco"].startswith(b"\x7fELF")
+        # Sums would not repeat bit for bit.
+        assert not re.search(r"tt\.atomic", kernel.asm["ttir"])
+    assert any(kernel.name == "fusestep_element" for kernel in kernels)
+    return kernels
+
+
+def stack(kernel, folder):
+    """Bytes of stack for each thread. Spills go there, and only the cubin shows them."""
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    text = subprocess.check_output([tool, "-res-usage", folder / "kernel.cubin"], text=True)
+    return int(re.search(r"STACK:(\d+)", text)[1])
+
+
+@pytest.mark.parametrize("name", fusestep.names())
+def test_every_optimizer_compiles_for_sm_90_with_vector_loads(name):
+    for kernel in compiled(SM_90, name):
+        assert kernel.name != "fusestep_element" or re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize(("dtype", "weight_format", "state_format"), [(FP32, "nearest", "fp32"), *FORMATS])
+def test_adamw_moves_128_bits_rounds_as_ieee_and_does_not_spill(dtype, weight_format, state_format, tmp_path):
+    kernel = compiled(SM_90, "AdamW", dtype=dtype, weight_format=weight_format, state_format=state_format)[-1]
+    ptx = kernel.asm["ptx"]
+    assert re.search(r"^\s*ld\.global\S*\.v4\.b32", ptx, re.MULTILINE)  # with no predicate before it
+    assert re.search(r"st\.global\S*\.v4\.b32", ptx)
+    assert "div.rn.f32" in ptx and "sqrt.rn.f32" in ptx
+    assert not re.search(r"\.local|\.ftz|\.approx|div\.full|fma\.|(add|sub|mul)\.f32", ptx)
+    assert stack(kernel, tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", dict(shape=(100, 65), state_format="int4")),
+        ("Lion", dict(gaps=True, dtype=BF16)),
+        ("Lars", dict(shape=(9000,), dtype=FP64)),
+        ("Adafactor", dict(shape=(600, 3, 3))),
+    ],
+)
+def test_other_layouts_compile_for_sm_90(name, options):
+    compiled(SM_90, name, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("AdamW", dict(dtype=BF16, weight_format="master24", state_format="int4")),
+        ("Adafactor", {}),
+        ("BertAdam", dict(gaps=True, schedule="warmup_cosine", t_total=10, warmup=0.1)),
+    ],
+)
+def test_a_spread_compiles_for_gfx942(name, options):
+    code = compiled(GFX942, name, **options)[-1].asm["amdgcn"]
+    assert options.get("gaps") or re.search(r"_load_dwordx4 v", code)
+    assert re.search(r"\.vgpr_spill_count:\s+0\b", code)
+
+
+def test_a_barrier_parts_loads_from_stores_of_the_same_buffer():
+    """All threads load the step count, and one stores it. The interpreter has no threads to show a race."""
+    for kernel in compiled(SM_90, "AdamW", dtype=BF16, weight_format="master24", state_format="int8"):
+        events = re.findall(r"tt\.load|tt\.store|\.barrier", kernel.asm["ttgir"])
+        assert "tt.store" in events
+        assert ("tt.load", "tt.store") not in itertools.pairwise(events)
+
+
+def test_a_compiled_kernel_is_launched_with_its_grid_stream_and_arguments(monkeypatch):
+    """Through Triton's own launch code, down to a stand-in for the driver."""
+    launch = mock.Mock()
+    utils = types.SimpleNamespace(
+        load_binary=lambda *_: ("module", "function", 0, 0, 1024),
+        unload_module=lambda module: None,
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+    )
+    stand_in = types.SimpleNamespace(
+        get_current_target=lambda: SM_90,
+        get_current_device=lambda: 7,
+        launcher_cls=lambda *_: launch,
+        utils=utils,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", stand_in)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(compiler, "_loaded", compiler._loaded.__wrapped__)
+    compiler.runner(sources("AdamW")[-1], 12, torch.device("cuda", 7))("a", "b", "c", "d", stream=34)
+    args = launch.call_args.args
+    assert (args[:5], args[-4:]) == ((12, 1, 1, 34, "function"), ("a", "b", "c", "d"))

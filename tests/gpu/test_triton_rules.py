@@ -1,0 +1,141 @@
+"""Every optimizer and format on the Triton backend, against the reference, the CPU kernels and torch."""
+
+import math
+
+import pytest
+import torch
+from helpers import AWKWARD_SHAPES, USUAL, movement_error, raw, train, weights
+from random_rules import check_random_rule
+from triton_runs import BF16, FORMATS, FP32, FP64, assert_agrees, params_of, trained
+
+import fusestep
+from fusestep import rule
+
+
+@pytest.mark.parametrize("name", fusestep.names())
+def test_every_optimizer_agrees_with_the_reference(name, device):
+    # A vector, an empty tensor, and a matrix with a whole chunk and an edge.
+    shapes = [(37,), (0, 132), (4, 272)]
+    # Muon's products are bf16, and a GPU sums them in another order.
+    limit = 3e-2 if name == "Muon" and device == "cuda" else 1e-5
+    assert_agrees(name, shapes[::2] if name == "Muon" else shapes, device, limit)
+
+
+@pytest.mark.parametrize("name", ["Lamb", "Adafactor", "AdamP"])
+def test_awkward_shapes_in_one_launch(name, device):
+    assert_agrees(name, [*AWKWARD_SHAPES, (0,), (5, 0), (0, 3, 5), (3, 0, 2)], device, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("Lamb", (2, 8300)),  # a tensor's sum
+        ("Adafactor", (260, 3)),  # parts of column sums
+        ("Adafactor", (1, 1, 9000)),  # a matrix of one row
+        ("Adafactor", (5, 520)),  # parts of row sums
+        ("Adafactor", (520, 3, 2)),  # many tiny matrices
+        ("SGDP", (2, 4100)),  # row sums that loop along the row
+        ("SGDP", (1030, 2)),  # a sum over more rows than one tile of a small pass
+    ],
+)
+def test_reductions_span_tiles(name, shape, device):
+    assert_agrees(name, [shape], device, steps=1)
+
+
+@pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
+def test_every_format_has_the_bits_of_the_cpu_kernels(dtype, weight_format, state_format, device):
+    # Rows of whole blocks, which run as one; and rows that end in a part of a block.
+    shapes = [(33, 128), (16, 272)] if state_format != "fp32" else [(4, 272)]
+    options = dict(dtype=dtype, weight_format=weight_format, state_format=state_format)
+    assert_same_bits(*(trained("AdamW", shapes, *where, **options) for where in both(device)))
+
+
+def test_narrow_rows_of_blocks_and_noise_in_tiny_matrices(device):
+    for name, shape, state_format in (("AdamW", (125, 33), "int4"), ("CAME", (460, 3, 3), "bf16")):
+        assert_agrees(name, [shape], device, 1e-3, steps=1, state_format=state_format)
+
+
+@pytest.mark.parametrize("dtype", [FP64, torch.complex64])
+def test_other_dtypes(dtype, device):
+    assert_agrees("AdamW", [(1100,)], device, 1e-13 if dtype == FP64 else 1e-5, dtype)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+def test_agrees_with_torch(name, device):
+    shapes = [(37,), (4, 272)]
+    theirs = weights(shapes)
+    train(getattr(torch.optim, name)(theirs, **USUAL[name]), theirs, 2)
+    assert movement_error(params_of(trained(name, shapes, device)), theirs, weights(shapes)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_rules(seed, device):
+    check_random_rule(seed, "triton", device, largest=5_000)
+
+
+def both(device):
+    """Where to run: the backend under test, and the CPU's kernels if they are installed."""
+    try:
+        import llvmlite  # noqa: F401
+    except ImportError:
+        return (device, "triton"), ("cpu", "reference")
+    return (device, "triton"), ("cpu", "llvm")
+
+
+def assert_same_bits(ours, theirs):
+    for p, q in zip(params_of(ours), params_of(theirs), strict=True):
+        assert raw(p) == raw(q)
+        assert {k: raw(x) for k, x in ours.state[p].items()} == {
+            k: raw(x) for k, x in theirs.state[q].items()
+        }
+
+
+def apply(function, x, y, device, dtype):
+    """A rule's function of a weight and its gradient."""
+
+    class Apply(fusestep.Optimizer):
+        @staticmethod
+        def rule(w, g, state, h):
+            return function(w, g)
+
+    w = torch.tensor(x, dtype=dtype, device=device)
+    w.grad = torch.tensor(y, dtype=dtype, device=device)
+    Apply([w], {}, backend="triton").step()
+    return w.cpu()
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+def test_special_values(dtype, device):
+    tiny = torch.finfo(dtype).tiny / 4
+    values = [0.0, -0.0, 1.0, -1.0, -2.0, 3.0, 0.5, 0.1, tiny, math.inf, -math.inf, math.nan]
+    x, y = torch.cartesian_prod(*[torch.tensor(values, dtype=dtype)] * 2).T
+    exact = {
+        "neg": (lambda w, g: -w, -x),
+        "constant": (lambda w, g: w * 0.1, x * torch.tensor(0.1, dtype=dtype)),
+        "div": (lambda w, g: w / g, x / y),
+        "sqrt": (lambda w, g: rule.sqrt(w), x.new_tensor([math.sqrt(v) if v >= 0 else math.nan for v in x])),
+        "unfused": (lambda w, g: w * w - g * g, x * x - y * y),
+    }
+    for name, (function, expected) in exact.items():
+        found = apply(function, x.tolist(), y.tolist(), device, dtype)
+        assert raw(found.nan_to_num(7)) == raw(expected.nan_to_num(7)), name
+        assert torch.equal(found.isinf(), expected.isinf()), name
+    found = apply(lambda w, g: w**g, x.tolist(), y.tolist(), device, dtype)
+    torch.testing.assert_close(found, x**y, rtol=4 * torch.finfo(dtype).eps, atol=tiny / 64, equal_nan=True)
+
+
+@pytest.mark.parametrize("per", ["row", "column", "tensor"])
+def test_a_maximum_passes_nan_on_and_ignores_the_padding(per, device):
+    g = -1 - torch.rand(3, 260, generator=torch.Generator().manual_seed(0))
+    for spoilt in (False, True):
+        g[1, 258] = math.nan if spoilt else -5
+        found = apply(lambda w, g: w + rule.amax(g, per), [[0] * 260] * 3, g.tolist(), device, FP32)
+        expected = g.amax({"row": 1, "column": 0, "tensor": (0, 1)}[per], keepdim=True).expand_as(g)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_norm_of_huge_16_bit_gradients_does_not_overflow(device):
+    params = weights([(2100,)], BF16, device=device)
+    optimizer = fusestep.SGD(params, lr=1, max_grad_norm=1, backend="triton")
+    train(optimizer, params, 1, scale=1e30)
+    assert optimizer.grad_norm.item() == pytest.approx(params[0].grad.double().norm().item(), rel=1e-12)
