@@ -342,6 +342,26 @@ def test_an_exception_in_backward_reports_what_was_updated(reentrant):
     assert snapshot(optimizer) == snapshot(clean)
 
 
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, Tagged, torch.Tensor.requires_grad_])
+def test_a_weight_of_any_class_is_guarded_and_usable_before_step(make):
+    weight = make(torch.ones(3))
+    cls, optimizer = type(weight), fusestep.SGD([weight], lr=0.5)
+    optimizer.step_in_backward()
+    weight.sum().backward()
+    with pytest.raises(RuntimeError, match="too late"):
+        nn.utils.clip_grad_norm_([weight], 1.0)
+    assert isinstance(weight, cls) and "0.5" in repr(weight)
+    for result in (torch.cat([weight, weight])[:3], weight + 0, pickle.loads(pickle.dumps(weight))):
+        assert result.tolist() == [0.5] * 3 and type(result) in (torch.Tensor, nn.Parameter)
+    assert type(copy.deepcopy(weight)) is cls
+    optimizer.step()
+    assert type(weight) is cls
+
+
 def test_copies_take_the_ordinary_step():
     model, optimizer, _ = start()
     backward(model)

@@ -55,7 +55,9 @@ class StepInBackward:
         self._begun = self._removed = False
         self._scaling = Scaling()
         self._optimizer = weakref.ref(optimizer)
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"step_in_backward() takes a GradScaler, not a {type(scaler).__name__}")
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self._members: list[Member] | None = None
         self._eligible: Sequence[Member] = ()
         self._refuse(optimizer)
@@ -123,7 +125,8 @@ class StepInBackward:
 
     def _measure(self) -> None:
         """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
-        self._squares = []
+        if not self._summing:
+            self._squares = []
 
     def _on_gradient(self, param: Tensor) -> None:
         optimizer, key = self._optimizer(), id(param)

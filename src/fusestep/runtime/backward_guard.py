@@ -2,9 +2,10 @@
 
 Autograd's version counters protect the tensors that a graph has saved. They do not protect what
 activation checkpointing recomputes, and nothing tells a clipping function that the gradients are gone.
-So from its update until `step()`, a `Parameter` is of a subclass that sees who reads it.
+So from its update until `step()`, a weight is of a subclass that sees who reads it.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
-_labels: dict[int, str] = {}
+_guarded: dict[int, tuple[str, type[Tensor]]] = {}  # each weight's label and own class
 _RECOMPUTERS = ("torch.utils.checkpoint", "torch.autograd.function")
 _CLIPPERS = ("clip_grad_norm_", "clip_grad_value_")
 _VALUE_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
@@ -27,51 +27,64 @@ _BLIND_PREFIXES = ("is_", "new_")
 
 def guard(param: Tensor, label: str) -> None:
     """The caller keeps `param` alive until it calls `release`."""
-    if type(param) is Parameter:
-        _labels[id(param)] = label
-        param.__class__ = _Moved
+    _guarded[id(param)] = label, type(param)
+    param.__class__ = _watching(type(param))
 
 
 def release(param: Tensor) -> None:
-    if _labels.pop(id(param), None) is not None:
-        param.__class__ = Parameter
+    if entry := _guarded.pop(id(param), None):
+        param.__class__ = entry[1]
 
 
-class _Moved(Parameter):
-    def __new__(cls, *args: Any) -> Any:  # a deepcopy has not moved
-        return Parameter(*args)
+@functools.cache
+def _watching(base: type[Tensor]) -> type[Tensor]:
+    members = {
+        "__slots__": (),
+        "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # a deepcopy has not moved
+        "__torch_function__": classmethod(_intercept),
+    }
+    return type(base.__name__, (base,), members)
 
-    @classmethod
-    @_disable_dynamo
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else None
-        if attribute == "grad":
-            _check_gradient_reader()
-        elif _reads_values(name, attribute, args) and _recomputing():
-            leaves = tree_leaves((args, kwargs))
-            label = next(_labels[id(x)] for x in leaves if id(x) in _labels)
-            raise RuntimeError(
-                f"backward is recomputing activations from {label}, which step_in_backward() has already "
-                "updated, so the gradients would be wrong. If checkpointed blocks share this weight, pass "
-                "use_reentrant=False. If one uses it detached, keep that use out of the checkpoint. Or run "
-                "backward inside `with optimizer.accumulate():`, which leaves the update to step()"
-            )
+
+@_disable_dynamo
+def _intercept(
+    cls: type,
+    func: Callable[..., Any],
+    types: object,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    moved = [(x, *_guarded[id(x)]) for x in tree_leaves((args, kwargs)) if id(x) in _guarded]
+    name = getattr(func, "__name__", "")
+    attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else None
+    if attribute == "grad":
+        _check_gradient_reader()
+    elif moved and _reads_values(name, attribute, args) and _recomputing():
+        raise RuntimeError(
+            f"backward is recomputing activations from {moved[0][1]}, which step_in_backward() has already "
+            "updated, so the gradients would be wrong. If checkpointed blocks share this weight, pass "
+            "use_reentrant=False. If one uses it detached, keep that use out of the checkpoint. Or run "
+            "backward inside `with optimizer.accumulate():`, which leaves the update to step()"
+        )
+    if not moved:  # it came in a container that is no tree, such as a slice
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
+    # The call itself sees each weight's own class, whatever that class does with it.
+    for param, _, base in moved:
+        param.__class__ = base
+    try:
+        return func(*args, **kwargs or {})
+    finally:
+        for param, _, base in moved:
+            if id(param) in _guarded:
+                param.__class__ = _watching(base)
 
 
 def _reads_values(name: str, attribute: str | None, args: Sequence[Any]) -> bool:
     if attribute is not None:
         return attribute in _VALUE_ATTRIBUTES
     if name in ("to", "type_as"):
-        return bool(args) and type(args[0]) is _Moved
+        return bool(args) and id(args[0]) in _guarded
     return not (name in _BLIND_METHODS or name.startswith(_BLIND_PREFIXES) or name.endswith("_like"))
 
 

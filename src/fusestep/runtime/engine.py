@@ -156,7 +156,7 @@ class Engine:
             if grad.layout != torch.strided:
                 optimizer._check_sparse(optimizer.param_groups[member.group], member.label)
                 grad = grad.to_dense()
-            dense.append(settled(member.param, grad))
+            dense.append(settled(member.param, grad, member.label))
         return dense
 
     def update(

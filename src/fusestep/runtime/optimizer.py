@@ -18,7 +18,7 @@ from .backward import Accumulator, StepInBackward
 from .engine import Engine
 from .explain import explain
 from .gradients import settled, summed
-from .options import CommonOptions, check_group, split_options
+from .options import CommonOptions, check_group, check_number, split_options
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Loss = TypeVar("_Loss")
@@ -142,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):
         members, grads = self._engine.with_gradients(self)
         self._engine.check_ranks(self, members)
         for i, (member, grad) in enumerate(zip(members, summed(members, grads), strict=True)):
-            new = grad.coalesce() if grad.is_sparse else settled(member.param, grad)
+            new = grad.coalesce() if grad.is_sparse else settled(member.param, grad, member.label)
             if new is not grads[i]:
                 member.param.grad = grads[i] = new
         return members, grads
@@ -262,6 +262,8 @@ class Optimizer(torch.optim.Optimizer):
     # What follows is for our own optimizers to refine.
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
+        for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
+            check_number(name, group.get(name))
         check_group(group, self._engine.settings)
         for name in ("lr", *self._non_negative):
             value = group.get(name, 0)

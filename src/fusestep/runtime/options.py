@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
@@ -77,6 +79,15 @@ def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
         raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, allowed))}")
 
 
+def check_number(name: str, value: object) -> None:
+    """Refuses NaN, and a number spelt as text, which is how YAML reads `1e-8`."""
+    for each in value if isinstance(value, tuple | list) else (value,):
+        if isinstance(each, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", each):
+            raise TypeError(f"{name} is the string {each!r}, where a number is needed")
+        if isinstance(each, float) and math.isnan(each):
+            raise ValueError(f"Invalid {name}: nan")
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The options that hold for a whole optimizer."""
@@ -91,6 +102,7 @@ class Settings:
     def __post_init__(self) -> None:
         one_of("backend", self.backend, get_args(Backend))
         one_of("skip_nonfinite", self.skip_nonfinite, (False, True))
+        check_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ValueError(
                 f"Invalid max_grad_norm: {self.max_grad_norm}. It is positive, or None for no clipping"

@@ -1,0 +1,58 @@
+"""Stepping in backward under Lightning. The ordinary step needs nothing from here."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+
+from ..runtime.optimizer import Optimizer
+
+__all__ = ["StepInBackward"]
+
+
+class StepInBackward(pl.Callback):
+    """Makes the module's fusestep optimizer step in backward, and follows `accumulate_grad_batches`."""
+
+    def __init__(self) -> None:
+        self._fit, self._backward = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Refuses a set-up that needs all gradients at once, then starts."""
+        if not pl_module.automatic_optimization:
+            raise ValueError("with manual optimization, call optimizer.step_in_backward() yourself")
+        if trainer.gradient_clip_val:
+            raise ValueError(
+                "gradient_clip_val acts after backward, when StepInBackward has used and freed the "
+                "gradients. Drop one of the two"
+            )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._fit.callback(self._optimizer(trainer).step_in_backward(scaler).remove)
+
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        """Holds the update back, unless this is a step's last micro-batch."""
+        self._backward.enter_context(
+            self._optimizer(trainer).accumulate(trainer.fit_loop._should_accumulate())
+        )
+
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Ends the micro-batch."""
+        self._backward.close()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Goes back to the ordinary step."""
+        self._backward.close()
+        self._fit.close()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
+        """Goes back to the ordinary step."""
+        self.on_train_end(trainer, pl_module)
+
+    @staticmethod
+    def _optimizer(trainer: pl.Trainer) -> Optimizer:
+        optimizer = trainer.optimizers[0]
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"StepInBackward needs a fusestep optimizer, not {type(optimizer).__name__}")
+        return optimizer

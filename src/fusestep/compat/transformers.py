@@ -1,0 +1,218 @@
+"""A `Trainer` that steps with a fusestep optimizer. It needs transformers and accelerate."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from ..amp.wrappers import unwrapped
+from ..optimizers.adam import AdamW
+from ..optimizers.averaged import ScheduleFreeAdamW
+from ..optimizers.muon import Muon, muon_groups
+from ..runtime.backward import StepInBackward
+from ..runtime.optimizer import Optimizer
+
+__all__ = ["Trainer"]
+
+if not all(hasattr(transformers.Trainer, name) for name in ("_clip_grad_norm", "_get_grad_norm")):
+    raise ImportError(
+        f"the Trainer of transformers {transformers.__version__} has no place to take over its clipping. "
+        "Install transformers 5.27, or pass optimizer_cls_and_kwargs to transformers.Trainer"
+    )
+
+_ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, with a fusestep optimizer that is set up from the `TrainingArguments`.
+
+    It clips inside the optimizer's step and logs the norm from before the clipping. To combine it with
+    another subclass of Trainer, inherit from both, this one first.
+
+    Keyword Args:
+        optimizer_cls_and_kwargs: `(fusestep.AdamW, {})` by default. A learning rate, betas or epsilon
+            given here wins over the `TrainingArguments`; weight decay and clipping come only from those.
+        step_in_backward: updates each weight during the last backward pass of a step, and frees its
+            gradient. It needs `max_grad_norm=0`.
+    """
+
+    def __init__(self, *args: Any, step_in_backward: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._in_backward = step_in_backward
+        self._handle: StepInBackward | None = None
+        self._norm: Tensor | None = None
+        plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
+        if self.is_deepspeed_enabled or (self.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2):
+            raise ValueError(
+                "DeepSpeed and FSDP1 show an optimizer flat pieces of the weights, so its norms would be "
+                "wrong. Use FSDP2 or DDP"
+            )
+        if step_in_backward and self.args.max_grad_norm > 0:
+            raise ValueError(
+                "clipping needs all gradients at once, and step_in_backward frees each one as it comes. "
+                "Pass max_grad_norm=0 to TrainingArguments"
+            )
+        if step_in_backward and self.accelerator.scaler is not None:
+            raise ValueError(
+                "fp16=True uses a dynamic loss scale, which needs all gradients before any weight moves. "
+                "With step_in_backward, use bf16=True"
+            )
+        if self.optimizer is None:
+            self._choice()
+        else:
+            self._ours()
+
+    def _ours(self) -> Optimizer:
+        optimizer = None if self.optimizer is None else unwrapped(self.optimizer)
+        if optimizer is None:
+            raise TypeError(f"this Trainer needs a fusestep optimizer, not {type(self.optimizer).__name__}")
+        return optimizer
+
+    def _choice(self) -> tuple[type[Optimizer], dict[str, Any]]:
+        """The optimizer's class and all of its options."""
+        cls, given = self.optimizer_cls_and_kwargs or (AdamW, {})
+        if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+            raise TypeError(f"this Trainer needs a fusestep optimizer's class, not {cls!r}")
+        if self.optimizer_cls_and_kwargs is None and not self.args.optim.startswith("adamw_torch"):
+            raise ValueError(
+                f"this Trainer does not read optim={self.args.optim.value!r}. Choose the optimizer with "
+                "optimizer_cls_and_kwargs"
+            )
+        for name in given.keys() & {"weight_decay", "max_grad_norm"}:
+            raise ValueError(f"Trainer would override the optimizer's {name}. Set it in TrainingArguments")
+        return cls, _options(cls, self.args) | given
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        """Builds the optimizer, over Trainer's usual groups with and without weight decay."""
+        if self.optimizer is not None:
+            return self.optimizer
+        model = self.model if model is None else model
+        cls, options = self._choice()
+        if issubclass(cls, Muon):
+            options.setdefault("params", self._muon_groups(model))
+        given, self.optimizer_cls_and_kwargs = self.optimizer_cls_and_kwargs, (cls, options)
+        try:
+            optimizer = super().create_optimizer(model)
+        finally:
+            self.optimizer_cls_and_kwargs = given
+        names = {id(param): name for name, param in model.named_parameters()}
+        for group in optimizer.param_groups:  # for error messages
+            group.setdefault("param_names", [names.get(id(param), "?") for param in group["params"]])
+        return optimizer
+
+    def _muon_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        decayed = set(self.get_decay_parameter_names(model))
+        return [
+            group | {"params": params, "weight_decay": self.args.weight_decay if decays else 0.0}
+            for group in muon_groups(model)
+            for decays in (True, False)
+            if (params := [(name, p) for name, p in group["params"] if (name in decayed) == decays])
+        ]
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Trains, as `transformers.Trainer` does."""
+        try:
+            result = super().train(*args, **kwargs)
+        finally:
+            if self._handle is not None:
+                self._handle.remove()
+                self._handle = None
+        self._show_average()
+        return result
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """One micro-batch. When stepping in backward, only the last of a step moves the weights."""
+        if not self._in_backward:
+            return super().training_step(*args, **kwargs)
+        optimizer = self._ours()
+        if self._handle is None or optimizer._engine.backward is not self._handle:
+            if self._handle is not None:  # auto_find_batch_size or model_init has built a new optimizer
+                self._handle.remove()
+            self._handle = optimizer.step_in_backward()
+        if self._may_log():
+            self._handle._measure()
+        with optimizer.accumulate(not self.accelerator.sync_gradients):
+            return super().training_step(*args, **kwargs)
+
+    def _may_log(self) -> bool:
+        """Whether the step under way may be logged, and so needs its norm."""
+        step = self.state.global_step + 1
+        if self.args.logging_strategy == "epoch" or (step == 1 and self.args.logging_first_step):
+            return True
+        return self.args.logging_strategy == "steps" and step % self.state.logging_steps == 0
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        optimizer = self._ours()
+        if optimizer._engine.settings.max_grad_norm == self.args.max_grad_norm:
+            return None
+        return self._fused_clip(self.args.max_grad_norm)  # the optimizer came ready-made
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
+        """Leaves the norm to `log`, since the step has yet to take it."""
+        optimizer = self._ours()
+        optimizer._engine.grad_norm = None  # a scaler may skip the step, and leave an old norm there
+        known = self._in_backward or optimizer._engine.settings.max_grad_norm is not None
+        if grad_norm is None and not known and self._may_log():
+            grad_norm = self._fused_clip(math.inf)
+        self._norm = grad_norm
+
+    def _fused_clip(self, max_norm: float) -> Tensor:
+        self.accelerator.unscale_gradients()
+        return self._ours().clip_grad_norm_(max_norm)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Logs, with the last step's gradient norm beside its loss."""
+        if "loss" in logs and self.optimizer is not None:
+            norm = self._ours().grad_norm if self._norm is None else self._norm
+            if norm is not None:
+                logs["grad_norm"] = norm.item()
+            elif self.accelerator.optimizer_step_was_skipped:
+                logs["grad_norm"] = math.inf
+        super().log(logs, start_time)
+
+    def _show_average(self) -> None:
+        """Trainer switches a schedule-free optimizer to its averaged weights only to evaluate them."""
+        if self.optimizer is not None and isinstance(optimizer := self._ours(), ScheduleFreeAdamW):
+            optimizer.eval()
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the model; with a schedule-free optimizer, its averaged weights."""
+        self._show_average()
+        super().save_model(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self._show_average()  # or the loaded average would be taken for the training point
+        super()._load_best_model()
+
+
+def _options(cls: type[Optimizer], args: Any) -> dict[str, Any]:
+    """The `TrainingArguments`, under the names that the class has for them."""
+    defaults = {name: x.default for name, x in inspect.signature(cls).parameters.items()}
+    betas, epsilon = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
+    options = {
+        "lr": args.learning_rate,
+        "max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else None,
+    }
+    unused: tuple[str, ...] = ()
+    if "adamw_betas" in defaults:
+        options |= {"adamw_betas": betas, "adamw_eps": epsilon}
+    elif "b1" in defaults:
+        options |= {"b1": betas[0], "b2": betas[1], "e": epsilon}
+    elif isinstance(defaults.get("betas"), tuple):
+        options["betas"] = (*betas, *defaults["betas"][2:])
+        if isinstance(defaults.get("eps"), float):
+            options["eps"] = epsilon
+        else:
+            unused = _ADAM_ARGUMENTS[2:]
+    else:
+        unused = _ADAM_ARGUMENTS
+    if "weight_decay" not in defaults:
+        unused += ("weight_decay",)
+    for name in unused:
+        if getattr(args, name) != getattr(transformers.TrainingArguments, name):
+            raise ValueError(f"TrainingArguments sets {name}, which {cls.__name__} has no place for")
+    return options

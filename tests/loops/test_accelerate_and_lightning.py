@@ -1,0 +1,229 @@
+import gc
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from helpers import movement_error, snapshot
+from loop_models import mlp, regression
+from torch.utils.data import DataLoader
+
+import fusestep
+from fusestep.compat.lightning import StepInBackward
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
+
+FORMATS = [
+    (torch.float32, {}),
+    (torch.bfloat16, dict(state_format="int8")),
+    (torch.bfloat16, dict(state_format="int8", weight_format="stochastic")),
+]
+
+
+def loss_of(model, batch):
+    return (model(batch[0]).float() - batch[1].float()).square().mean()
+
+
+def schedule(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=20)
+
+
+def assert_follows(ours, theirs):
+    """Each is a model and its losses."""
+    assert ours[1] == pytest.approx(theirs[1], rel=1e-5)
+    assert movement_error(*(list(m.parameters()) for m in (ours[0], theirs[0], mlp()))) < 1e-4
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)
+
+
+def accelerate_run(
+    cls=fusestep.AdamW,
+    dtype=torch.float32,
+    clip=0.5,
+    early=False,
+    save=None,
+    load=None,
+    scaler=None,
+    **options,
+):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    if scaler:  # accelerate builds one only for a GPU
+        accelerator.scaler = scaler
+    model = mlp(dtype)
+    inner = cls(model.parameters(), **options)
+    loader = DataLoader(regression(dtype=dtype), batch_size=8)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, inner, loader, schedule(inner))
+    if early:
+        inner.step_in_backward()
+    if load:
+        accelerator.load_state(load)
+    losses, skipped = [], []
+    for epoch in range(bool(load), 2):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                loss = loss_of(model, batch)
+                if early:
+                    with inner.accumulate(not accelerator.sync_gradients):
+                        accelerator.backward(loss)
+                else:
+                    accelerator.backward(loss * (torch.inf if scaler and len(losses) in (0, 6) else 1))
+                if clip and accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), clip)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+                skipped.append(accelerator.optimizer_step_was_skipped)
+        if save and not epoch:
+            accelerator.save_state(save)
+    return model, losses, inner, skipped
+
+
+def test_accelerate_follows_torchs_adamw():
+    theirs = accelerate_run(torch.optim.AdamW)
+    assert_follows(accelerate_run(), theirs)
+    assert_follows(accelerate_run(clip=None, max_grad_norm=0.5), theirs)
+    assert accelerate_run(clip=None)[1] != pytest.approx(theirs[1], rel=1e-5)  # the clipping matters
+
+
+def test_accelerate_sees_a_step_that_the_scaler_skips():
+    ours, theirs = (
+        accelerate_run(cls, clip=None, scaler=torch.amp.GradScaler("cpu"))
+        for cls in (fusestep.AdamW, torch.optim.AdamW)
+    )
+    assert ours[3] == theirs[3] and set(ours[3]) == {True, False}
+    assert_follows(ours, theirs)
+
+
+def test_accelerate_steps_in_backward_unless_it_clips():
+    assert snapshot(accelerate_run(clip=None, early=True)[2]) == snapshot(accelerate_run(clip=None)[2])
+    with pytest.raises(RuntimeError, match="too late"):
+        accelerate_run(early=True)
+
+
+@pytest.mark.parametrize(("dtype", "options"), FORMATS)
+def test_accelerate_resumes_on_the_same_bits(tmp_path, dtype, options):
+    whole = accelerate_run(dtype=dtype, save=tmp_path, **options)
+    assert snapshot(accelerate_run(dtype=dtype, load=tmp_path, **options)[2]) == snapshot(whole[2])
+
+
+class Module(pl.LightningModule):
+    def __init__(self, cls=fusestep.AdamW, **options):
+        super().__init__()
+        self.layers, self.losses, self.cls, self.options = mlp(), [], cls, options
+
+    def training_step(self, batch):
+        loss = loss_of(self.layers, batch)
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        self.inner = self.cls(self.parameters(), **self.options)
+        return [self.inner], [{"scheduler": schedule(self.inner), "interval": "step"}]
+
+
+def fit(module, checkpoint=None, **changes):
+    arguments = dict(max_epochs=2, accelerator="cpu", accumulate_grad_batches=2, gradient_clip_val=0.5)
+    quiet = dict(
+        logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False
+    )
+    trainer = pl.Trainer(**arguments | quiet | changes)
+    trainer.fit(module, DataLoader(regression(), batch_size=8), ckpt_path=checkpoint, weights_only=True)
+    return module, module.losses, trainer
+
+
+def test_lightning_follows_torchs_adamw():
+    theirs = fit(Module(torch.optim.AdamW))
+    assert_follows(fit(Module()), theirs)
+    assert_follows(fit(Module(max_grad_norm=0.5), gradient_clip_val=None), theirs)
+
+
+def test_lightning_clips_under_a_loss_scaler():
+    def run(cls):
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0))
+        return fit(Module(cls), plugins=[plugin])
+
+    ours, theirs = run(fusestep.AdamW), run(torch.optim.AdamW)
+    assert ours[1] == pytest.approx(theirs[1], rel=2**-10)  # the forward pass is in fp16
+
+
+@pytest.mark.parametrize(("dtype", "options"), FORMATS)
+def test_lightning_resumes_on_the_same_bits(tmp_path, dtype, options):
+    precision = "bf16-true" if dtype == torch.bfloat16 else "32-true"
+    fit(Module(**options), max_epochs=1, precision=precision)[2].save_checkpoint(tmp_path / "half.ckpt")
+    whole = fit(Module(**options), precision=precision)[0]
+    resumed = fit(Module(**options), tmp_path / "half.ckpt", precision=precision)[0]
+    assert resumed.layers[0].weight.dtype == dtype
+    assert snapshot(resumed.inner) == snapshot(whole.inner)
+
+
+def test_lightning_steps_in_backward():
+    freed = []
+
+    class Watched(Module):
+        def on_before_optimizer_step(self, optimizer):
+            freed.append(all(p.grad is None for p in self.parameters()))
+
+    early = fit(Watched(), gradient_clip_val=None, callbacks=[StepInBackward()])[0]
+    assert snapshot(early.inner) == snapshot(fit(Module(), gradient_clip_val=None)[0].inner)
+    assert freed == [True] * 6
+    assert not any(p._post_accumulate_grad_hooks for p in early.parameters())
+
+    sgd1 = fit(Module(fusestep.SGD), gradient_clip_val=None, callbacks=[StepInBackward()])
+    assert_follows(sgd1, fit(Module(torch.optim.SGD), gradient_clip_val=None))
+
+
+def test_lightning_steps_in_backward_under_a_static_scale_only():
+    def run(dynamic, callbacks):
+        scaler = fusestep.amp.GradScaler("cpu", 64.0, dynamic=dynamic)
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        return snapshot(fit(Module(), gradient_clip_val=None, plugins=[plugin], callbacks=callbacks)[0].inner)
+
+    assert run(False, [StepInBackward()]) == run(False, [])
+    with pytest.raises(ValueError, match="dynamic scaler"):
+        run(True, [StepInBackward()])
+
+
+class ByHand(Module):
+    def on_train_start(self):
+        self.optimizers().step_in_backward()
+
+
+def test_lightnings_clipping_is_never_silently_lost():
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(Module(), callbacks=[StepInBackward()])
+    with pytest.raises(RuntimeError, match="gradient_clip_val=None"):
+        fit(ByHand(), accumulate_grad_batches=1)
+
+
+def test_lightnings_wrapper_serves_every_method():
+    class Manual(Module):
+        automatic_optimization = False
+
+        def on_train_start(self):
+            pl.core.optimizer.LightningOptimizer(self.inner).step_in_backward()
+            gc.collect(0)  # the wrapper is gone
+
+        def training_step(self, batch, index):
+            optimizer = self.optimizers()
+            with optimizer.accumulate(index % 2 == 0 and index < 4):
+                self.manual_backward(loss_of(self.layers, batch) / 2)
+            if index % 2 or index == 4:
+                assert self.layers[0].weight.grad is None
+                optimizer.step()
+                optimizer.zero_grad()
+                self.lr_schedulers().step()
+                assert not optimizer.step_skipped and optimizer.grad_norm is None
+                assert torch.equal(optimizer.master_weight(self.layers[0].bias), self.layers[0].bias)
+                assert len(optimizer.state_dict()["state"]) == 4 and "AdamW" in optimizer.explain()
+
+    manual = fit(Manual(), gradient_clip_val=None, accumulate_grad_batches=1)[0]
+    assert snapshot(manual.inner) == snapshot(fit(Module(), gradient_clip_val=None)[0].inner)
