@@ -146,7 +146,10 @@ def main():
     rows = [fresh(args, row, name) for name in ROWS]
     print(tabulate(rows, headers, "github", floatfmt=("", ".3f", ".0f", ".0f", ".3f", ".0f")))
     print("\nIdle: the process without the weights. Bytes: weights and state, between steps.")
-    print("Gradients: the most that `.grad` held at once.\n", flush=True)
+    print(
+        "Gradients: the most that `.grad` held at once. The peak also has a tied weight's partial sums.\n",
+        flush=True,
+    )
 
     name = list(ROWS)[-1 if args.bf16_overhead else -2]
     early, ordinary, share = fresh(args, overhead, name)

@@ -1,12 +1,14 @@
 import gc
 import multiprocessing
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from helpers import movement_error, raw, snapshot
 from loop_models import batch, mlp, regression
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
@@ -95,6 +97,22 @@ def test_compiled_code_trains_as_eager_and_compiles_once(what, in_backward, tens
         train_compiled(each, in_backward, torch.tensor(0.01) if tensor_lr else 0.01) for each in (what, None)
     )
     assert movement_error(compiled, eager, list(mlp().parameters())) < 1e-5
+
+
+def test_compiled_autograd_steps_in_backward():
+    results = []
+    for compiled in (True, False):
+        torch.compiler.reset()
+        model = mlp()
+        optimizer = fusestep.AdamW(model.parameters())
+        handle = optimizer.step_in_backward()
+        loss = model(batch(0)).square().mean()
+        with compiled_autograd._enable(torch.compile(backend="eager")) if compiled else nullcontext():
+            loss.backward()
+        assert len(handle.updated) == 4
+        optimizer.step()  # with no warning that backward has failed
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
 
 
 def test_2000_steps_in_backward_leave_nothing_behind():

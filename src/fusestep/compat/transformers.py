@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor, nn
+from transformers.training_args import OptimizerNames
 
 from ..amp.wrappers import unwrapped
 from ..optimizers.adam import AdamW
@@ -77,9 +78,10 @@ class Trainer(transformers.Trainer):
         cls, given = self.optimizer_cls_and_kwargs or (AdamW, {})
         if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
             raise TypeError(f"this Trainer needs a fusestep optimizer's class, not {cls!r}")
-        if self.optimizer_cls_and_kwargs is None and not self.args.optim.startswith("adamw_torch"):
+        optim = OptimizerNames(self.args.optim).value
+        if self.optimizer_cls_and_kwargs is None and not optim.startswith("adamw_torch"):
             raise ValueError(
-                f"this Trainer does not read optim={self.args.optim.value!r}. Choose the optimizer with "
+                f"this Trainer does not read optim={optim!r}. Choose the optimizer with "
                 "optimizer_cls_and_kwargs"
             )
         for name in given.keys() & {"weight_decay", "max_grad_norm"}:

@@ -14,7 +14,8 @@ from .shared import decay
 
 def _share(state: State, h: Options, dampen_first_step: bool, ends_step: bool = True) -> Value:
     """How much of a gradient goes into the velocity."""
-    share: Value = 1 - h.dampening
+    dampening: Value = h.dampening
+    share = 1 - dampening
     if h.dampening and not dampen_first_step:
         share = where(state.first_step > 0, 1, share)
         if ends_step:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils.hooks import RemovableHandle
 
 from ..rule.trace import Rule
@@ -176,7 +177,7 @@ class StepInBackward:
         self._note(optimizer, [member.group], pieces.options)
         rule = pieces.next if begun else pieces.first
         # The weight is not written, so a retained graph stays valid.
-        with torch.autograd._unsafe_preserve_version_counter((member.param, local(member.param))):
+        with _unsafe_preserve_version_counter((member.param, local(member.param))):
             optimizer._engine.update(optimizer, [member], [grad], rule, "sum", scaling=self._scaling)
         self._summing[key] = member, pieces
         self._squares = None  # the whole gradient will never exist
@@ -209,7 +210,12 @@ class StepInBackward:
 
     def _watch_pass(self) -> None:
         task = torch._C._current_graph_task_id()
-        if task >= 0 and task not in self._passes:
+        # Compiled autograd runs no callbacks, so there every pass would seem to have failed.
+        if (
+            task >= 0
+            and task not in self._passes
+            and not torch._dynamo.compiled_autograd.in_compiled_autograd_region
+        ):
             self._passes.add(task)
             torch.autograd.Variable._execution_engine.queue_callback(_EndOfPass(self, task))
 

@@ -20,7 +20,7 @@ def complete_in_backward(members: Sequence[Member]) -> Sequence[Member]:
     # DDP leaves no mark on a parameter, and may wrap a model that the optimizer never sees.
     for each in gc.get_objects() if plain else ():
         if issubclass(type(each), DistributedDataParallel) and "_modules" in vars(each):
-            for key in plain.keys() & set(map(id, each.parameters())):
+            for key in filter(plain.__contains__, map(id, each.parameters())):
                 raise RuntimeError(
                     f"step_in_backward() would update {plain[key].label} before DistributedDataParallel "
                     f"has averaged its gradient, and DDP keeps a copy of every gradient anyway. {_WAY_OUT}"
