@@ -18,9 +18,16 @@ def device(monkeypatch):
     if torch.cuda.is_available():
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         return "cuda"
+    from triton.runtime.interpreter import TensorHandle
     from triton.runtime.interpreter import interpreter_builder as builder
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # The interpreter would compute an overflow check for every integer operation, and then ignore it.
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(TensorHandle, "set_attr", check_hint)
     return "cpu"
+
+
+def check_hint(handle, name, value):
+    """The interpreter ignores `tl.multiple_of`. On a GPU, a false one is a fault."""
+    assert name != "tt.divisibility" or not (handle.data % value[0]).any(), "an address is not aligned"

@@ -139,6 +139,21 @@ def test_kernels_test_the_skip_flag_and_the_gate_themselves(reason, device, monk
     assert unchanged == [False, True, False]
 
 
+def test_weights_with_no_gradient_sit_a_step_out(device):
+    shapes, results = [(5, 9), (7, 9), (37,)], []
+    for where, backend in ((device, "triton"), ("cpu", "reference")):
+        params = weights(shapes, device=where)
+        optimizer = build("Lamb", params, backend=backend)
+        for step, idle in enumerate((None, 0, 2)):
+            set_gradients(params, step)
+            if idle is not None:
+                params[idle].grad = None
+            optimizer.step()
+        assert [optimizer.state[p]["step"].item() for p in params] == [2, 3, 2]
+        results.append(params)
+    assert movement_error(*results, weights(shapes)) < 1e-5
+
+
 def test_phases_add_up_to_the_whole_step_bit_for_bit(device, monkeypatch):
     def in_phases(launcher, jobs, memory):
         for phase in range(max(len(job.program.phases) for job in jobs)):

@@ -1,15 +1,17 @@
 """Every optimizer and format on the Triton backend, against the reference, the CPU kernels and torch."""
 
+import importlib.util
 import math
 
 import pytest
 import torch
-from helpers import AWKWARD_SHAPES, USUAL, movement_error, raw, train, weights
+from helpers import AWKWARD_SHAPES, USUAL, movement_error, raw, snapshot, train, weights
 from random_rules import check_random_rule
 from triton_runs import BF16, FORMATS, FP32, FP64, assert_agrees, params_of, trained
 
 import fusestep
 from fusestep import rule
+from fusestep.backends import reference
 
 
 @pytest.mark.parametrize("name", fusestep.names())
@@ -43,11 +45,17 @@ def test_reductions_span_tiles(name, shape, device):
 
 
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
-def test_every_format_has_the_bits_of_the_cpu_kernels(dtype, weight_format, state_format, device):
+def test_every_format_has_the_bits_of_the_cpu_kernels(
+    dtype, weight_format, state_format, device, monkeypatch
+):
     # Rows of whole blocks, which run as one; and rows that end in a part of a block.
     shapes = [(33, 128), (16, 272)] if state_format != "fp32" else [(4, 272)]
     options = dict(dtype=dtype, weight_format=weight_format, state_format=state_format)
-    assert_same_bits(*(trained("AdamW", shapes, *where, **options) for where in both(device)))
+    ours = snapshot(trained("AdamW", shapes, device, **options))
+    # torch's fp32 square root is not always the nearest value on the CPU.
+    monkeypatch.setitem(reference._OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))
+    for backend in ("reference", "llvm") if importlib.util.find_spec("llvmlite") else ("reference",):
+        assert ours == snapshot(trained("AdamW", shapes, "cpu", backend, **options)), backend
 
 
 def test_narrow_rows_of_blocks_and_noise_in_tiny_matrices(device):
@@ -71,23 +79,6 @@ def test_agrees_with_torch(name, device):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_rules(seed, device):
     check_random_rule(seed, "triton", device, largest=5_000)
-
-
-def both(device):
-    """Where to run: the backend under test, and the CPU's kernels if they are installed."""
-    try:
-        import llvmlite  # noqa: F401
-    except ImportError:
-        return (device, "triton"), ("cpu", "reference")
-    return (device, "triton"), ("cpu", "llvm")
-
-
-def assert_same_bits(ours, theirs):
-    for p, q in zip(params_of(ours), params_of(theirs), strict=True):
-        assert raw(p) == raw(q)
-        assert {k: raw(x) for k, x in ours.state[p].items()} == {
-            k: raw(x) for k, x in theirs.state[q].items()
-        }
 
 
 def apply(function, x, y, device, dtype):
