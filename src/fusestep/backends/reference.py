@@ -14,7 +14,8 @@ from .job import Job, Memory
 _OPS: dict[str, Callable[..., Tensor]] = {
     "neg": torch.neg,
     "abs": torch.abs,
-    "sqrt": torch.sqrt,
+    # torch's fp32 root on the CPU can be off in the last bit, and the kernels' is exact.
+    "sqrt": lambda x: x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt(),
     "exp": torch.exp,
     "log": torch.log,
     "cos": torch.cos,

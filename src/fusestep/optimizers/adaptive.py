@@ -100,11 +100,14 @@ class Adadelta(Optimizer):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        if not h.decoupled_weight_decay:
+            _, g = decay(w, g, h, decoupled=False)
         v = state.square_avg = ema(state.square_avg, g * g, h.rho)
         delta = sqrt(state.acc_delta + h.eps) / sqrt(v + h.eps) * g
         state.acc_delta = ema(state.acc_delta, delta * delta, h.rho)
-        return decayed - h.lr * delta
+        if h.decoupled_weight_decay:  # Δ is so small that rounding w twice would show beside it
+            _, delta = decay(w, delta, h, decoupled=False)
+        return w - h.lr * delta
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)

@@ -61,7 +61,7 @@ class BertAdam(Optimizer):
             e=e,
             weight_decay=weight_decay,
         )
-        off = max_grad_norm is None or max_grad_norm <= 0
+        off = isinstance(max_grad_norm, int | float) and max_grad_norm <= 0
         super().__init__(params, defaults, max_grad_norm=None if off else max_grad_norm, **options)
 
     @staticmethod

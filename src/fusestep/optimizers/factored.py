@@ -8,7 +8,7 @@ from torch import Tensor
 from ..rule import Options, Slot, State, Value, Weight, ema, maximum, mean, minimum, rms, sqrt
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions
-from .shared import check_betas, decay
+from .shared import check_betas, check_pair, decay
 
 
 def _refuse_complex(name: str, param: Tensor, label: str) -> None:
@@ -69,6 +69,7 @@ class Adafactor(Optimizer):
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)
+        check_pair(group, "eps")
         eps1, eps2 = group["eps"]
         for holds, demand, value in (
             (group["beta2_decay"] <= 0, "beta2_decay should be <= 0", group["beta2_decay"]),
@@ -158,7 +159,8 @@ class CAME(Optimizer):
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)
         check_betas(group, 3, closed=True)
-        if len(group["eps"]) != 2 or min(group["eps"]) < 0:
+        check_pair(group, "eps")
+        if min(group["eps"]) < 0:
             raise ValueError(f"Invalid eps: {group['eps']}. It holds two numbers, at least 0")
         if not group["clip_threshold"] > 0:
             raise ValueError(f"Invalid clip_threshold: {group['clip_threshold']}")

@@ -81,7 +81,7 @@ class Lamb(AdamLike):
         if h.adam:
             return decayed - h.lr * update
         size = norm(decayed) if h.max_weight_norm is None else minimum(norm(decayed), h.max_weight_norm)
-        adapts = ((h.weight_decay != 0) | h.always_adapt) & (size > 0) & (norm(update) > 0)
+        adapts = ((h.weight_decay != 0) | bool(h.always_adapt)) & (size > 0) & (norm(update) > 0)
         ratio = where(adapts, size / norm(update), 1)
         return decayed - h.lr * (minimum(ratio, 1) if h.trust_clip else ratio) * update
 

@@ -5,10 +5,9 @@ from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
 
-from ..rule import Options, Slot, State, Value, Weight, count, lerp, maximum, sqrt
+from ..rule import Options, Slot, State, Value, Weight, count, lerp, maximum, orthogonalize, sqrt
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions, one_of
-from ..runtime.orthogonalize import orthogonalized
 from .shared import MOMENTS, adam_update, check_betas, decay, moments
 
 
@@ -76,7 +75,7 @@ class Muon(Optimizer):
             scale = 0.2 * sqrt(maximum(rows, columns))
         else:
             scale = sqrt(maximum(1, rows / columns))
-        return decayed - h.lr * scale * orthogonalized(update)
+        return decayed - h.lr * scale * orthogonalize(update)
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)

@@ -1,5 +1,6 @@
 """Optimizers that keep scale-invariant weights from growing (Heo et al., 2021)."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from torch import Tensor
@@ -139,3 +140,8 @@ class SGDP(Optimizer):
         update, ratio = project(w, g, g + h.momentum * v if h.nesterov else v, h)
         shrink = where(h.weight_decay == 0, 0, h.lr * h.weight_decay * ratio / (1 - h.momentum))
         return w * (1 - shrink) - h.lr * update
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        super()._check_options(group)
+        if group["weight_decay"] and group["momentum"] == 1:
+            raise ValueError("Invalid momentum value: 1. Weight decay is divided by 1 - momentum")

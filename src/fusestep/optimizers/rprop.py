@@ -8,6 +8,7 @@ from torch import Tensor
 from ..rule import Options, Slot, State, Value, Weight, maximum, minimum, sign, where
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions
+from .shared import check_pair
 
 
 class Rprop(Optimizer):
@@ -48,6 +49,8 @@ class Rprop(Optimizer):
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)
+        check_pair(group, "etas")
+        check_pair(group, "step_sizes")
         shrink, grow = group["etas"]
         if not 0 < shrink < 1 < grow:
             raise ValueError(f"Invalid eta values: {shrink}, {grow}")

@@ -1,6 +1,7 @@
 """The maths and checks that several optimizers have in common."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -21,10 +22,9 @@ def decay(
 
 def decay_rate(h: Options) -> Value:
     """timm's corrected weight decay falls with the square of the learning rate."""
-    rate: Value = (
-        h.lr**2 / (h.max_lr_snapshot * h.lr_multiplier + 1e-300) if h.corrected_weight_decay else h.lr
-    )
-    return rate
+    if not h.corrected_weight_decay:
+        return h.lr
+    return where(h.lr == 0, 0, h.lr**2 / (h.max_lr_snapshot * h.lr_multiplier))
 
 
 def moments(g: Value, state: State, beta1: Value, beta2: Value) -> tuple[Value, Value]:
@@ -51,6 +51,8 @@ def cautious(update: Value, g: Value) -> Value:
 
 
 def peak_lr(lr: float | Tensor, corrected_weight_decay: bool) -> float:
+    if not isinstance(lr, float | Real | Tensor):
+        raise TypeError(f"lr is {lr!r}, where a number is needed")
     if isinstance(lr, Tensor) and lr.numel() != 1:
         raise ValueError("Tensor lr must be 1-element")
     if corrected_weight_decay and not lr > 0:
@@ -58,6 +60,11 @@ def peak_lr(lr: float | Tensor, corrected_weight_decay: bool) -> float:
             f"Invalid learning rate: {lr}. With corrected_weight_decay, pass the schedule's peak"
         )
     return float(lr)
+
+
+def check_pair(group: Mapping[str, Any], name: str) -> None:
+    if not isinstance(group[name], tuple | list) or len(group[name]) != 2:
+        raise ValueError(f"Invalid {name}: {group[name]!r}. It holds two numbers")
 
 
 def check_betas(group: Mapping[str, Any], count: int = 2, name: str = "betas", closed: bool = False) -> None:

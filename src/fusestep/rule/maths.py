@@ -4,7 +4,7 @@ from typing import Literal
 
 from . import ir
 from .ir import Level, Node
-from .value import Operand, RuleError, Value, arithmetic, lift, unify
+from .value import Operand, RuleError, Value, arithmetic, convert, lift, reinterpret, unify
 
 Per = Literal["tensor", "matrix", "row", "column"]
 
@@ -82,14 +82,15 @@ def _level(per: Per) -> Level:
 
 
 def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
-    level = x.level & _level(per)
+    level, real = x.level & _level(per), lift(like)._real
     if level == x.level:
-        return Value(x, like._real)
-    return Value(ir.node("reduce", x, dtype="f64", level=level, attr=op), like._real)
+        return Value(x, real)
+    return Value(ir.node("reduce", x, dtype="f64", level=level, attr=op), real)
 
 
 def count(x: Value, per: Per = "tensor") -> Value:
     """How many entries of `x` the whole tensor has, or each of its matrices, rows or columns."""
+    x = lift(x)
     product = Value(ir.const(1, "f64"), x._real)
     for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
         if axis & x._node.level and not axis & _level(per):
@@ -108,12 +109,12 @@ def amax(x: Value, per: Per = "tensor") -> Value:
 
 
 def mean(x: Value, per: Per = "tensor") -> Value:
-    """The mean over the tensor, or over each matrix, row or column."""
-    return total(x, per) / count(x, per)
+    """The mean over the tensor, or over each matrix, row or column. That of no entries is 0."""
+    return total(x, per) / maximum(count(x, per), 1)
 
 
 def sum_of_squares(x: Value, per: Per = "tensor") -> Value:
-    wide = ir.cast(x._node, "f64")  # squares of fp32 values would overflow and underflow
+    wide = ir.cast(lift(x)._node, "f64")  # squares of fp32 values would overflow and underflow
     return _reduce("sum", ir.node("mul", wide, wide), x, per)
 
 
@@ -124,4 +125,17 @@ def norm(x: Value, per: Per = "tensor") -> Value:
 
 def rms(x: Value, per: Per = "tensor") -> Value:
     """The root mean square over the tensor, or over each matrix, row or column."""
-    return sqrt(sum_of_squares(x, per) / count(x, per))
+    return sqrt(sum_of_squares(x, per) / maximum(count(x, per), 1))
+
+
+def orthogonalize(x: Value) -> Value:
+    """Each matrix of `x` after Muon's Newton-Schulz iteration, in bf16. A rule may do this once.
+
+    The iteration follows the options `ns_coefficients`, `ns_steps` and `eps`, which the group must have.
+    """
+    if lift(x)._node.level != Level.ELEMENT:
+        raise RuleError("orthogonalize() takes a value with an entry for each element of the weight.")
+    single = convert(x, "f32")
+    bits = reinterpret(single, "i32")
+    codes = where(single != single, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # ties to even
+    return convert(reinterpret(Value(ir.node("orthogonalize", codes._node)) << 16, "f32"), x._real)

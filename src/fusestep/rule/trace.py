@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -19,6 +20,9 @@ from .value import Operand, RuleError, Value, lift
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
 # An option's name, then its index if the option is a tuple.
 OptionPath: TypeAlias = tuple[Any, ...]
+# The runtime passes numbers of its own under these names, which would hide an option's value.
+_RUNTIME_NUMBERS = ("seed", "inverse_scale", "grad_square_sum", "max_grad_norm", "clip_epsilon")
+_ORTHOGONALIZE_OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Slot:
         for field, allowed in choices.items():
             if getattr(self, field) not in allowed:
                 raise ValueError(f"Slot {field}={getattr(self, field)!r} is not one of {allowed}")
+        if not isinstance(self.init, numbers.Real | str):
+            raise ValueError(f"Slot init={self.init!r} is neither a number nor the name of an option")
 
 
 def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
@@ -98,7 +104,19 @@ class Weight(Value):
         self.epsilon = 2.0 ** (-52 if real == "f64" else -23)
 
 
-class State:
+class _Attributes:
+    """Whoever has written a torch optimizer will try square brackets first."""
+
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, name, *_):
+            owner = "state" if isinstance(self, State) else "h"
+            raise RuleError(f"Write {owner}.{name}, not {owner}[{name!r}].")
+
+        __setitem__ = __getitem__
+
+
+class State(_Attributes):
     """A weight's state inside a rule: read and assign its slots as attributes.
 
     `step` counts this weight's updates, and is 1 in the first one.
@@ -161,7 +179,7 @@ if TYPE_CHECKING:
         def __getitem__(self, index: int) -> Value: ...
 
 
-class Options:
+class Options(_Attributes):
     """A parameter group's options inside a rule, as attributes.
 
     Numbers are run-time values, so changing one compiles nothing. Booleans, strings and None are
@@ -178,6 +196,8 @@ class Options:
             raise RuleError(
                 f"h.{name} is not an option. Add it to the defaults that the constructor passes on."
             )
+        if name in _RUNTIME_NUMBERS:
+            raise RuleError(f"fusestep uses the name {name!r} itself. Give the option another.")
         self._tested.setdefault(name, False)
         option: AnyOption = self._wrap(self._group[name], (name,))
         return option
@@ -213,18 +233,40 @@ class Trace:
 
 
 def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real: DType, ndim: int) -> Trace:
+    if inspect.ismethod(rule) and not isinstance(rule.__self__, type):
+        # Whatever it read from `self` would be frozen into the kernel.
+        _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
     state, options = State(slots, real), Options(group, real)
     try:
         weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, options)
     except RuleError as error:
         _point_at_rule(error)
     if not isinstance(weight, Value):
-        raise RuleError(f"{rule.__qualname__} must return the new weight, not {type(weight).__name__}.")
+        _refuse(rule, f"A rule must return the new weight, not {type(weight).__name__}.")
     values = {name: value._node for name, value in state._values.items()}
+    for name in values:
+        if isinstance(init := slots[name].init, str) and init not in group:
+            _refuse(rule, f"The slot {name} starts at the option {init!r}, which is not among the defaults.")
+    iterations = sum(x.op == "orthogonalize" for x in ir.walk([weight._node, *values.values()]))
+    if iterations > 1:
+        _refuse(rule, "A rule may orthogonalize() only one value.")
+    if iterations and (missing := [name for name in _ORTHOGONALIZE_OPTIONS if name not in group]):
+        _refuse(rule, f"orthogonalize() needs the options {missing}. Add them to the defaults.")
     return Trace(ir.cast(weight._node, real), values, options._tested)
+
+
+def _refuse(rule: Rule, reason: str) -> NoReturn:
+    code = getattr(rule, "__code__", None)
+    place = f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(rule)
+    raise RuleError(f"{place}:\n{reason}")
 
 
 def _point_at_rule(error: RuleError) -> NoReturn:
     frames = traceback.extract_tb(error.__traceback__)
-    frame = [each for each in frames if Path(each.filename).parent != Path(__file__).parent][-1]
+    # The user's innermost line, not ours or that of a library function that the rule called.
+    foreign = (Path(__file__).parent, Path(torch.__file__).parent)
+    own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, foreign))]
+    if not own:
+        raise error
+    frame = own[-1]
     raise RuleError(f"{frame.filename}, line {frame.lineno}:\n    {frame.line}\n{error}") from None

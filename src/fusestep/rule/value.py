@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from . import ir
@@ -12,11 +13,50 @@ class RuleError(TypeError):
     """An update rule did something that cannot become a kernel."""
 
 
-def _unknown_function(name: str) -> NoReturn:
+# What to write for the functions and attributes that a user of torch or numpy reaches for.
+_INSTEAD = {
+    name: advice
+    for names, advice in {
+        "sqrt": "sqrt(x)",
+        "rsqrt": "1 / sqrt(x)",
+        "exp": "exp(x)",
+        "log": "log(x)",
+        "cos": "cos(x)",
+        "sign sgn": "sign(x)",
+        "abs absolute": "abs(x)",
+        "pow power square": "x ** y",
+        "add sub subtract mul multiply div divide neg addcmul addcdiv": "+ - * /, and assign the result",
+        "lerp": "lerp(start, end, weight)",
+        "where masked_fill": "where(condition, a, b)",
+        "maximum minimum clamp clamp_min clamp_max clip": "maximum(x, low) and minimum(x, high)",
+        "max amax": "amax(x), or maximum(x, y) for two values",
+        "min amin": "-amax(-x), or minimum(x, y) for two values",
+        "sum": "total(x)",
+        "mean": "mean(x)",
+        "norm linalg_norm linalg_vector_norm": "norm(x)",
+        "numel shape size": "count(x), or count(x, 'row') for the length of a row",
+        "dim ndim": "w.ndim, on the weight as the rule received it",
+        "zeros_like ones_like full_like": "a plain number; a Slot's `init` is its starting value",
+        "clone copy detach data float double to": "x itself: values never change, and have no dtype to set",
+    }.items()
+    for name in names.split()
+}
+
+
+def _unknown_function(described: str, name: str = "") -> NoReturn:
+    if advice := _INSTEAD.get(name.removesuffix("_")):
+        raise RuleError(f"{described} cannot be traced. Write {advice}. The functions are in fusestep.rule.")
     raise RuleError(
-        f"{name} cannot be traced. Use arithmetic and the functions of fusestep.rule, "
+        f"{described} cannot be traced. Use + - * / **, abs() and the functions of fusestep.rule, "
         "such as sqrt(x), maximum(x, y) and norm(x)."
     )
+
+
+def _refusal(described: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object) -> NoReturn:
+        _unknown_function(described)
+
+    return refuse
 
 
 class Value:
@@ -59,10 +99,14 @@ class Value:
 
     def __pow__(self, exponent: Operand) -> Value:
         if not isinstance(exponent, Value):
-            if exponent == 2:
-                return self * self
-            if exponent == 0.5:
-                return arithmetic("sqrt", self)
+            lift(exponent)
+            # A general power is a library call for each element.
+            if exponent in (2, 3, 4):
+                return self * self if exponent == 2 else self ** (exponent - 1) * self
+            if exponent in (0.5, 1):
+                return arithmetic("sqrt", self) if exponent == 0.5 else self * 1
+            if exponent in (-0.5, -1, -2):
+                return 1 / self**-exponent
         return arithmetic("pow", self, exponent)
 
     def __rpow__(self, base: Operand) -> Value:
@@ -70,6 +114,9 @@ class Value:
 
     def __neg__(self) -> Value:
         return arithmetic("neg", self)
+
+    def __pos__(self) -> Value:
+        return self
 
     def __abs__(self) -> Value:
         return arithmetic("abs", self)
@@ -119,28 +166,27 @@ class Value:
             "`if h.option:` works, and asks whether the option is set."
         )
 
-    def __float__(self) -> float:
-        _unknown_function("A function of Python numbers")
-
-    def __matmul__(self, other: object) -> NoReturn:
-        _unknown_function("A matrix product")
-
     def __array_ufunc__(self, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        _unknown_function(f"numpy.{function.__name__}")
+        _unknown_function(f"numpy.{function.__name__}", function.__name__)
+
+    def __array_function__(self, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        _unknown_function(f"numpy.{function.__name__}", function.__name__)
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        _unknown_function(f"torch.{function.__name__}")
+        _unknown_function(f"torch.{function.__name__}", function.__name__)
 
-    if not TYPE_CHECKING:
-
-        def __getitem__(self, index):
-            _unknown_function("Indexing")
+    if not TYPE_CHECKING:  # so that a type checker flags these too
+        __float__ = __index__ = __round__ = _refusal("A function of Python numbers")
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("Division with // or %")
+        __matmul__ = __rmatmul__ = _refusal("A matrix product")
+        __getitem__ = __setitem__ = _refusal("Indexing")
+        __iter__ = __len__ = _refusal("A loop over elements")
 
         def __getattr__(self, name):
             if name.startswith("_"):
                 raise AttributeError(name)
-            _unknown_function(f"The tensor attribute .{name}")
+            _unknown_function(f"The tensor attribute .{name}", name)
 
 
 Operand: TypeAlias = Value | float

@@ -1,0 +1,343 @@
+"""Every optimizer against the real class that it replaces."""
+
+import copy
+import inspect
+import io
+
+import pytest
+import torch
+from helpers import AWKWARD_SHAPES, USUAL, movement_error, peer, ready, set_gradients, train, weights
+
+import fusestep
+
+BACKENDS = ["llvm", "reference"]
+WITH_PEER = [name for name in fusestep.names() if name != "BertAdam"]
+DECAY = dict(weight_decay=0.1)
+# What torch's table of configurations leaves out, and all options of the other peers.
+VARIANTS = {
+    "SGD": [dict(dampening=0.3, maximize=True, **DECAY)],
+    "Adam": [dict(betas=(0.7, 0.8), eps=1e-2, amsgrad=True, decoupled_weight_decay=True, **DECAY)],
+    "AdamW": [dict(betas=(0.0, 0.5), eps=1e-2, amsgrad=True, maximize=True)],
+    "Adamax": [dict(betas=(0.7, 0.8), eps=1e-2)],
+    "NAdam": [dict(betas=(0.7, 0.8), eps=1e-2, momentum_decay=0.3)],
+    "RAdam": [dict(betas=(0.7, 0.8), eps=1e-2)],
+    "Adagrad": [dict(eps=1e-2, lr_decay=0.1, initial_accumulator_value=2.0, **DECAY)],
+    "Adadelta": [dict(eps=1e-2, rho=0.5)],
+    "RMSprop": [dict(alpha=0.7, eps=1e-2, momentum=0.8, centered=True, **DECAY)],
+    "Rprop": [dict(etas=(0.3, 2.0), step_sizes=(1e-3, 0.03))],
+    "ASGD": [dict(lambd=0.5, alpha=0.5, t0=3, **DECAY)],
+    "Adafactor": [dict(lr=0.4, eps=(1.1, 0.2), d=1.05, beta2_decay=-0.5, **DECAY)],
+    "Lamb": [
+        dict(betas=(0.7, 0.8), eps=1e-2, weight_decay=0, max_grad_norm=5.0),
+        dict(weight_decay=0, always_adapt=True),
+        dict(bias_correction=False, grad_averaging=False, max_grad_norm=None),
+        dict(trust_clip=True, eps=0.02, caution=True),
+        dict(decoupled_decay=True, **DECAY),
+        dict(decoupled_decay=True, corrected_weight_decay=True, **DECAY),
+    ],
+    "Lars": [
+        dict(lr=0.01, weight_decay=0),
+        dict(weight_decay=0, always_adapt=True, trust_coeff=0.02, eps=0.5),
+        dict(nesterov=True),
+        dict(dampening=0.3),
+        dict(lr=0.01, momentum=0, trust_clip=True, trust_coeff=0.1),
+    ],
+    "AdamP": [dict(nesterov=True, caution=True, betas=(0.7, 0.8), eps=1e-3, **DECAY)],
+    "SGDP": [dict(nesterov=True, caution=True, eps=1e-3), dict(momentum=0, dampening=0.3)],
+    "RMSpropTF": [
+        dict(alpha=0.7, eps=1e-2, centered=True, caution=True, **DECAY),
+        dict(momentum=0.8, decoupled_decay=True, **DECAY),
+        dict(momentum=0.8, caution=True, decoupled_decay=True, corrected_weight_decay=True, **DECAY),
+        dict(momentum=0.8, lr_in_momentum=False, caution=True),
+    ],
+    "Lion": [
+        dict(betas=(0.7, 0.8), maximize=True, **DECAY),
+        dict(caution=True, corrected_weight_decay=True, **DECAY),
+    ],
+    "CAME": [dict(eps=(1e-2, 1e-3), clip_threshold=0.7, betas=(0.7, 0.8, 0.9), **DECAY)],
+    "AdEMAMix": [
+        dict(betas=(0.7, 0.8, 0.95), alpha=2.0, t_alpha_beta3=12, eps=1e-2, maximize=True, **DECAY),
+        dict(weight_decouple=True, cautious=True, **DECAY),
+        dict(weight_decouple=True, fixed_decay=True, weight_decay=0.01, stable_adamw=True),
+    ],
+    "ScheduleFreeAdamW": [
+        dict(betas=(0.7, 0.8), eps=1e-2, warmup_steps=5, r=0.5, weight_lr_power=1.0, **DECAY)
+    ],
+    "Muon": [
+        dict(nesterov=False, momentum=0.7, adjust_lr_fn="match_rms_adamw", weight_decay=0.5),
+        dict(ns_steps=2, ns_coefficients=(1.5, -0.5, 0.0), eps=30.0, adjust_lr_fn="original"),
+    ],
+}
+CASES = [
+    pytest.param(name, options, id=f"{name}-{i}")
+    for name in WITH_PEER
+    for i, options in enumerate(VARIANTS[name])
+]
+# Rounding one product of the iteration the other way costs a bf16 step, 2^-8, and five rounds amplify it.
+MUON_TOLERANCE = 4 * 2**-8
+
+
+def tolerance(name):
+    return MUON_TOLERANCE if name == "Muon" else 1e-5
+
+
+def usable(name, shapes):
+    return [shape for shape in shapes if name != "Muon" or len(shape) == 2]
+
+
+def pair(name, make_weights, options=(), **ours_only):
+    """Ours and the peer, each with its own copy of the weights."""
+    options = USUAL[name] | dict(options)
+    ours, theirs = make_weights(), make_weights()
+    return (
+        (ready(fusestep.create(name, ours, **options, **ours_only)), ours),
+        (ready(peer(name)(theirs, **options)), theirs),
+    )
+
+
+def assert_same_state(optimizer, params, other, others, limit):
+    for p, q in zip(params, others, strict=True):
+        for key, theirs in other.state[q].items():
+            if key != "RMS":  # CAME writes it and never reads it
+                ours, theirs = optimizer.state[p][key], torch.as_tensor(theirs)
+                assert ours.shape == theirs.shape, key
+                assert (ours - theirs).abs().sum() <= limit * theirs.abs().sum(), key
+
+
+def awkward_weights(name):
+    params = weights(usable(name, [*AWKWARD_SHAPES, (6, 5, 3, 3), (9, 4), (4, 9)]))
+    if name != "Muon":
+        params[-3].data = params[-3].data.contiguous(memory_format=torch.channels_last)
+    params[-2].data.zero_()
+    return params
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_awkward_shapes_zero_weights_and_zero_gradients(name, backend):
+    runs = pair(name, lambda: awkward_weights(name), backend=backend)
+    for optimizer, params in runs:
+        for step in range(20):
+            set_gradients(params, step)
+            if step < 2 or step == 9:
+                params[-1].grad.zero_()
+            params[-1].grad[1] = params[-1].grad[:, 2] = 0
+            optimizer.step()
+    (_, ours), (_, theirs) = runs
+    assert movement_error(ours, theirs, awkward_weights(name)) < tolerance(name)
+    # Each tensor alone, since a large one would hide a small one. A single element has no average.
+    for p, q, start in zip(ours, theirs, awkward_weights(name), strict=True):
+        assert p.stride() == q.stride()
+        assert movement_error([p], [q], [start]) < tolerance(name) * (10 if p.numel() == 1 else 1), p.shape
+    assert_same_state(*runs[0], *runs[1], 1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_options_under_a_falling_lr(name, options, backend):
+    shapes = usable(name, [(37,), (43, 17)])
+    runs = pair(name, lambda: weights(shapes), options, backend=backend)
+    for optimizer, params in runs:
+        for step in range(20):
+            train(optimizer, params, 1, step, scale=1 + step % 3)
+            optimizer.param_groups[0]["lr"] *= 0.95
+    assert movement_error(runs[0][1], runs[1][1], weights(shapes)) < tolerance(name)
+    assert_same_state(*runs[0], *runs[1], 1e-5)
+
+
+def test_the_variants_cover_every_option_of_the_peers_outside_torch():
+    for name in WITH_PEER:
+        if not hasattr(torch.optim, name):
+            covered = {key for options in (USUAL[name], *VARIANTS[name]) for key in options}
+            # delta and wd_ratio have a test of their own, below.
+            others = {"params", "foreach", "kwargs", "delta", "wd_ratio"}
+            assert inspect.signature(peer(name)).parameters.keys() - others <= covered, name
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_float64(name, backend):
+    shapes = usable(name, [(13, 17)])
+    runs = pair(name, lambda: weights(shapes, torch.float64), backend=backend)
+    torch.set_default_dtype(torch.float64)  # or the peers keep their counts and schedules in fp32
+    try:
+        for optimizer, params in runs:
+            train(optimizer, params, 8)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    limit = MUON_TOLERANCE if name == "Muon" else 1e-12
+    assert movement_error(runs[0][1], runs[1][1], weights(shapes, torch.float64)) < limit
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_complex_weights_move_as_pairs_of_reals(name, backend):
+    shapes = [(13, 17), (1, 1)]
+    ours = weights(shapes, torch.complex64)
+    optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
+    if name in ("Adafactor", "CAME", "AdamP", "SGDP", "Muon"):  # they have no meaning for a row of pairs
+        with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
+            train(optimizer, ours, 1)
+        return
+    start = [torch.view_as_real(p.detach()).clone() for p in ours]
+    theirs = [torch.nn.Parameter(x.clone()) for x in start]
+    other = ready(peer(name)(theirs, **USUAL[name]))
+    for step in range(8):
+        set_gradients(ours, step)
+        for p, q in zip(ours, theirs, strict=True):
+            q.grad = torch.view_as_real(p.grad).clone()
+        optimizer.step()
+        other.step()
+    assert movement_error([torch.view_as_real(p) for p in ours], theirs, start) < 1e-5
+
+
+def with_cosines(w, noise, cosines):
+    """A gradient whose rows have these cosines with the weight's, and the same lengths."""
+    rows, noise = w.detach().flatten(1).double(), noise.flatten(1).double()
+    unit = torch.nn.functional.normalize(rows)
+    across = torch.nn.functional.normalize(noise - unit * (unit * noise).sum(1, keepdim=True))
+    gradient = (cosines * unit + (1 - cosines**2).sqrt() * across) * rows.norm(dim=1, keepdim=True)
+    return gradient.reshape(w.shape).float()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("extra", [{}, dict(nesterov=True, caution=True)], ids=["plain", "cautious"])
+@pytest.mark.parametrize("side", ["rows", "whole", "neither"])
+@pytest.mark.parametrize("name", ["AdamP", "SGDP"])
+def test_each_side_of_the_projection_test(name, side, extra, backend):
+    shapes, delta = [(6, 5, 3, 3)], 0.2
+    # Each case is within 2% of the limit that decides it.
+    limit = delta / 45**0.5
+    cosines = torch.full((6, 1), 0.98 * limit, dtype=torch.float64)
+    if side != "rows":
+        cosines[0] = 1.02 * limit
+    options = dict(lr=1e-2, weight_decay=0.5, delta=delta, wd_ratio=0.3, **extra)
+    runs = pair(name, lambda: weights(shapes), options, backend=backend)
+    unprojected = pair(name, lambda: weights(shapes), options | dict(delta=0.0))[1]
+    for step in range(10):
+        (w,) = runs[1][1]
+        if side != "rows":
+            squares = w.detach().flatten(1).double().square().sum(1)
+            whole = (0.98 if side == "whole" else 1.02) * delta / 270**0.5
+            cosines[1:] = (whole * squares.sum() - cosines[0] * squares[0]) / squares[1:].sum()
+        gradient = with_cosines(w, weights(shapes, seed=step + 1)[0].detach(), cosines)
+        for optimizer, (p,) in (*runs, unprojected):
+            p.grad = gradient.clone()
+            optimizer.step()
+    assert movement_error(runs[0][1], runs[1][1], weights(shapes)) < 1e-5
+    assert (movement_error(unprojected[1], runs[1][1], weights(shapes)) > 1e-2) == (side != "neither")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_schedule_free_modes(backend):
+    shapes = [(13, 17)]
+    runs = pair("ScheduleFreeAdamW", lambda: weights(shapes), backend=backend)
+    for first in (0, 5):
+        for optimizer, params in runs:
+            optimizer.train()
+            optimizer.train()
+            train(optimizer, params, 5, first)
+            optimizer.eval()
+            optimizer.eval()
+        assert movement_error(runs[0][1], runs[1][1], weights(shapes)) < 1e-5
+    with pytest.raises(RuntimeError, match=r"Call optimizer\.train\(\)"):
+        runs[0][0].step()
+
+
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_signature_and_defaults(name):
+    ours = inspect.signature(getattr(fusestep, name)).parameters
+    theirs = inspect.signature(peer(name)).parameters
+
+    def positional(parameters):
+        return [key for key, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
+
+    assert positional(ours) == positional(theirs)
+    for key, x in theirs.items():
+        if key in ours and (name, key) != ("SGDP", "lr"):  # timm marks it as required with an object
+            assert ours[key].default == x.default, key
+    keywords = {key: x.default for key, x in theirs.items() if x.kind == x.KEYWORD_ONLY}
+    (optimizer, _), (other, _) = pair(name, lambda: weights([(2, 2)]), keywords)
+    # What we keep for each weight, or for the whole optimizer.
+    elsewhere = {"k", "weight_sum", "lr_max", "scheduled_lr", "max_grad_norm"}
+    for key in other.defaults.keys() - elsewhere:
+        assert optimizer.defaults[key] == other.defaults[key], key
+
+
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_state_keys(name):
+    runs = pair(name, lambda: weights(usable(name, [(37,), (43, 17)])))
+    for optimizer, params in runs:
+        train(optimizer, params, 1)
+    (optimizer, ours), (other, theirs) = runs
+    for p, q in zip(ours, theirs, strict=True):
+        in_group = {"Lamb": {"step"}, "AdEMAMix": {"step"}}.get(name, set())
+        if name == "ScheduleFreeAdamW":
+            in_group = {"step", "weight_sum", "lr_max"}
+        assert optimizer.state[p].keys() == (other.state[q].keys() - {"RMS"}) | in_group
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def resumed(make, source, params, checkpoint, steps):
+    copies = copy.deepcopy(params)
+    optimizer = make(copies)
+    optimizer.load_state_dict(through_a_file(getattr(source, checkpoint)()))
+    train(ready(optimizer), copies, 6, steps)
+    return copies
+
+
+@pytest.mark.parametrize("steps", [0, 6])
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_checkpoints_go_both_ways(name, steps):
+    shapes, options = usable(name, [(37,), (43, 17)]), VARIANTS[name][0]
+    (optimizer, ours), (other, theirs) = pair(name, lambda: weights(shapes), options)
+    train(optimizer, ours, steps)
+    train(other, theirs, steps)
+    start = copy.deepcopy(theirs)
+    # The new optimizers start with other options, so these too must come from the checkpoint. The
+    # exceptions are the options that a peer takes only from its constructor.
+    fresh = {"lr": 0.5} | {
+        k: x for k, x in options.items() if k in ("max_grad_norm", "initial_accumulator_value")
+    }
+    fresh |= {"maximize": True} if name == "AdEMAMix" else {}
+    results = [
+        resumed(lambda params: fusestep.create(name, params, **fresh), other, theirs, "state_dict", steps),
+        resumed(lambda params: peer(name)(params, **fresh), optimizer, ours, "torch_state_dict", steps),
+    ]
+    if hasattr(torch.optim, name):
+        results.append(
+            resumed(lambda params: peer(name)(params, **fresh), optimizer, ours, "state_dict", steps)
+        )
+    train(other, theirs, 6, steps)
+    for result in results:
+        assert movement_error(result, theirs, start) < tolerance(name)
+
+
+def test_a_peer_continues_with_lr_multiplier_and_corrected_decay():
+    options = dict(lr=1e-2, weight_decay=1.0, corrected_weight_decay=True, lr_multiplier=3.0)
+    params = weights([(43, 17)])
+    optimizer = fusestep.Lion(params, **options)
+    optimizer.param_groups[0]["lr"] /= 2
+    train(optimizer, params, 3)
+    start = copy.deepcopy(params)
+    theirs = resumed(peer("Lion"), optimizer, params, "torch_state_dict", 3)
+    train(optimizer, params, 6, 3)
+    assert movement_error(params, theirs, start) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_flags_may_be_zero_and_one(name, options):
+    """Configuration files and command lines often spell them so."""
+    results = []
+    for kind in (bool, int):
+        params = weights([(43, 17)])
+        spelled = {key: kind(x) if isinstance(x, bool) else x for key, x in options.items()}
+        train(ready(fusestep.create(name, params, **USUAL[name] | spelled)), params, 2)
+        results += params
+    assert torch.equal(*results)
