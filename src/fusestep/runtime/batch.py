@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.job import Job, Launch, Memory, is_strided
 from ..backends.reference import widest_float
+from ..backends.transfer import capturing, keep_for_replays, upload
 from ..rule.ir import Buffer, Level
 from ..rule.passes import MATRIX, Program
 from ..rule.trace import OptionPath, number_path
@@ -76,7 +77,7 @@ class _Device:
         jobs = [self._job(task, tensors) for task in tasks]
         self.numbers = Numbers(list(self._numbers), device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
-        self._indices = {key: torch.cat(parts).to(device) for key, parts in self._joins.items()}
+        self._indices = {key: upload(torch.cat(parts), device) for key, parts in self._joins.items()}
         self._exchanges = [
             (phase, Exchange([task.geometry for task, _ in pairs], mesh), pairs)
             for (phase, mesh), pairs in self._sharded_matrices.items()
@@ -134,6 +135,8 @@ class _Device:
             self._addresses = addresses + [each.data_ptr() for each in own]
         if skip is not None:
             skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
+        if self._indices and capturing(self.device):
+            keep_for_replays(*self._indices.values())
         memory = Memory(tensors + own, self._addresses, skip)
 
         def matrix(job: Job) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
+from ..backends.transfer import capturing, keep_for_replays, upload
 from ..formats.floats import REALS, read_float, write_float
 from ..rule import maths
 from ..rule.passes import Program, split
@@ -153,6 +154,8 @@ class Gradients:
             in_order = [members[task.parameter] for tasks in batch.tasks.values() for task in tasks]
             self._shares[kind] = batch, *_shares(in_order, settings, parts)
         _, lines, shares = self._shares[kind]
+        if shares is not None and capturing(home):
+            keep_for_replays(shares)
         if order == math.inf:
             op, total = "max", parts.amax()
         else:
@@ -180,4 +183,5 @@ def _shares(
     shards = [shard_of(each.param, each.label, settings.shard_state, math.inf) for each in members]
     lines = collectives.lines_of(shard.mesh for shard in shards)
     ranks = math.prod(line.size for line in lines)
-    return lines, like.new_tensor([shard.pieces / ranks for shard in shards]) if lines else None
+    shares = torch.tensor([shard.pieces / ranks for shard in shards], dtype=like.dtype, device="cpu")
+    return lines, upload(shares, like.device) if lines else None
