@@ -111,7 +111,7 @@ def test_a_skipped_step_leaves_every_byte(name, backend):
 
 
 GUARD = 7.5
-# Each makes a (6, 5, 3, 3) view, but for the last, in a buffer of guard values.
+# Each makes a (6, 5, 3, 3) view in a buffer of guard values.
 LAYOUTS = {
     "dense, at an odd offset": lambda buffer: buffer[33:303].view(6, 5, 3, 3),
     "channels_last": lambda buffer: buffer[32:302].view(6, 3, 3, 5).permute(0, 3, 1, 2),

@@ -145,6 +145,33 @@ def test_options_under_a_falling_lr(name, options, backend):
     assert_same_state(*runs[0], *runs[1], 1e-5)
 
 
+@pytest.mark.parametrize(("weight_size", "gradient_size"), [(1, 1), (0.02, 1e-4)])
+@pytest.mark.parametrize("name", WITH_PEER)
+def test_default_rates_on_weights_of_real_sizes(name, weight_size, gradient_size):
+    """Here a step is small beside the weight, so it matters where the weight is rounded."""
+
+    def make():
+        return [torch.nn.Parameter(10 * weight_size * p.detach()) for p in weights([(43, 67)])]
+
+    lr = inspect.signature(getattr(fusestep, name)).parameters["lr"].default
+    options = {"lr": lr if isinstance(lr, float) else 1e-3} | (
+        {} if name == "Rprop" else {"weight_decay": 0.01}
+    )
+    runs = pair(name, make, options)
+    for optimizer, params in runs:
+        train(optimizer, params, 20, scale=gradient_size)
+    assert movement_error(runs[0][1], runs[1][1], make()) < tolerance(name)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "CAME"])
+def test_factored_statistics_of_huge_gradients_do_not_overflow(name):
+    """The peer runs in float64: in fp32, torch's product of rows and columns is inf."""
+    ours, theirs = weights([(43, 17)]), weights([(43, 17)], torch.float64)
+    train(fusestep.create(name, ours, lr=1e-2), ours, 5, scale=1e15)
+    train(peer(name)(theirs, lr=1e-2), theirs, 5, scale=1e15)
+    assert movement_error(ours, theirs, weights([(43, 17)])) < 1e-5
+
+
 def test_the_variants_cover_every_option_of_the_peers_outside_torch():
     for name in WITH_PEER:
         if not hasattr(torch.optim, name):
@@ -317,6 +344,21 @@ def test_checkpoints_go_both_ways(name, steps):
     train(other, theirs, 6, steps)
     for result in results:
         assert movement_error(result, theirs, start) < tolerance(name)
+
+
+def test_a_schedule_free_checkpoint_saved_in_eval_mode_goes_both_ways():
+    name = "ScheduleFreeAdamW"
+    runs = (optimizer, ours), (other, theirs) = pair(name, lambda: weights([(43, 17)]))
+    for each, params in runs:
+        train(each, params, 6)
+        each.eval()
+    start = copy.deepcopy(theirs)
+    results = [
+        resumed(fusestep.ScheduleFreeAdamW, other, theirs, "state_dict", 6),
+        resumed(peer(name), optimizer, ours, "torch_state_dict", 6),
+    ]
+    train(ready(other), theirs, 6, 6)
+    assert all(movement_error(result, theirs, start) < 1e-5 for result in results)
 
 
 def test_a_peer_continues_with_lr_multiplier_and_corrected_decay():

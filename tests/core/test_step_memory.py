@@ -41,7 +41,7 @@ def block():
 @pytest.mark.parametrize("name", fusestep.names())
 def test_extra_memory_is_under_two_percent(name, block):
     """Everything that two steps allocate, summed as if nothing were freed, less the state."""
-    # Without its iteration, which torch runs, Muon holds one bf16 matrix, and torch's copies of it.
+    # Muon works on one matrix at a time. Its iteration would take seconds here, so it is left out.
     optimizer = build(name, block, max_grad_norm=1.0, **({"ns_steps": 0} if name == "Muon" else {}))
     with Allocations() as first:
         optimizer.step()
