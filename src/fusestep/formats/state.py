@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ class Plain(Codec):
 
     dtype: torch.dtype
 
-    @property
+    @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
         return (Part(float_buffer(self.name, self.dtype, LEVELS[self.slot.per]), self.dtype),)
 
@@ -96,7 +97,7 @@ class Blocked(Codec):
 
     format: StateFormat
 
-    @property
+    @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
         signed = self.slot.kind == "signed"
         layouts: dict[str, tuple[Storage, torch.dtype]] = {
@@ -189,6 +190,7 @@ class Logarithmic(Blocked):
         return code, top << (self._dropped - 16)
 
 
+@functools.lru_cache(maxsize=1024)
 def codec(name: str, slot: Slot, format: StateFormat, wide: torch.dtype) -> Codec:
     """The codec of a format. `wide` is the dtype that "fp32" stands for."""
     if format in ("fp32", "bf16"):

@@ -24,7 +24,19 @@ FORMAT_VERSION = 1
 VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
 # These describe this optimizer, not the training run, so a checkpoint does not change them.
 _KEPT = ("params", "weight_format", "state_format", "foreach", "fused", "capturable", "differentiable")
+_RATES = {"lr", "initial_lr", "max_lr", "min_lr", "max_lr_snapshot"}
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale"}
+# Options that tell apart peers whose state has the same keys.
+_TELLING_KEYS = {
+    "amsgrad",
+    "maximize",
+    "trust_clip",
+    "trust_coeff",
+    "wd_ratio",
+    "lr_in_momentum",
+    "ns_steps",
+    "dampening",
+}
 
 
 def fill_for_distributed_checkpoint(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -51,7 +63,7 @@ def for_peer(optimizer: Optimizer) -> dict[str, Any]:
             states[member.index] = engine.keeper(optimizer, member, planner.spec(member)).decoded(state)
     for group in groups:
         multiplier = group.pop("lr_multiplier")  # the peer has none, so it goes into the rates
-        for key in {"lr", "initial_lr", "max_lr", "min_lr"} & group.keys() if multiplier != 1 else ():
+        for key in _RATES & group.keys() if multiplier != 1 else ():
             group[key] = group[key] * multiplier
         optimizer._to_peer(group, [states[i] for i in group["params"] if i in states])
     return {"state": {index: state for index, state in states.items() if state}, "param_groups": groups}
@@ -64,7 +76,9 @@ def _numeric(group: Mapping[str, Any]) -> set[str]:
 
 def _merged_group(optimizer: Optimizer, live: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     version = saved.get(VERSION_KEY, FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"the checkpoint's format version is {version!r}, which no fusestep has written")
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"the checkpoint has format version {version}, and this fusestep reads up to {FORMAT_VERSION}. "
             "Upgrade fusestep"
@@ -84,7 +98,20 @@ def _merged_group(optimizer: Optimizer, live: dict[str, Any], saved: Mapping[str
             f"the checkpoint is another optimizer's: it has {sorted(foreign)}, "
             f"where {family} has {sorted(lacking)}"
         )
-    return live | {key: x for key, x in options.items() if key not in (*_KEPT, *SETTING_NAMES, VERSION_KEY)}
+    if FAMILY_KEY not in saved and (telling := sorted(options.keys() & _TELLING_KEYS - live.keys())):
+        raise ValueError(f"the checkpoint is another optimizer's: it has {telling}, which {family} lacks")
+    merged = live | {key: x for key, x in options.items() if key not in (*_KEPT, *SETTING_NAMES, VERSION_KEY)}
+    # A scheduler's rounding can end just below zero, and that run must still resume.
+    lr = merged.get("lr")
+    try:
+        optimizer._check_options(
+            merged | {"lr": 0.0} if isinstance(lr, float) and -1e-12 < lr < 0 else merged
+        )
+    except TypeError as error:
+        raise ValueError(
+            f"the checkpoint has an option of a type that {family} does not take: {error}"
+        ) from error
+    return merged
 
 
 def _without_numbers(value: Any) -> Any:

@@ -19,6 +19,7 @@ from ..formats.weights import REMAINDERS, convert_remainder
 from ..rule import ir
 from ..rule.ir import Level
 from ..rule.passes import split
+from ..rule.trace import number
 from ..rule.value import Value
 from .batch import Batch, Task
 from .geometry import Geometry
@@ -32,11 +33,18 @@ _REMAINDER_KEYS = {each.buffer.name: each for each in REMAINDERS.values()}
 
 def stored_codec(codec: Codec, state: Mapping[str, Any]) -> Codec | None:
     """The format that `state` holds a slot in, if it holds it."""
+    if not state:
+        return None
     value = state.get(codec.name)
     if value is not None:
         return Plain(codec.name, codec.slot, value.dtype if isinstance(value, Tensor) else torch.float64)
     candidates = [formats.codec(codec.name, codec.slot, each, torch.float32) for each in BLOCK_FORMATS]
     return next((each for each in candidates if any(part.buffer.name in state for part in each.parts)), None)
+
+
+def _any_strides(part: Part) -> bool:
+    """Whether a kernel takes this tensor in any layout, and not only contiguous."""
+    return part.buffer.level == Level.ELEMENT and part.buffer.storage != "u4"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +61,19 @@ class Keeper:
 
     def _allocate(self, part: Part, shard: Shard) -> Tensor:
         shape = shard.piece()[1]
-        like_weight = part.buffer.level == Level.ELEMENT and part.buffer.storage != "u4" and len(shape) > 1
+        like_weight = _any_strides(part) and len(shape) > 1
         # The weight's own layout keeps a channels_last or transposed weight on the fast path.
-        strides = (
-            torch.empty_like(self._weight(), device="meta").stride() if like_weight and all(shape) else None
-        )
+        strides = None
+        if like_weight and all(shape) and not local(self.member.param).is_contiguous():
+            strides = torch.empty_like(self._weight(), device="meta").stride()
         return zeros(shape, strides, part.dtype, self.spec.device)
 
     def _shards(self, codec: Codec) -> list[tuple[Part, Shard]]:
-        return [
-            (part, self.spec.geometry.state_shard(part.buffer, codec.slot.keepdim)) for part in codec.parts
-        ]
+        if codec not in self.spec.recipe.codecs:
+            geometry = self.spec.geometry
+            return [(part, geometry.state_shard(part.buffer, codec.slot.keepdim)) for part in codec.parts]
+        # Weights that are alike share a spec, which has worked these out once.
+        return [each for each in self.spec.state if each[0] in codec.parts]
 
     def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
         """This rank's piece of a stored tensor, on whatever device it is."""
@@ -100,38 +110,42 @@ class Keeper:
         value, piece = state.get(old.buffer.name), self._piece(state, old, shard)
         if new.buffer.level != Level.TENSOR and (old.dtype.is_complex != new.dtype.is_complex):
             raise ValueError(f"the state of {self.member.label} has {old.buffer.name!r} of dtype {old.dtype}")
-        any_strides = new.buffer.level == Level.ELEMENT and new.buffer.storage != "u4"
         if (
             not copy
             and shard.describes(value)
             and (piece.dtype, piece.device) == (new.dtype, self.spec.device)
             and not (piece.is_neg() or piece.is_conj())
-            and (any_strides or piece.is_contiguous())
+            and (_any_strides(new) or piece.is_contiguous())
         ):
             return value
         return shard.wrap(self._allocate(new, shard).copy_(piece.reshape(shard.piece()[1])))
 
-    def _run(self, stores: ir.Stores, geometry: Geometry, tensors: Mapping[str, Tensor]) -> None:
+    def _run(
+        self, stores: ir.Stores, geometry: Geometry, tensors: Mapping[str, Tensor], **extras: Any
+    ) -> None:
         task = Task(
             split(stores), geometry, {name: i for i, name in enumerate(tensors)}, 0, self.member.index
         )
         labels = [f"{name!r} of {self.member.label}" for name in tensors]
         values = list(tensors.values())
-        Batch([task], values, labels, self.backend).run(values, extras={"seed": self.seed})
+        Batch([task], values, labels, self.backend).run(values, extras={"seed": self.seed, **extras})
 
-    def _recode(self, pieces: list[Tensor], old: Codec, new: Codec) -> StateDict:
-        """Decodes and encodes in one kernel, with no full-size copy between."""
+    def _encoded(self, new: Codec, value: Value, sources: Mapping[str, Tensor], **extras: Any) -> StateDict:
+        """New tensors that hold `value`, from one kernel and with no full-size copy between."""
         geometry = block_geometry(self.spec.geometry.shard)
         check_blocks(geometry, self.member.label)
-        old = dataclasses.replace(old, name=f"old_{old.name}")
-        sources = {
-            part.buffer.name: piece.to(self.spec.device).contiguous().resolve_neg()
-            for part, piece in zip(old.parts, pieces, strict=True)
-        }
         targets = {part.buffer.name: self._allocate(part, shard) for part, shard in self._shards(new)}
         noise = Noise(Value(ir.const(0, "f64")), geometry.indexing, "convert")
-        self._run(new.encode(old.decode(), noise), geometry, sources | targets)
+        self._run(new.encode(value, noise), geometry, {**sources, **targets}, **extras)
         return {part.buffer.name: shard.wrap(targets[part.buffer.name]) for part, shard in self._shards(new)}
+
+    def _recode(self, pieces: list[Tensor], old: Codec, new: Codec) -> StateDict:
+        old = dataclasses.replace(old, name=f"old_{old.name}")
+        sources = {}
+        for part, piece in zip(old.parts, pieces, strict=True):
+            piece = piece.to(self.spec.device).resolve_neg()
+            sources[part.buffer.name] = piece if _any_strides(part) else piece.contiguous()
+        return self._encoded(new, old.decode(), sources)
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
         if isinstance(old, Plain) and old.slot.per != "tensor" and old.dtype not in REALS:
@@ -158,9 +172,8 @@ class Keeper:
         if init == "lr":
             start = start * group["lr_multiplier"]
         if isinstance(codec, Blocked) and init:
-            shape = self.spec.geometry.local_shape
-            filled = torch.full(shape, float(start), dtype=torch.float32, device=self.spec.device)
-            return self._recode([filled], Plain(codec.name, codec.slot, torch.float32), codec)
+            # The new tensors decode to zeros, and reading them gives the sum its shape.
+            return self._encoded(codec, codec.decode() + number("start"), {}, start=start)
         created = {}
         for part, shard in self._shards(codec):
             piece = self._allocate(part, shard)
@@ -223,7 +236,7 @@ class Keeper:
         return whole
 
     def narrow(self, state: Mapping[str, Any], master: Tensor) -> StateDict:
-        """Writes an fp32 master into the weight, a new plain tensor. Returns `state` with the dropped bits."""
+        """Writes an fp32 master into the weight, a new plain tensor. Returns the state with its low bits."""
         codec, weight = self.spec.recipe.weight, self.member.param
         rest = {key: x for key, x in state.items() if key not in _REMAINDER_KEYS}
         if codec.remainder is None:

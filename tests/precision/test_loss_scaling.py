@@ -1,0 +1,172 @@
+"""Our GradScaler and torch's, against torch's scaler with torch's optimizers."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
+from torch import nn
+
+import fusestep
+from fusestep.amp import GradScaler
+
+SHAPES = [(13, 17), (37,)]
+SPOILED = {0: float("inf"), 4: float("nan"), 5: -float("inf")}
+
+
+def scaled_step(scaler, optimizers, params, step, spoil=None, unscale=False):
+    set_gradients(params, step, scaler.scale(torch.ones(())).item() / 8)
+    if spoil is not None:
+        params[0].grad.view(-1)[-1] = spoil
+    for optimizer in optimizers:
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("kind", [GradScaler, torch.amp.GradScaler])
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("backend", ["llvm", "reference"])
+def test_overflow_skips_the_step_and_halves_the_scale_as_in_torch(kind, unscale, backend):
+    ours, theirs = weights(SHAPES), weights(SHAPES)
+    options = dict(lr=0.1, momentum=0.9, dampening=0.3, weight_decay=0.1)
+    optimizer, peer = fusestep.SGD(ours, backend=backend, **options), torch.optim.SGD(theirs, **options)
+    scaler, oracle = (each("cpu", 1000.0, growth_interval=3) for each in (kind, torch.amp.GradScaler))
+    for step in range(10):
+        before = snapshot(optimizer)
+        scaled_step(scaler, [optimizer], ours, step, SPOILED.get(step), unscale)
+        scaled_step(oracle, [peer], theirs, step, SPOILED.get(step))
+        assert scaler.get_scale() == oracle.get_scale()
+        assert (snapshot(optimizer) == before) == (step in SPOILED)
+        assert optimizer.step_skipped == (step in SPOILED and kind is GradScaler)
+    assert movement_error(ours, theirs, weights(SHAPES)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Muon", "SGD"])
+def test_fp16_gradients_are_unscaled_in_the_kernel_before_clipping(name):
+    ours, plain = weights([(13, 70)], torch.float16), weights([(13, 70)], torch.float16)
+    optimizer, unscaled = build(name, ours, max_grad_norm=1.0), build(name, plain, max_grad_norm=1.0)
+    scaler = GradScaler("cpu", 1024)
+    for step in range(3):
+        scaled_step(scaler, [optimizer], ours, step)
+        plain[0].grad_dtype = None
+        plain[0].grad = ours[0].grad.float() / 1024  # so `.grad` was not written
+        unscaled.step()
+        assert optimizer.grad_norm.item() == pytest.approx(plain[0].grad.norm().item(), rel=1e-6)
+    masters = [optimizer.master_weight(ours[0])], [unscaled.master_weight(plain[0])]
+    assert movement_error(*masters, weights([(13, 70)], torch.float16)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_unscale_writes_the_gradients_once(dtype):
+    params = weights(SHAPES, dtype)
+    optimizer, scaler = fusestep.SGD(params), GradScaler("cpu", 64.0)
+    set_gradients(params, 0, scaler.scale(torch.ones(())).item())
+    expected = [raw(p.grad / 64) for p in params]
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match="after step"):
+        scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.step(optimizer)
+    assert [raw(p.grad) for p in params] == expected
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_each_optimizer_skips_for_itself_and_the_scale_falls_once(spoiled):
+    params, initial = weights(SHAPES), weights(SHAPES)
+    optimizers = [fusestep.AdamW(params[:1]), torch.optim.AdamW(params[1:])]
+    scaler = GradScaler("cpu", 8.0)
+    scaled_step(scaler, optimizers, params[::-1] if spoiled else params, 0, float("inf"))
+    assert [torch.equal(*pair) for pair in zip(params, initial, strict=True)] == [not spoiled, bool(spoiled)]
+    assert scaler.get_scale() == 4
+
+
+def test_a_static_scale_stays_and_still_skips():
+    params = weights(SHAPES)
+    optimizer, scaler = fusestep.AdamW(params), GradScaler("cpu", 10, growth_interval=1, dynamic=False)
+    for step in range(7):
+        scaled_step(scaler, [optimizer], params, step, SPOILED.get(step))
+        assert scaler.get_scale() == 10
+    assert optimizer.state[params[0]]["step"] == 4
+    scaler.update(20.0)
+    assert scaler.get_scale() == 20
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_scalers_checkpoint(dynamic):
+    params = weights(SHAPES)
+    optimizer, scaler = fusestep.SGD(params), GradScaler("cpu", 8.0, growth_interval=3, dynamic=dynamic)
+    for step in range(2):
+        scaled_step(scaler, [optimizer], params, step, SPOILED.get(step))
+    saved, loaded, torchs = scaler.state_dict(), GradScaler("cpu"), torch.amp.GradScaler("cpu")
+    with pytest.raises(ValueError, match="lacks"):
+        loaded.load_state_dict({"scale": 2.0, "dynamic": False})
+    assert loaded.state_dict() == GradScaler("cpu").state_dict()
+    torchs.load_state_dict(saved)
+    loaded.load_state_dict(torchs.state_dict())
+    assert loaded.state_dict() == saved | {"dynamic": True}
+    loaded.load_state_dict(saved)
+    assert loaded.state_dict() == pickle.loads(pickle.dumps(scaler)).state_dict() == saved
+    assert (saved["scale"], loaded.dynamic) == (4 if dynamic else 8, dynamic)
+
+
+class Wrapper:
+    """As accelerate's: it shares the groups, and has a step of its own."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+
+    def step(self):
+        self.seen = self.param_groups[0]["params"][0].grad.clone()
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_wrapper_sees_unscaled_gradients(unscale):
+    ours, plain = weights(SHAPES), weights(SHAPES)
+    wrapper, scaler = Wrapper(fusestep.SGD(ours)), GradScaler("cpu")
+    scaled_step(scaler, [wrapper], ours, 0, float("inf"), unscale)
+    scaled_step(scaler, [wrapper], ours, 1, None, unscale)
+    train(fusestep.SGD(plain), plain, 1, first=1, scale=1 / 8)
+    assert torch.equal(wrapper.seen, plain[0].grad) and list(map(raw, ours)) == list(map(raw, plain))
+
+
+def test_a_disabled_scaler_steps_plainly_and_a_bad_scale_is_refused():
+    ours, plain = weights(SHAPES), weights(SHAPES)
+    scaled_step(GradScaler("cpu", enabled=False, dynamic=False), [fusestep.SGD(ours)], ours, 0, unscale=True)
+    train(fusestep.SGD(plain), plain, 1, scale=1 / 8)
+    assert list(map(raw, ours)) == list(map(raw, plain))
+    with pytest.raises(ValueError, match="init_scale"):
+        GradScaler("cpu", 0.0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolutional_model_under_autocast_follows_torch(dynamic):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 5)
+    initial, x, y = nn.Sequential(*layers), torch.randn(8, 3, 6, 6), torch.randint(5, (8,))
+
+    def run(kind, scaler):
+        model, history = copy.deepcopy(initial), []
+        optimizer = kind(model.parameters(), lr=0.02, momentum=0.9)
+        for _ in range(20):
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.functional.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            history.append((loss.item(), scaler.get_scale()))
+        return torch.tensor(history).T
+
+    start = 2.0**21 if dynamic else 128.0
+    losses, scales = run(fusestep.SGD, GradScaler("cpu", start, dynamic=dynamic))
+    their_losses, their_scales = run(torch.optim.SGD, torch.amp.GradScaler("cpu", start))
+    torch.testing.assert_close(losses, their_losses, rtol=2e-3, atol=0)  # two steps of fp16
+    assert torch.equal(scales, their_scales) and (scales[-1] < start) == dynamic
+    assert losses[-1] < losses[0] / 2
