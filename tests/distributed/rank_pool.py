@@ -17,6 +17,7 @@ import torch.distributed as dist
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SECONDS = 120  # for one test; a hang ends there
 MESHES = {"1": [0], "2": [0, 1], "3": [0, 1, 2], "4": [0, 1, 2, 3], "2x2": [[0, 1], [2, 3]]}
+MESHES["1x3"] = [[0, 1, 2]]
 WORLD = 4
 
 
@@ -27,7 +28,7 @@ def _serve(rank, connection, directory):
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=timeout)
     meshes = {
-        name: DeviceMesh("cpu", ranks, mesh_dim_names=("dp", "tp") if name == "2x2" else ("dp",))
+        name: DeviceMesh("cpu", ranks, mesh_dim_names=("dp", "tp") if "x" in name else ("dp",))
         for name, ranks in MESHES.items()
     }
     while True:

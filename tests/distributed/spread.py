@@ -46,7 +46,7 @@ def every_placement(mesh, shapes):
         choices = choices[: 4 if mesh.ndim > 1 else None]
         cases += [(shape, each) for each in (None, *itertools.product(choices, repeat=mesh.ndim))]
         if mesh.ndim == 2 and shape:
-            cases.append((shape, (_StridedShard(0, split_factor=2), Shard(0))))
+            cases.append((shape, (_StridedShard(0, split_factor=mesh.size(1)), Shard(0))))
     return cases
 
 

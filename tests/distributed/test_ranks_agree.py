@@ -79,6 +79,11 @@ def test_the_reference_backend(ranks, name):
     ranks.run(on_the_reference_backend, "3", name)
 
 
+@pytest.mark.parametrize("name", ["Lamb", "CAME", "Muon"])
+def test_a_mesh_whose_dimensions_differ_in_size(ranks, name):
+    ranks.run(any_placement, "1x3", name)
+
+
 def test_a_mesh_of_one_rank(ranks):
     for name in ("Lamb", "Muon"):
         ranks.run(any_placement, "1", name)
