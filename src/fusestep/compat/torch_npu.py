@@ -6,7 +6,6 @@ unless `weight_format` says otherwise. The keyword options of `fusestep.Optimize
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
@@ -44,7 +43,7 @@ class _Npu(Optimizer):
         options.setdefault("weight_format", "nearest")
         super().__init__(params, defaults | self._variant(), **options)
 
-    def _variant(self) -> Mapping[str, Any]:
+    def _variant(self) -> dict[str, Any]:
         """The flags that turn our rule into torch_npu's."""
         return {}
 
@@ -118,7 +117,7 @@ class NpuFusedLamb(Lamb, _Npu):
             **options,
         )
 
-    def _variant(self) -> Mapping[str, Any]:
+    def _variant(self) -> dict[str, Any]:
         return {"adam": self._adam}
 
 
@@ -151,7 +150,7 @@ class NpuFusedRMSpropTF(RMSpropTF, _Npu):
             **options,
         )
 
-    def _variant(self) -> Mapping[str, Any]:
+    def _variant(self) -> dict[str, Any]:
         return {"fixed_decay": True}
 
 
