@@ -55,7 +55,7 @@ def test_the_public_names_are_these():
     assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),
         *("grad_norm", "step_skipped", "clip_grad_norm_", "minimize", "master_weight", "explain"),
-        *("torch_state_dict", "step_in_backward", "accumulate"),
+        *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad"),
     }
 
 

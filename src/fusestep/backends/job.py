@@ -55,6 +55,9 @@ class Job:
     def size(self, level: Level) -> int:
         return math.prod(self.shape(level)) if level else 1
 
+    def is_absent(self, memory: "Memory") -> bool:
+        return self.gate is not None and memory.addresses[self.gate] == ABSENT
+
     def passes(self, phase: int | None) -> range:
         """Which passes a phase runs; None runs them all."""
         if phase is None:

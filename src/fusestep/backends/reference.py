@@ -163,5 +163,5 @@ class Launcher:
         if memory.skip is not None and memory.skip:
             return
         for each in self._interpreters:
-            for index in each.job.passes(phase):
+            for index in () if each.job.is_absent(memory) else each.job.passes(phase):
                 each.run(each.job.program.passes[index], memory.tensors)

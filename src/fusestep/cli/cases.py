@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import create, names
 from . import peers
 
-Shapes = list[tuple[int, ...]]
+Shapes = Sequence[tuple[int, ...]]
 # Weight and state formats of bf16 weights. Together they cover every format.
 FORMATS = [("master32", "fp32"), ("stochastic", "bf16"), ("master24", "int8"), ("stochastic", "int4")]
 _OTHER_FORMATS = [("nearest", "scaled_fp16")]
@@ -29,7 +29,12 @@ _CLIP = 0.01  # well below the gradients' norm, so that clipping is active
 def transformer(parameters: int, width: int | None = None) -> Shapes:
     """GPT-2's shapes, with as many layers as it takes, and a quarter of the weights in the embedding."""
     width = width or (2048 if parameters > 500e6 else 768 if parameters >= 10e6 else 64)
-    layer: Shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    layer: list[tuple[int, ...]] = [
+        (3 * width, width),
+        (width, width),
+        (4 * width, width),
+        (width, 4 * width),
+    ]
     layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
     vocabulary = min(50257, max(1, parameters // (4 * width)))
     return [(vocabulary, width), *layer * math.ceil((parameters - vocabulary * width) / (12 * width**2))]
@@ -141,9 +146,7 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         others = [fused, *(eight_bit if formats[1] == "int8" else [])]
         yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", _ours("AdamW", model, formats), others)
     for label, shapes in (("1,000 tensors of 256", [(256,)] * 1000), ("448 LoRA matrices", [(8, 768)] * 448)):
-        yield Case(
-            f"AdamW, {label}", _ours("AdamW", list(shapes)), [_peer("AdamW", list(shapes), fused=True)]
-        )
+        yield Case(f"AdamW, {label}", _ours("AdamW", shapes), [_peer("AdamW", shapes, fused=True)])
     for name in ("RMSprop", "Adadelta", "Adamax", "NAdam"):
         yield Case(name, _ours(name, model), _peers(name, model, setting))
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):

@@ -4,6 +4,8 @@ import functools
 import operator
 from collections.abc import Callable
 
+from torch import Tensor
+
 from ..formats.floats import read
 from ..rule import ir
 from ..rule.ir import Buffer, Level
@@ -35,7 +37,8 @@ def _stream(program: Program, names: set[str]) -> Program:
 def streaming_step(optimizer: Optimizer) -> Callable[[], None]:
     """For an optimizer that has stepped. It uses the same memory, vectors and threads, and no checks."""
     members, grads = optimizer._engine.with_gradients(optimizer)
-    planner, tensors, tasks = Planner(optimizer), [], []
+    planner, tasks = Planner(optimizer), []
+    tensors: list[Tensor] = []
     for member, grad in zip(members, grads, strict=True):
         named = {"weight": member.param, "grad": grad, **optimizer.state[member.param]}
         task = task_of(member, planner.spec(member))

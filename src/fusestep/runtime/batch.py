@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.job import Job, Launch, Memory, is_strided
+from ..backends.job import ABSENT, Job, Launch, Memory, is_strided
 from ..backends.reference import widest_float
 from ..backends.transfer import capturing, keep_for_replays, upload
 from ..rule.ir import Buffer, Level
@@ -106,7 +106,8 @@ class _Device:
         rank, layout = task.addressing(strides if geometry.flat_extents[2] else {})
         operands: dict[str, tuple[int, int | None]] = {name: (i, None) for name, i in task.tensors.items()}
         facts = {**geometry.facts, **layout, "parameter": task.parameter}
-        job = Job(program, geometry.flat_extents if program.flat else geometry.extents, operands, facts, rank)
+        extents = geometry.flat_extents if program.flat else geometry.extents
+        job = Job(program, extents, operands, facts, rank, gate=task.tensors.get("grad"))
         for name, path in numbers.items():
             operands[name] = self._first, self._numbers.setdefault((task.group, path), len(self._numbers))
         starts = {}
@@ -156,6 +157,8 @@ class _Device:
                 if when == phase:
                     exchange.run([matrix(job) for _, job in pairs], functools.partial(transform, pairs))
         for task, job, launch in self._solos:
+            if job.is_absent(memory):
+                continue
             for phase, passes in enumerate(job.program.phases):
                 launch.run(memory, phase)
                 if job.program.passes[passes[-1]].hands_over_matrix:
@@ -176,6 +179,7 @@ class Batch:
         }
         self.watch = Watch(tensors, labels, written, twins)
         self.watch.addresses(tensors)
+        self._gates = [task.tensors.get("grad") for task in tasks]
         by_device = defaultdict(list)
         for task in tasks:
             by_device[tensors[next(iter(task.tensors.values()))].device].append(task)
@@ -190,9 +194,18 @@ class Batch:
         groups: Groups = (),
         extras: Mapping[str, Any] | None = None,
         skip: Tensor | None = None,
+        absent: Sequence[int] = (),
     ) -> None:
-        """Whatever can be wrong is found before the first launch. A true `skip` writes nothing."""
+        """Whatever can be wrong is found before the first launch.
+
+        A true `skip` writes nothing. `absent` lists tasks to leave out; their results are zero.
+        """
         addresses = self.watch.addresses(tensors)
+        if absent:
+            gates = {self._gates[i] for i in absent}
+            addresses = [ABSENT if i in gates else address for i, address in enumerate(addresses)]
+            for results in self.results():
+                results.zero_()
         for device in self._devices:
             device.numbers.refresh(groups, extras or {})
         if skip is None or not skip.is_cpu or not skip:

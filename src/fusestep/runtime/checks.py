@@ -130,6 +130,14 @@ class Watch:
             self._addresses = addresses
         return self._addresses
 
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether `addresses` would find nothing wrong."""
+        try:
+            self.addresses(tensors)
+        except ValueError:
+            return False
+        return True
+
     def _ends(self, addresses: list[int], chosen: list[bool]) -> list[int]:
         return list(
             map(operator.add, itertools.compress(addresses, chosen), itertools.compress(self._spans, chosen))
@@ -167,12 +175,13 @@ class Watch:
         # A tensor is clear of all writes if it starts and ends in the same gap between them.
         suspect = [start != end or start & 1 for start, end in zip(starts, ends, strict=True)]
         for i in itertools.compress(itertools.compress(itertools.count(), self._read), suspect):
+            views = {
+                (addresses[k], tensors[k].stride(), tensors[k].dtype) for k in (i, self._twins.get(i, i))
+            }
+            if i in self._twins and len(views) == 1:
+                continue
             for j in itertools.compress(itertools.count(), self._written):
-                near = -self._spans[i] < addresses[i] - addresses[j] < self._spans[j]
-                views = (
-                    [(addresses[k], tensors[k].stride(), tensors[k].dtype) for k in (i, j)] if near else None
-                )
-                if views and not (self._twins.get(i) == j and views[0] == views[1]):
+                if -self._spans[i] < addresses[i] - addresses[j] < self._spans[j]:
                     self._check_pair(tensors, i, j)
 
     def _check_pair(self, tensors: Sequence[Tensor], i: int, j: int) -> None:

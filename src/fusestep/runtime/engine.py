@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from . import collectives
 from .gradients import Gradients, settled, summed
 from .members import Member, Planner, Spec, members_of
 from .options import Settings
-from .plan import Plan
+from .plan_cache import PlanCache
 from .recipes import Prologue
 from .shards import is_dtensor
 from .state import Keeper, StateDict
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from .optimizer import Optimizer
 
 _GRAD = operator.attrgetter("grad")
-_KEPT_PLANS = 4  # sets of weights that may take turns without a new plan; each holds its own scratch
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,7 @@ class Engine:
         self._ids: list[list[int]] | None = None
         self._members: list[Member] = []
         self._params: list[Tensor] = []
-        self._plans: dict[Hashable, Plan] = {}
-        self._single_plans: dict[Hashable, Plan] = {}
+        self._plans = PlanCache()
         self._ranks_agree = False
 
     def members(self, optimizer: Optimizer) -> list[Member]:
@@ -63,7 +61,7 @@ class Engine:
         if ids != self._ids:
             self._members = members_of(optimizer.param_groups)
             self._params = [member.param for member in self._members]
-            self._ids, self._plans, self._single_plans = ids, {}, {}
+            self._ids, self._plans = ids, PlanCache()
             self._ranks_agree = False
         return self._members
 
@@ -182,27 +180,12 @@ class Engine:
         if not members:
             return
         prologue = Prologue(scaling.inverse is not None, clips)
-        plans = self._single_plans if len(members) == 1 else self._plans
-        key = rule, purpose, prologue, tuple(members)
-        plan = plans.get(key)
-        tensors = plan.match(optimizer, grads) if plan else None
-        if tensors is None:
-            grads = self._dense(optimizer, members, grads)
-            tensors = plan.match(optimizer, grads) if plan else None
-        states = None
-        if plan is None or tensors is None:
-            plans.pop(key, None)
-            plan = Plan(optimizer, members, grads, prologue, rule, purpose)
-            tensors, states = plan.new_tensors, plan.new_states
-            del plan.new_tensors, plan.new_states
-            if len(self._plans) >= _KEPT_PLANS and plans is self._plans:
-                del plans[next(iter(plans))]
-            plans[key] = plan
+        bound = self._plans.bind(optimizer, members, grads, prologue, rule, purpose)
 
         extras: dict[str, Any] = {"seed": settings.seed % 2**32, "inverse_scale": scaling.inverse}
         skip = scaling.skip if skip is None else skip
         if clips or checks:
-            squares = self.gradients.power_sum(members, grads, settings)
+            squares = self.gradients.power_sum(bound.plan.members, bound.grads, settings, absent=bound.absent)
             extras.update(
                 grad_square_sum=squares,
                 max_grad_norm=settings.max_grad_norm,
@@ -213,11 +196,11 @@ class Engine:
             )
             if checks:
                 skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
-        plan.run(optimizer, tensors, extras, skip)
+        bound.run(optimizer, extras, skip)
         if not purpose:
             self.skipped = None if keep else skip
-        if states is not None and (keep or skip is None or not skip.is_cpu or not skip):
-            for member, state in zip(members, states, strict=True):
+        if keep or skip is None or not skip.is_cpu or not skip:
+            for member, state in zip(bound.plan.members, bound.new_states, strict=False):
                 install(optimizer, member.param, state)
 
 

@@ -136,7 +136,12 @@ class Gradients:
         return batch, tensors
 
     def power_sum(
-        self, members: Sequence[Member], grads: list[Tensor], settings: Settings, order: float = 2
+        self,
+        members: Sequence[Member],
+        grads: list[Tensor],
+        settings: Settings,
+        order: float = 2,
+        absent: Sequence[int] = (),
     ) -> Tensor:
         """The sum of |g|^order over all gradients on all ranks, or for inf the largest |g|, in float64."""
         if not grads:
@@ -147,7 +152,7 @@ class Gradients:
         batch, tensors = self._batch(
             kind, lambda dtype: _norm_program(dtype, kind), members, grads, settings.backend
         )
-        batch.run(tensors, extras={"order": order})
+        batch.run(tensors, extras={"order": order}, absent=absent)
         home = batch.results()[0].device
         parts = torch.cat([each.to(home, non_blocking=home.type != "cpu") for each in batch.results()])
         if self._shares.get(kind, (None,))[0] is not batch:
@@ -159,7 +164,9 @@ class Gradients:
         if order == math.inf:
             op, total = "max", parts.amax()
         else:
-            op, total = "sum", (parts if shares is None else parts * shares).sum()
+            parts = parts if shares is None else parts * shares
+            # In sequence, so that neither threads nor the zeros of absent gradients change a bit.
+            op, total = "sum", parts.cumsum(0)[-1] if parts.is_cpu else parts.sum()
         for line in lines:
             total = line.all_reduce(total, op)
         return total

@@ -1,0 +1,79 @@
+"""Weights whose gradients come and go, as in a mixture of experts."""
+
+import random
+
+import pytest
+import torch
+from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
+
+import fusestep
+from fusestep.runtime.plan import Plan
+
+SHAPES = [(13, 17), (40, 33), (5, 3), (0, 4), (7, 64), (9, 2)]
+
+
+def step_some(optimizer, params, step):
+    set_gradients(params, step)
+    for p in random.Random(step).sample(params, random.Random(-step).randrange(len(params) - 1)):
+        p.grad = None
+    optimizer.step()
+
+
+@pytest.fixture
+def plans_made(monkeypatch):
+    made, make = [], Plan.make
+    monkeypatch.setattr(Plan, "make", lambda *args, **kwargs: made.append(1) or make(*args, **kwargs))
+    return made
+
+
+@pytest.mark.parametrize("backend", ["llvm", "reference"])
+def test_they_train_as_in_torch_on_one_plan(backend, plans_made):
+    ours, theirs = weights(SHAPES), weights(SHAPES)
+    optimizer, peer = fusestep.AdamW(ours, lr=1e-2, backend=backend), torch.optim.AdamW(theirs, lr=1e-2)
+    train(optimizer, ours, 1)
+    train(peer, theirs, 1)
+    for step in range(1, 20):
+        versions = [p._version for p in ours]
+        step_some(optimizer, ours, step)
+        step_some(peer, theirs, step)
+        assert [p._version > old for p, old in zip(ours, versions, strict=True)] == [
+            p.grad is not None for p in ours
+        ]
+    assert movement_error(ours, theirs, weights(SHAPES)) < 1e-5
+    assert [int(optimizer.state[p]["step"]) for p in ours] == [int(peer.state[p]["step"]) for p in theirs]
+    assert len(plans_made) == 1
+
+
+@pytest.mark.parametrize("name", ["SGD", "Lamb", "CAME", "Muon"])
+def test_a_shared_plan_gives_the_bits_of_a_new_plan_for_each_step(name):
+    def run(forget):
+        params = weights([s for s in SHAPES if all(s)], torch.float64)
+        optimizer, norms = build(name, params, max_grad_norm=1.0), []
+        for step in range(12):
+            if forget:
+                optimizer._engine._ids = None
+            step_some(optimizer, params, step)
+            norms.append(raw(optimizer.grad_norm))
+        return snapshot(optimizer), norms
+
+    assert run(forget=False) == run(forget=True)
+
+
+@pytest.mark.parametrize("harm", ["freed", "state deleted", "infinite"])
+def test_a_weight_with_no_gradient_is_left_alone_whatever_has_happened_to_it(harm):
+    params, others = weights([(8, 8)] * 3), weights([(8, 8)] * 3)
+    optimizer, peer = (fusestep.AdamW(each, skip_nonfinite=True) for each in (params, others[1:]))
+    train(optimizer, params, 1)
+    train(peer, others, 1)
+    params[0].grad = None
+    if harm == "freed":
+        params[0].untyped_storage().resize_(0)
+    elif harm == "state deleted":
+        del optimizer.state[params[0]]
+    else:
+        params[0].data.fill_(torch.inf)
+    for _ in range(2):
+        optimizer.step()
+        peer.step()
+    assert list(map(raw, params[1:])) == list(map(raw, others[1:]))
+    assert (params[0] in optimizer.state) == (harm != "state deleted")
