@@ -1,7 +1,7 @@
 """Does a format train as well as fp32? Trains the demo's model, and compares final validation losses.
 
-    python benchmarks/quality.py formats       # AdamW in every format
-    python benchmarks/quality.py optimizers    # every optimizer with int8 and int4 state
+    python benchmarks/quality.py formats                   # AdamW in every format
+    python benchmarks/quality.py optimizers --steps 300    # every optimizer with int8 and int4 state
 
 Each run is compared with fp32 on the same seed, in both directions: a dropped weight decay can lower the
 loss. The exit status is 1 if any seed is outside its limit.
@@ -24,10 +24,10 @@ from fusestep.cli.gpt import GPT, Corpus
 
 WIDTH, DEPTH, CONTEXT, BATCH = 64, 2, 32, 16
 
-# Each learns well at these rates, and has all its state in use.
+# Rates at which each one learns, and options that put its state to use.
 OPTIONS = {
     "ASGD": dict(lr=0.1),
-    "AdEMAMix": dict(lr=3e-4, weight_decay=0.1),
+    "AdEMAMix": dict(lr=1e-3, weight_decay=0.1),
     "Adadelta": dict(lr=0.5),
     "Adafactor": dict(lr=5e-3),
     "Adagrad": dict(lr=1e-2),
@@ -39,7 +39,7 @@ OPTIONS = {
     "CAME": dict(lr=2e-4),
     "Lamb": dict(lr=5e-3),
     "Lars": dict(lr=1.0, momentum=0.9, weight_decay=1e-4),
-    "Lion": dict(lr=2e-4, weight_decay=0.1),
+    "Lion": dict(lr=6e-4, weight_decay=0.1),
     "Muon": dict(lr=2e-3),
     "NAdam": dict(lr=5e-4),
     "RAdam": dict(lr=2e-3),
