@@ -73,13 +73,13 @@ class Plain(Codec):
         return read_float(self.name, self.dtype, LEVELS[self.slot.per])
 
     def encode(self, x: Value, noise: Noise) -> Stores:
+        if self.dtype == torch.bfloat16:  # stochastic rounding takes an idle average all the way to zero
+            x = convert(x, "f32")
+            return (write(self.parts[0].buffer, BF16.nudged(x, noise.bits(self.name, 16)) >> 16),)
         if self.slot.per == "element":
             # An idle average would decay to a subnormal and stick there; many processors crawl on those.
             tiny = torch.finfo(self.dtype).tiny
             x = where(abs(x) < tiny, 0, x)
-        if self.dtype == torch.bfloat16:
-            x = convert(x, "f32")
-            return (write(self.parts[0].buffer, BF16.nudged(x, noise.bits(self.name, 16)) >> 16),)
         return (write_float(self.name, self.dtype, x, LEVELS[self.slot.per]),)
 
 

@@ -48,16 +48,21 @@ def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
     return Value(ir.node("select", condition._node, *nodes), real)
 
 
+def _is_number(x: Operand) -> bool:
+    """Whether `x` is known not to be NaN, which makes a maximum one instruction."""
+    return isinstance(x, int | float) and x == x
+
+
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger of two values; NaN if either is."""
     a = lift(a)
-    return where((a > b) | (a != a), a, b)
+    return where(a < b, b, a) if _is_number(b) else where((a > b) | (a != a), a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
     """The smaller of two values; NaN if either is."""
     a = lift(a)
-    return where((a < b) | (a != a), a, b)
+    return where(a > b, b, a) if _is_number(b) else where((a < b) | (a != a), a, b)
 
 
 def sign(x: Value) -> Value:

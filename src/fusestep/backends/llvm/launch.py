@@ -21,7 +21,7 @@ from .target import Target, host
 # Tiles depend on the shape alone, so sums have the same bits on any number of threads.
 _TILE = 1 << 16
 # With column sums, a tile keeps its part in the L1 cache, and is tall enough to keep the parts small.
-_COLUMN_TILE = (128, 1024)
+_COLUMN_TILE = (128, 4096)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
 _WAVE_TILES_PER_THREAD = 4
 _WHOLE = (1 << 62,) * 3

@@ -102,6 +102,10 @@ class _Loops(_Kernel):
         self.width = 1 if step.level != Level.ELEMENT else BLOCK_SIZE if step.uses_blocks else _WIDTH
         self.rank = rank if self.width > 1 else 0
         self.at = ["0"] * 3
+        wide = [each for each in step.buffers if each.level & Level.LANE_AXIS]
+        wide += [partial_buffer(each) for each in step.reductions if each.result.level == Level.COLUMN]
+        self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
+        self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
         self.bases = {buffer: self.base(buffer) for buffer in step.buffers}
         self.spread = {arg for node in step.nodes if self.lanes(node.level) > 1 for arg in node.args}
         self.find_tile()
@@ -211,11 +215,12 @@ class _Loops(_Kernel):
             f.store("double", self.totals[each], f.combine(each.op, "f64", 1, total, more))
 
     def prefetch(self) -> None:
-        for buffer in filter(is_strided, self.step.loads if self.target.prefetch else ()):
+        distance = self.target.prefetch(busy=self.step.uses_blocks)
+        for buffer in filter(is_strided, self.step.loads if distance else ()):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             here = self.f.let(f"bitcast {scalar}* {self.pointer(buffer)} to i8*")
             for line in range(0, self.width * size, 64):
-                ahead = self.f.at("i8", here, self.target.prefetch * size + line)
+                ahead = self.f.at("i8", here, distance * size + line)
                 self.f.call("prefetch.p0i8", "void", ("i8*", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def staged_body(self, scope: Scope, sums: list[tuple[str, str]], count: str) -> None:
@@ -223,7 +228,7 @@ class _Loops(_Kernel):
         partials = [partial_buffer(each) for each in self.columnwise]
         self.copy([*self.step.loads, *partials], count, inward=True)
         limit = f.splat("i32", f.cast(count, "i64", "i32", 1), width)
-        valid = f.let(f"icmp slt {vector('i32', width)} {elements('i32', range(width))}, {limit}")
+        valid = f.let(f"icmp slt {vector('i32', width)} {elements('i32', self.order)}, {limit}")
         self.body(scope, sums, self.staged, valid)
         self.copy([*(buffer for buffer, _ in self.step.stores), *partials], count, inward=False)
 
@@ -273,7 +278,10 @@ class _Loops(_Kernel):
             if buffer.storage == "u4":  # its rows have whole blocks, so the spare lanes are stored too
                 value = self.masked(value, "i32", valid)
             place = staged.get(buffer) or self.pointer(buffer)
-            storage.store(f, buffer, place, value, self.lanes(buffer.level), self.target)
+            if self.paired and self.lanes(buffer.level) > 1:
+                storage.store_paired(f, place, value, width)
+            else:
+                storage.store(f, buffer, place, value, self.lanes(buffer.level), self.target)
 
     def accumulate(
         self, scope: Scope, reduction: Reduction, total: str, valid: str | None, lanes: int
@@ -301,11 +309,12 @@ class _Loops(_Kernel):
         f, width = self.f, self.lanes(node.level)
         match node.op:
             case "load":
-                value = storage.load(f, node.attr, staged.get(node.attr) or self.pointer(node.attr), width)
+                load = storage.load_paired if self.paired and width > 1 else storage.load
+                value = load(f, node.attr, staged.get(node.attr) or self.pointer(node.attr), width)
             case "fact":
                 value = self.number(node.attr)
             case "lane":
-                value = elements("i32", range(width))
+                value = elements("i32", self.order)
             case "start":
                 value = self.flatten(self.at, self.extents, Level.ELEMENT)
             case "block_max":

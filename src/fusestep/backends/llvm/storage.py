@@ -55,3 +55,27 @@ def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, target:
         op = "zext" if buffer.storage == "bool" else "trunc"
         x = f.let(f"{op} {vector(given, width)} {x} to {vector(scalar, width)}")
     f.store(scalar, pointer, x, width)
+
+
+def paired_order(width: int) -> list[int]:
+    """The element in each lane, where a pass has only 16-bit buffers.
+
+    Even elements then come first: they are the low halves of 32-bit words, and need no shuffle.
+    """
+    return [*range(0, width, 2), *range(1, width, 2)]
+
+
+def load_paired(f: Function, buffer: Buffer, pointer: str, width: int) -> str:
+    half, shift = width // 2, "ashr" if buffer.storage == "i16" else "lshr"
+    words = f.load("i32", f.let(f"bitcast i16* {pointer} to i32*"), half)
+    even, odd = (
+        _with_constant(f, shift, x, 16, half) for x in (_with_constant(f, "shl", words, 16, half), words)
+    )
+    return f.shuffle("i32", half, even, odd, range(width))
+
+
+def store_paired(f: Function, pointer: str, x: str, width: int) -> None:
+    half, (even, odd) = width // 2, _split(f, x, width, 2)
+    low, high = _with_constant(f, "and", even, 0xFFFF, half), _with_constant(f, "shl", odd, 16, half)
+    words = f.let(f"or {vector('i32', half)} {low}, {high}")
+    f.store("i32", f.let(f"bitcast i16* {pointer} to i32*"), words, half)

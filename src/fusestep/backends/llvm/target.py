@@ -19,10 +19,13 @@ class Target:
     features: str = ""
     vectors: Literal["avx512", "avx2", "other"] = "other"
 
-    @property
-    def prefetch(self) -> int:
-        """How many elements ahead. It gained on Zen 5, made no difference on Zen 3, and lost on Zen 1."""
-        return 256 if self.vectors == "avx512" else 0
+    def prefetch(self, busy: bool) -> int:
+        """How many elements ahead, if any. A `busy` loop is bound by its arithmetic.
+
+        Prefetching gained on Zen 5, gained a little on Zen 3 in loops that are not busy, and lost on Zen 1.
+        """
+        pays = self.vectors == "avx512" or (self.vectors == "avx2" and not busy and self.cpu != "znver1")
+        return 256 if pays else 0
 
 
 @functools.cache

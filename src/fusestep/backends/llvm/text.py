@@ -167,7 +167,7 @@ class Function:
         """One step of a reduction."""
         kind, mask = vector(TYPES[dtype], width), vector("i1", width)
         if op == "sum":
-            return self.let(f"fadd {kind} {x}, {y}")
+            return self.let(f"fadd contract {kind} {x}, {y}")
         keep = self.let(
             f"or {mask} {self.let(f'fcmp ogt {kind} {x}, {y}')}, {self.let(f'fcmp uno {kind} {x}, {x}')}"
         )
@@ -213,6 +213,13 @@ class Function:
             return self.let(f"bitcast {kind} {args[0]} to {vector(TYPES[node.dtype], width)}")
         if node.op == "select":
             return self.let(f"select {vector('i1', width)} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+        if (
+            node.op == "mul"
+            and all(x.op == "cast" and x.args[0].dtype == "f32" for x in node.args)
+            and source == "f64"
+        ):
+            # This product is exact, so fusing it with a reduction's add changes no bit.
+            return self.let(f"fmul contract {kind} {', '.join(args)}")
         if node.op in _INTRINSICS:
             suffix = source if width == 1 else f"v{width}{source}"
             return self.call(f"{_INTRINSICS[node.op]}.{suffix}", kind, *((kind, x) for x in args))
