@@ -6,7 +6,7 @@ A row's first word is the index of its gate's address; a job with no gate has th
 """
 
 import functools
-import itertools
+import operator
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -128,6 +128,7 @@ class Table:
 
     def addresses(self, memory: Memory, scratch: int) -> "array[int]":
         """The list that the rows index."""
-        return array(
-            "q", [scratch, *map(memory.addresses.__getitem__, itertools.islice(self._used, 1, None))]
-        )
+        # The scratch's key, -1, picks some address, which is then replaced.
+        addresses = array("q", operator.itemgetter(*self._used, -1)(memory.addresses)[:-1])
+        addresses[0] = scratch
+        return addresses

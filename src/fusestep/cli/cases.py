@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import create, names
 from . import peers
+from .measure import Prepared
 
 Shapes = Sequence[tuple[int, ...]]
 # Weight and state formats of bf16 weights. Together they cover every format.
@@ -113,6 +114,16 @@ def _clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, _CLIP), optimizer.step())
 
 
+def _with_new_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """As after `zero_grad()` and backward. Our step then checks each new address."""
+
+    def reallocate() -> None:
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = param.grad.clone()
+
+    return Prepared(reallocate, optimizer.step)
+
+
 def _muon_shapes(setting: Setting) -> Shapes:
     """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
     native = setting.device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
@@ -146,7 +157,10 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         others = [fused, *(eight_bit if formats[1] == "int8" else [])]
         yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", _ours("AdamW", model, formats), others)
     for label, shapes in (("1,000 tensors of 256", [(256,)] * 1000), ("448 LoRA matrices", [(8, 768)] * 448)):
-        yield Case(f"AdamW, {label}", _ours("AdamW", shapes), [_peer("AdamW", shapes, fused=True)])
+        pair = [_ours("AdamW", shapes), _peer("AdamW", shapes, fused=True)]
+        yield Case(f"AdamW, {label}", pair[0], pair[1:])
+        pair = [replace(each, prepare=_with_new_gradients) for each in pair]
+        yield Case(f"AdamW, {label}, new gradients", pair[0], pair[1:])
     for name in ("RMSprop", "Adadelta", "Adamax", "NAdam"):
         yield Case(name, _ours(name, model), _peers(name, model, setting))
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):

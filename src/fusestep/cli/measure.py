@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -19,7 +20,24 @@ def bytes_held(optimizer: torch.optim.Optimizer) -> int:
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A step, with work before it that is not timed."""
+
+    before: Callable[[], object]
+    step: Callable[[], object]
+
+    def __call__(self) -> object:
+        return self.step()
+
+
 def seconds(step: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    if isinstance(step, Prepared):
+        times = []
+        for _ in range(repeats):
+            step.before()
+            times.append(seconds(step.step, device))
+        return statistics.mean(times)
     wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
     wait()
     start = time.perf_counter()

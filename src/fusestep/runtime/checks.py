@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -106,7 +106,7 @@ class Watch:
             )
         self._addresses: list[int] = []
         self._written_addresses: list[int] | None = None
-        self._edges: list[int] = []
+        self._stretches: tuple[list[int], list[int]] = [], []
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         """Whether types, dtypes, devices, shapes and strides are all as they were."""
@@ -122,10 +122,9 @@ class Watch:
         if addresses != self._addresses:
             written = list(itertools.compress(addresses, self._written))
             if written != self._written_addresses:
-                self._check_storage(tensors, addresses, self._written)
-                self._edges = self._check_writes(tensors, addresses)
+                self._check_storage(tensors, written, self._written)
+                self._stretches = self._check_writes(tensors, addresses)
                 self._written_addresses = written
-            self._check_storage(tensors, addresses, self._read)
             self._check_reads(tensors, addresses)
             self._addresses = addresses
         return self._addresses
@@ -138,22 +137,20 @@ class Watch:
             return False
         return True
 
-    def _ends(self, addresses: list[int], chosen: list[bool]) -> list[int]:
-        return list(
-            map(operator.add, itertools.compress(addresses, chosen), itertools.compress(self._spans, chosen))
-        )
-
-    def _check_storage(self, tensors: Sequence[Tensor], addresses: list[int], chosen: list[bool]) -> None:
+    def _check_storage(self, tensors: Sequence[Tensor], starts: list[int], chosen: list[bool]) -> list[int]:
+        """Returns where each of the chosen tensors ends."""
+        ends = list(map(operator.add, starts, itertools.compress(self._spans, chosen)))
         storages = list(map(Tensor.untyped_storage, itertools.compress(tensors, chosen)))
         limits = map(
             operator.add, map(UntypedStorage.data_ptr, storages), map(UntypedStorage.nbytes, storages)
         )
-        beyond = map(operator.gt, self._ends(addresses, chosen), limits)
-        for label in itertools.compress(itertools.compress(self._labels, chosen), beyond):
+        if any(beyond := list(map(operator.gt, ends, limits))):
+            label = list(itertools.compress(self._labels, chosen))[beyond.index(True)]
             raise ValueError(f"the storage of {label} has been freed or is too small for it")
+        return ends
 
-    def _check_writes(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[int]:
-        """Returns the sorted starts and ends of the stretches of memory that are written."""
+    def _check_writes(self, tensors: Sequence[Tensor], addresses: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the starts and the ends of the stretches of memory that are written, in order."""
         edges: list[int] = []
         clusters: list[list[int]] = []
         for start, i in sorted(itertools.compress(zip(addresses, itertools.count()), self._written)):
@@ -166,14 +163,16 @@ class Watch:
             if len(cluster) > 1 and _collide([tensors[i] for i in cluster]):
                 for pair in itertools.combinations(cluster, 2):
                     self._check_pair(tensors, *pair)
-        return edges
+        return [*edges[::2], 1 << 64], edges[1::2]
 
     def _check_reads(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
-        edges = itertools.repeat(self._edges)
-        starts = map(bisect_right, edges, itertools.compress(addresses, self._read))
-        ends = map(bisect_left, edges, self._ends(addresses, self._read))
-        # A tensor is clear of all writes if it starts and ends in the same gap between them.
-        suspect = [start != end or start & 1 for start, end in zip(starts, ends, strict=True)]
+        starts = list(itertools.compress(addresses, self._read))
+        ends = self._check_storage(tensors, starts, self._read)
+        # A tensor is clear of all writes if the first stretch that ends after its start begins after its end.
+        begins, stops = self._stretches
+        following = map(begins.__getitem__, map(bisect_right, itertools.repeat(stops), starts))
+        if not any(suspect := list(map(operator.lt, following, ends))):
+            return
         for i in itertools.compress(itertools.compress(itertools.count(), self._read), suspect):
             views = {
                 (addresses[k], tensors[k].stride(), tensors[k].dtype) for k in (i, self._twins.get(i, i))
