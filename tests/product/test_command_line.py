@@ -46,9 +46,9 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
     assert "timm Lamb" in (tmp_path / "out.svg").read_text()
 
 
-@pytest.mark.parametrize("suite", ["formats", "growth"])
+@pytest.mark.parametrize("suite", ["formats", "growth", "awkward"])
 def test_the_other_suites_run(suite, capsys):
-    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters"}[suite]
+    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "Adagrad, sparse"}[suite]
     assert main(["bench", "--suite", suite, "--parameters", "50000", "--rounds", "1", "--only", only]) == 0
     assert only.lstrip("^") in capsys.readouterr().out
 

@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ def _filled(shape: tuple[int, ...], pool: Tensor) -> Tensor:
     return flat.view(shape).detach()
 
 
-def _start(contender: Contender, device: torch.device) -> tuple[Any, Callable[[], object], float]:
-    """The optimizer, what to time, and how long its first step took."""
+def _start(contender: Contender, device: torch.device) -> tuple[Any, float]:
+    """The optimizer, and how long its first step took."""
     generator = torch.Generator().manual_seed(0)
     values, grads = (
         (scale * torch.randn(100_003, generator=generator)).to(device, contender.dtype)
@@ -38,14 +38,15 @@ def _start(contender: Contender, device: torch.device) -> tuple[Any, Callable[[]
     optimizer = contender.make(list(params))
     if hasattr(optimizer, "train"):
         optimizer.train()
-    first = measure.seconds(optimizer.step, device)
-    return optimizer, contender.prepare(optimizer), first
+    return optimizer, measure.seconds(optimizer.step, device)
 
 
 def _run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     contenders = [case.ours, *case.peers]
-    optimizers, steps, firsts = zip(*(_start(each, device) for each in contenders), strict=True)
-    *times, limit = measure.take_turns([*steps, streaming_step(optimizers[0])], device, rounds)
+    optimizers, firsts = zip(*(_start(each, device) for each in contenders), strict=True)
+    limit = streaming_step(optimizers[0])
+    steps = [each.prepare(optimizer) for each, optimizer in zip(contenders, optimizers, strict=True)]
+    times = measure.take_turns([*steps, limit], device, rounds)
     ours, *others = (
         {
             "name": contender.name,
@@ -55,12 +56,12 @@ def _run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
             "bytes_per_parameter": measure.bytes_held(optimizer) / parameters,
             "time_over_ours": measure.ratio(its, times[0]),
         }
-        for contender, optimizer, first, its in zip(contenders, optimizers, firsts, times, strict=True)
+        for contender, optimizer, first, its in zip(contenders, optimizers, firsts, times[:-1], strict=True)
     )
     return {
         "case": case.name,
         "ours": ours,
-        "share_of_limit": measure.ratio(limit, times[0]),
+        "share_of_limit": measure.ratio(times[-1], times[0]),
         "peers": others,
     }
 

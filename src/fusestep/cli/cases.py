@@ -205,8 +205,47 @@ def growth(setting: Setting) -> Iterator[Case]:
             yield Case(f"{name}, more {label}", _ours(name, small), [more])
 
 
+def _channels_last(make: Callable[[list[Tensor]], Any]) -> Callable[[list[Tensor]], Any]:
+    def remade(params: list[Any]) -> Any:
+        for param in params:
+            param.data, param.grad = (
+                x.contiguous(memory_format=torch.channels_last) for x in (param.data, param.grad)
+            )
+        return make(params)
+
+    return remade
+
+
+def _with_sparse_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad[len(param) // 200 :] = 0
+        param.grad = param.grad.to_sparse(1)
+    return optimizer.step
+
+
+def awkward(setting: Setting) -> Iterator[Case]:
+    """The work that we do badly."""
+    channels = min(512, math.isqrt(sum(map(math.prod, setting.model)) // 18))
+    for size in (3, 1):
+        kernels = [(channels, channels, size, size)] * (18 // size**2)
+        for name in ("Adafactor", "CAME"):
+            yield Case(
+                f"{name}, {size}x{size} convolutions",
+                _ours(name, kernels),
+                _peers(name, kernels, setting)[:1],
+            )
+    kernels = [(channels, channels, 3, 3)] * 2
+    pair = [_ours("AdamW", kernels, FORMATS[2]), _peer("AdamW", kernels, fused=True)]
+    pair = [replace(each, make=_channels_last(each.make)) for each in pair]
+    yield Case("AdamW, bf16 master24 + int8, channels last", pair[0], pair[1:])
+    table = [(400 * channels, 64)]
+    pair = [replace(each("Adagrad", table), prepare=_with_sparse_gradients) for each in (_ours, _peer)]
+    yield Case("Adagrad, sparse gradient of 1 row in 200", pair[0], pair[1:])
+
+
 SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "peers": beside_peers,
     "formats": every_format,
     "growth": growth,
+    "awkward": awkward,
 }

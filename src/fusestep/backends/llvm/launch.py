@@ -24,6 +24,7 @@ _TILE = 1 << 16
 _COLUMN_TILE = (128, 4096)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
 _WAVE_TILES_PER_THREAD = 4
+_SHORT_ROW = 8  # as in a convolution's kernel
 _WHOLE = (1 << 62,) * 3
 
 
@@ -34,9 +35,9 @@ class _Code:
 
 
 @functools.cache
-def _compile(program: Program, rank: int, target: Target) -> _Code:
+def _compile(program: Program, rank: int, target: Target, short_rows: bool) -> _Code:
     names = function_names(program)
-    addresses = jit.link(render(program, rank, target), itertools.chain(*names), target)
+    addresses = jit.link(render(program, rank, target, short_rows), itertools.chain(*names), target)
     return _Code(array("q", addresses.values()), [0, *itertools.accumulate(map(len, names))])
 
 
@@ -74,9 +75,15 @@ class Launcher:
         target = host()
         for job in jobs:
             tiles = {step.level: _WHOLE for step in job.program.passes} | {Level.ELEMENT: _tile(job)}
+            short_rows = not job.program.flat and job.extents[2] < _SHORT_ROW < job.size(Level.ROW)
             count = math.prod(tile_counts(job, Level.ELEMENT, tiles[Level.ELEMENT]))
             self._work.append(
-                _Work(job, _compile(job.program, job.rank, target), self._table.add(job, tiles), count)
+                _Work(
+                    job,
+                    _compile(job.program, job.rank, target, short_rows),
+                    self._table.add(job, tiles),
+                    count,
+                )
             )
         self._scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
         self._counters = array("q", bytes(8 * len(jobs)))

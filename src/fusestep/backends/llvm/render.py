@@ -96,10 +96,11 @@ class _Combine(_Kernel):
 
 
 class _Loops(_Kernel):
-    def render(self, rank: int, target: Target) -> Function:
+    def render(self, rank: int, target: Target, short_rows: bool) -> Function:
         f, step = self.f, self.step
         self.target = target
-        self.width = 1 if step.level != Level.ELEMENT else BLOCK_SIZE if step.uses_blocks else _WIDTH
+        scalar = step.level != Level.ELEMENT or (short_rows and not rank)
+        self.width = BLOCK_SIZE if step.uses_blocks else 1 if scalar else _WIDTH
         self.rank = rank if self.width > 1 else 0
         self.at = ["0"] * 3
         wide = [each for each in step.buffers if each.level & Level.LANE_AXIS]
@@ -136,7 +137,7 @@ class _Loops(_Kernel):
         """Sets the tile's bounds, and points each reduction at the tile's part."""
         f = self.f
         self.starts, self.stops, place, rest = ["0"] * 3, list(self.extents), ["0"] * 3, "%tile"
-        for i in reversed(self.axes if self.width > 1 else []):
+        for i in reversed(self.axes if self.step.level == Level.ELEMENT else []):
             size = self.number(TILES[i])
             place[i], rest = f.index("urem", rest, self.tiles[i]), f.index("udiv", rest, self.tiles[i])
             self.starts[i] = f.index("mul", place[i], size)
@@ -216,7 +217,7 @@ class _Loops(_Kernel):
 
     def prefetch(self) -> None:
         distance = self.target.prefetch(busy=self.step.uses_blocks)
-        for buffer in filter(is_strided, self.step.loads if distance else ()):
+        for buffer in filter(is_strided, self.step.loads if distance and self.width > 1 else ()):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             here = self.f.let(f"bitcast {scalar}* {self.pointer(buffer)} to i8*")
             for line in range(0, self.width * size, 64):
@@ -346,11 +347,12 @@ def function_names(program: Program) -> list[list[str]]:
     ]
 
 
-def render(program: Program, rank: int, target: Target) -> str:
+def render(program: Program, rank: int, target: Target, short_rows: bool = False) -> str:
+    """`short_rows` asks for scalar loops, which beat vectors that are mostly empty."""
     layout = columns(program, rank)
     functions = []
     for step, (name, *combine) in zip(program.passes, function_names(program), strict=True):
-        functions.append(_Loops(name, program, layout, step).render(rank, target))
+        functions.append(_Loops(name, program, layout, step).render(rank, target, short_rows))
         functions += [_Combine(each, program, layout, step).render() for each in combine]
     declarations = sorted({line for each in functions for line in each.declarations})
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
