@@ -77,3 +77,18 @@ def test_a_weight_with_no_gradient_is_left_alone_whatever_has_happened_to_it(har
         peer.step()
     assert list(map(raw, params[1:])) == list(map(raw, others[1:]))
     assert (params[0] in optimizer.state) == (harm != "state deleted")
+
+
+def test_a_weight_with_no_gradient_gets_no_new_state():
+    results = []
+    for make in (fusestep.SGD, torch.optim.SGD):
+        params = weights([(2,)] * 3)
+        optimizer = make(params, lr=1.0)
+        train(optimizer, params, 1)
+        optimizer.param_groups[0]["momentum"], params[2].grad = 0.9, None
+        optimizer.step()
+        assert params[2] not in optimizer.state
+        optimizer.param_groups[0]["dampening"] = 0.5
+        train(optimizer, params, 1, first=1)
+        results.append(params)
+    assert movement_error(*results, weights([(2,)] * 3)) < 1e-5

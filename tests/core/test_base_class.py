@@ -244,3 +244,10 @@ def test_explain_names_a_slow_layout_but_not_a_dense_one():
 def test_create_lists_the_names_when_it_has_no_such_one():
     with pytest.raises(ValueError, match=r"'Adm'.*Adam, AdamP"):
         fusestep.create("Adm", weights(SHAPES))
+
+
+def test_explain_tells_of_rows_that_are_too_short_for_vectors():
+    kernel, matrix = (
+        fusestep.CAME(weights([shape]), lr=0.1).explain() for shape in ((64, 64, 1, 1), (64, 64))
+    )
+    assert "too short" in kernel and "too short" not in matrix

@@ -11,6 +11,7 @@ from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ..rule.passes import Program
 
 ABSENT = -1
+SHORT_ROW = 8  # a row of fewer elements, as in a convolution's kernel, does not fill a vector
 ITEM_BYTES = {
     "f32": 4,
     "f64": 8,

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..rule import Options, Slot, State, Value, Weight, ema, maximum, mean, minimum, rms, sqrt
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions
-from .shared import check_betas, check_pair, decay
+from .shared import check_betas, check_pair, decay, share
 
 
 def _refuse_complex(name: str, param: Tensor, label: str) -> None:
@@ -154,7 +154,7 @@ class CAME(Optimizer):
         if w.ndim > 1:
             m = m * _factored_rate((update - m) ** 2 + eps2, state, "exp_avg_res", beta3)
         lr = h.lr * maximum(1e-3, rms(w)) if h.scale_parameter else h.lr
-        return w - lr * h.weight_decay * w - lr * m
+        return w - share(lr * h.weight_decay, w) - lr * m
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         super()._check_options(group)

@@ -9,7 +9,7 @@ from ..rule import Options, State, Value, Weight, ema, minimum, norm, sqrt, wher
 from ..runtime.optimizer import Params
 from ..runtime.options import OptionsAfterClippingAndForeach
 from .adam import AdamLike, Betas
-from .shared import cautious, count_in_group, debias, decay, decay_rate, peak_lr
+from .shared import cautious, count_in_group, debias, decay, decay_rate, peak_lr, share
 
 
 class Lamb(AdamLike):
@@ -75,7 +75,7 @@ class Lamb(AdamLike):
         if h.caution:
             update = cautious(update, g)
         if h.decoupled_decay:
-            decayed = w - decay_rate(h) * h.weight_decay * w
+            decayed = w - share(decay_rate(h) * h.weight_decay, w)
         else:
             decayed, update = decay(w, update, h, decoupled=False)
         if h.adam:

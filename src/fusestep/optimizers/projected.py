@@ -9,7 +9,7 @@ from ..rule import Options, Slot, State, Value, Weight, count, maximum, norm, sq
 from ..runtime.optimizer import Optimizer, Params
 from ..runtime.options import CommonOptions
 from .adam import AdamLike, Betas
-from .shared import cautious, debias, moments
+from .shared import cautious, debias, moments, share
 
 
 def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Value | float]:
@@ -35,7 +35,7 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
 
     def without_radial(x: Value) -> Value:
         row, tensor = (dot(w, x, per) / (length(w, per) + h.eps) ** 2 for per in ("row", "tensor"))
-        return x - w * where(by_row, row, where(whole, tensor, 0))
+        return x - share(where(by_row, row, where(whole, tensor, 0)), w)
 
     update = without_radial(update)
     if h.caution:

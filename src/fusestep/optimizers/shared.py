@@ -11,13 +11,18 @@ from ..rule import Options, Slot, State, Value, ema, maximum, mean, sqrt, where
 MOMENTS = {"exp_avg": Slot("signed"), "exp_avg_sq": Slot("square")}
 
 
+def share(factor: Value, w: Value) -> Value:
+    """factor·w. With a factor of 0 it is 0 even for an infinite weight, such as a mask's."""
+    return factor * where(factor == 0, 0, w)
+
+
 def decay(
     w: Value, g: Value, h: Options, decoupled: bool, rate: Value | float | None = None
 ) -> tuple[Value, Value]:
     """Weight decay: w shrinks by `rate` (lr by default) times λ, or g gains λw. Returns both."""
     if decoupled:
         return w * (1 - (h.lr if rate is None else rate) * h.weight_decay), g
-    return w, g + h.weight_decay * w
+    return w, g + share(h.weight_decay, w)
 
 
 def decay_rate(h: Options) -> Value:

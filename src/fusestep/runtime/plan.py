@@ -115,6 +115,10 @@ class Plan:
             engine.conformed(optimizer, member, spec, optimizer.state.get(member.param) or {})
             for member, spec in zip(members, specs, strict=True)
         ]
+        for i in absent:
+            old = optimizer.state.get(members[i].param, {})
+            if old.keys() != states[i].keys() or any(old[key] is not x for key, x in states[i].items()):
+                raise ValueError("a weight without a gradient keeps its state as it is")
 
         labels = [member.label for member in members]
         labels += [f"the gradient of {label}" for label in labels[: len(grads)]]

@@ -12,7 +12,7 @@ import torch
 
 from ...rule.ir import Level
 from ...rule.passes import Program
-from ..job import Job, Memory
+from ..job import SHORT_ROW, Job, Memory
 from ..table import Table, tile_counts
 from . import jit, pool
 from .render import function_names, render
@@ -24,7 +24,6 @@ _TILE = 1 << 16
 _COLUMN_TILE = (128, 4096)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
 _WAVE_TILES_PER_THREAD = 4
-_SHORT_ROW = 8  # as in a convolution's kernel
 _WHOLE = (1 << 62,) * 3
 
 
@@ -75,7 +74,7 @@ class Launcher:
         target = host()
         for job in jobs:
             tiles = {step.level: _WHOLE for step in job.program.passes} | {Level.ELEMENT: _tile(job)}
-            short_rows = not job.program.flat and job.extents[2] < _SHORT_ROW < job.size(Level.ROW)
+            short_rows = not job.program.flat and job.extents[2] < SHORT_ROW < job.size(Level.ROW)
             count = math.prod(tile_counts(job, Level.ELEMENT, tiles[Level.ELEMENT]))
             self._work.append(
                 _Work(

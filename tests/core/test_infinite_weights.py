@@ -1,0 +1,25 @@
+"""A learned mask holds -inf. Without weight decay, the peers leave it as it is."""
+
+import pytest
+import torch
+from helpers import USUAL, build, movement_error, peer, train, weights
+
+import fusestep
+
+# The rest have no peer, or one that turns such a weight into NaN, as it averages or measures the weights.
+NAMES = sorted(set(fusestep.names()) - {"BertAdam", "ScheduleFreeAdamW", "Adafactor"})
+CASES = [(name, {}) for name in NAMES] + [("Lamb", {"decoupled_decay": True})]
+
+
+@pytest.mark.parametrize("backend", ["llvm", "reference"])
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_an_infinite_weight_stays_so_and_spoils_no_other(name, options, backend):
+    options = options if name == "Rprop" else {**options, "weight_decay": 0}
+    ours, theirs, start = (weights([(5, 7)]) for _ in range(3))
+    for (w,) in (ours, theirs):
+        w.data[0, 0] = -torch.inf
+    train(build(name, ours, backend=backend, **options), ours, 3)
+    train(peer(name)(theirs, **USUAL[name] | options), theirs, 3)
+    assert ours[0][0, 0] == theirs[0][0, 0] == -torch.inf
+    rest = ([w.flatten()[1:]] for (w,) in (ours, theirs, start))
+    assert movement_error(*rest) < (2**-6 if name == "Muon" else 1e-5)
