@@ -11,7 +11,7 @@ from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ..rule.passes import Program
 
 ABSENT = -1
-SHORT_ROW = 8  # a row of fewer elements, as in a convolution's kernel, does not fill a vector
+_SHORT_ROW = 8
 ITEM_BYTES = {
     "f32": 4,
     "f64": 8,
@@ -55,6 +55,11 @@ class Job:
 
     def size(self, level: Level) -> int:
         return math.prod(self.shape(level)) if level else 1
+
+    @property
+    def short_rows(self) -> bool:
+        """Whether it goes by many rows that do not fill a vector, as in a convolution's kernel."""
+        return not self.program.flat and self.extents[2] < _SHORT_ROW < self.size(Level.ROW)
 
     def is_absent(self, memory: "Memory") -> bool:
         return self.gate is not None and memory.addresses[self.gate] == ABSENT

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import create, names
+from ..runtime.orthogonalize import matmul_dtype
 from . import peers
 from .measure import Prepared
 
@@ -126,7 +127,7 @@ def _with_new_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object
 
 def _muon_shapes(setting: Setting) -> Shapes:
     """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
-    native = setting.device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    native = matmul_dtype(setting.device) == torch.bfloat16
     shapes = setting.model if native else transformer(min(setting.parameters or 200_000, 200_000), 128)
     return [shape for shape in shapes[1:] if len(shape) == 2]
 

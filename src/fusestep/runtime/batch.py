@@ -62,6 +62,11 @@ def _roles(program: Program) -> tuple[dict[str, OptionPath], list[Buffer], list[
     return numbers, results, [each.name for each in program.buffers if is_strided(each)]
 
 
+def known_to_skip(skip: Tensor | None) -> bool:
+    """Whether an update is skipped, as far as the host can tell without waiting for a device."""
+    return skip is not None and skip.is_cpu and bool(skip)
+
+
 class _Device:
     """The tasks on one device. Its numbers, results and matrices follow the caller's tensors in the list."""
 
@@ -159,9 +164,9 @@ class _Device:
         for task, job, launch in self._solos:
             if job.is_absent(memory):
                 continue
-            for phase, passes in enumerate(job.program.phases):
+            for phase in range(len(job.program.phases)):
                 launch.run(memory, phase)
-                if job.program.passes[passes[-1]].hands_over_matrix:
+                if phase in matrix_phases(job.program):
                     transform([(task, job)], 0, matrix(job).view(task.geometry.local_shape))
 
 
@@ -208,7 +213,7 @@ class Batch:
                 results.zero_()
         for device in self._devices:
             device.numbers.refresh(groups, extras or {})
-        if skip is None or not skip.is_cpu or not skip:
+        if not known_to_skip(skip):
             for device in self._devices:
                 device.run(tensors, addresses, groups, skip)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..rule.trace import Rule
 from . import collectives
+from .batch import known_to_skip
 from .gradients import Gradients, settled, summed
 from .members import Member, Planner, Spec, members_of
 from .options import Settings
@@ -199,7 +200,7 @@ class Engine:
         bound.run(optimizer, extras, skip)
         if not purpose:
             self.skipped = None if keep else skip
-        if keep or skip is None or not skip.is_cpu or not skip:
+        if keep or not known_to_skip(skip):
             for member, state in zip(bound.plan.members, bound.new_states, strict=False):
                 install(optimizer, member.param, state)
 

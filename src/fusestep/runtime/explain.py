@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import backends
-from ..backends.job import SHORT_ROW, is_strided
+from ..backends.job import Job, is_strided
 from ..formats.floats import HALVES
 from ..formats.state import Blocked, Codec
 from ..rule.ir import Level
@@ -61,7 +60,7 @@ def _slow_paths(optimizer: Optimizer, member: Member, spec: Spec, task: Task) ->
         notes.append(
             "compiled, but addressed element by element, which is slower: the layout is not contiguous"
         )
-    if not task.program.flat and spec.geometry.extents[2] < SHORT_ROW < math.prod(spec.geometry.extents[:2]):
+    if Job(task.program, spec.geometry.extents, {}, {}).short_rows:
         notes.append("compiled, but slower: the rule's rows are too short for vectors")
     return notes
 

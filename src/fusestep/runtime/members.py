@@ -126,15 +126,14 @@ class Planner:
         self._flags: dict[int, _Flags] = {}
         self._specs: dict[Hashable, Spec] = {}
 
-    def spec(self, member: Member, dtype: torch.dtype | None = None) -> Spec:
-        """`dtype` is the weight's own, unless it is about to be cast."""
+    def spec(self, member: Member) -> Spec:
         param, settings = member.param, self._optimizer._engine.settings
         checks.check_kind(param, member.label)
         if member.group not in self._flags:
             check_group(self._groups[member.group], settings)
             self._flags[member.group] = _Flags(self._groups[member.group])
         shard = shard_of(param, member.label, settings.shard_state, settings.shard_min_bytes)
-        key = member.group, shard, dtype or param.dtype, local(param).device
+        key = member.group, shard, param.dtype, local(param).device
         if key not in self._specs:
             self._optimizer._check_weight(param, self._groups[member.group], member.label)
             self._specs[key] = self._build(member, *key[1:])

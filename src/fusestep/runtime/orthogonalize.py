@@ -13,7 +13,7 @@ from .geometry import View, extents_of
 
 
 @functools.cache
-def _matmul_dtype(device: torch.device) -> torch.dtype:
+def matmul_dtype(device: torch.device) -> torch.dtype:
     """A processor without bf16 instructions multiplies the same values hundreds of times faster in fp32."""
     native = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
@@ -22,7 +22,7 @@ def _matmul_dtype(device: torch.device) -> torch.dtype:
 def _iterate(x: Tensor, options: Mapping[str, Any]) -> None:
     """Orthogonalises a bf16 matrix in place. Every product is rounded to bf16, on any processor."""
     a, b, c = options["ns_coefficients"]
-    dtype = _matmul_dtype(x.device)
+    dtype = matmul_dtype(x.device)
     wide = x.T if x.shape[0] > x.shape[1] else x
     y = (wide / wide.norm().clamp(min=options["eps"])).to(dtype)
     for _ in range(options["ns_steps"]):

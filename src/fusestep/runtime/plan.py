@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..rule.trace import Rule, shape_of
 from . import checks, collectives, recipes
-from .batch import Batch, Task
+from .batch import Batch, Task, known_to_skip
 from .members import RUNTIME_FLAGS, Member, Planner, Spec
 from .numbers import Groups
 from .recipes import Prologue
@@ -51,7 +51,7 @@ class Bound:
     def run(self, optimizer: Optimizer, extras: Mapping[str, Any], skip: Tensor | None) -> None:
         plan = self.plan
         plan.batch.run(self.tensors, optimizer.param_groups, extras, skip, self.absent)
-        if skip is not None and skip.is_cpu and skip:
+        if known_to_skip(skip):
             return
         if plan.rows:
             mesh = plan.rows[0][1].mesh

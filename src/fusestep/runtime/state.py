@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
+from ..backends.job import is_strided
 from ..formats import state as formats
 from ..formats.floats import REALS, read_float, write_float
 from ..formats.noise import Noise
@@ -42,11 +43,6 @@ def stored_codec(codec: Codec, state: Mapping[str, Any]) -> Codec | None:
     return next((each for each in candidates if any(part.buffer.name in state for part in each.parts)), None)
 
 
-def _any_strides(part: Part) -> bool:
-    """Whether a kernel takes this tensor in any layout, and not only contiguous."""
-    return part.buffer.level == Level.ELEMENT and part.buffer.storage != "u4"
-
-
 @dataclasses.dataclass(frozen=True)
 class Keeper:
     """Looks after one weight's state. It changes nothing that it is given."""
@@ -61,7 +57,7 @@ class Keeper:
 
     def _allocate(self, part: Part, shard: Shard) -> Tensor:
         shape = shard.piece()[1]
-        like_weight = _any_strides(part) and len(shape) > 1
+        like_weight = is_strided(part.buffer) and len(shape) > 1
         # The weight's own layout keeps a channels_last or transposed weight on the fast path.
         strides = None
         if like_weight and all(shape) and not local(self.member.param).is_contiguous():
@@ -115,7 +111,7 @@ class Keeper:
             and shard.describes(value)
             and (piece.dtype, piece.device) == (new.dtype, self.spec.device)
             and not (piece.is_neg() or piece.is_conj())
-            and (_any_strides(new) or piece.is_contiguous())
+            and (is_strided(new.buffer) or piece.is_contiguous())
         ):
             return value
         return shard.wrap(self._allocate(new, shard).copy_(piece.reshape(shard.piece()[1])))
@@ -144,7 +140,7 @@ class Keeper:
         sources = {}
         for part, piece in zip(old.parts, pieces, strict=True):
             piece = piece.to(self.spec.device).resolve_neg()
-            sources[part.buffer.name] = piece if _any_strides(part) else piece.contiguous()
+            sources[part.buffer.name] = piece if is_strided(part.buffer) else piece.contiguous()
         return self._encoded(new, old.decode(), sources)
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:

@@ -12,7 +12,7 @@ import torch
 
 from ...rule.ir import Level
 from ...rule.passes import Program
-from ..job import SHORT_ROW, Job, Memory
+from ..job import Job, Memory
 from ..table import Table, tile_counts
 from . import jit, pool
 from .render import function_names, render
@@ -74,12 +74,11 @@ class Launcher:
         target = host()
         for job in jobs:
             tiles = {step.level: _WHOLE for step in job.program.passes} | {Level.ELEMENT: _tile(job)}
-            short_rows = not job.program.flat and job.extents[2] < SHORT_ROW < job.size(Level.ROW)
             count = math.prod(tile_counts(job, Level.ELEMENT, tiles[Level.ELEMENT]))
             self._work.append(
                 _Work(
                     job,
-                    _compile(job.program, job.rank, target, short_rows),
+                    _compile(job.program, job.rank, target, job.short_rows),
                     self._table.add(job, tiles),
                     count,
                 )
