@@ -24,9 +24,10 @@ from torch.distributed.tensor import DTensor, Shard
 import fusestep
 from fusestep.cli import machine, measure, peers
 from fusestep.cli.cases import transformer
-from fusestep.runtime.explain import traffic
-from fusestep.runtime.members import Planner
-from fusestep.runtime.shards import local
+from fusestep.runtime.explain import plans_of
+from fusestep.runtime.members import Roster
+from fusestep.runtime.ranks.shards import local
+from fusestep.runtime.traffic import traffic
 
 
 class Weights(nn.Module):
@@ -148,9 +149,9 @@ def planned(name, mesh, fsdp, dtype=torch.float32, **options):
         others = [params[0], params[-1], *(p for p in params if p.ndim == 1)]
         groups = [{"params": hidden}, {"params": others, "use_muon": False}]
     optimizer = fusestep.create(name, groups, lr=1e-3, **options, **({} if fsdp else {"shard_state": mesh}))
-    planner = Planner(optimizer)
-    state = sum(planner.spec(member).state_bytes for member in optimizer._engine.members(optimizer))
-    return state, traffic(optimizer)
+    live = optimizer._live()
+    plans = plans_of(live, Roster(live.groups).members)
+    return sum(plan.state_bytes for _, plan in plans), traffic(live, plans)
 
 
 def size(count):

@@ -6,6 +6,7 @@ import torch
 
 import fusestep
 from fusestep.cli.peers import peer, timm_optim  # noqa: F401
+from fusestep.runtime.explain import plans_of
 
 # Each optimizer's options where a test needs no particular ones: all state in use, and visible movement.
 USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
@@ -81,3 +82,9 @@ def snapshot(optimizer):
     return [raw(p) for p in params], [
         {k: raw(torch.as_tensor(x)) for k, x in state.items()} for state in states
     ]
+
+
+def planned(optimizer):
+    """What the runtime knows of an optimizer, and each member with its plan."""
+    live = optimizer._live()
+    return live, plans_of(live, optimizer._engine.members(live))

@@ -1,6 +1,6 @@
 """Every PyTorch optimizer, fused."""
 
-from . import amp, rule
+from . import amp, extend, rule
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .optimizers.adaptive import Adadelta, Adagrad, RMSprop, RMSpropTF
 from .optimizers.ademamix import AdEMAMix
@@ -47,6 +47,7 @@ __all__ = [
     "ScheduleFreeAdamW",
     "amp",
     "create",
+    "extend",
     "muon_groups",
     "names",
     "rule",

@@ -5,13 +5,12 @@ import re
 
 import pytest
 import torch
-from helpers import build, raw, train, weights
+from helpers import build, planned, raw, train, weights
 
 from fusestep.backends.llvm import jit, pool
 from fusestep.backends.llvm.render import render
 from fusestep.backends.llvm.target import OVERRIDE, Target, host
-from fusestep.runtime.explain import task_of
-from fusestep.runtime.members import Planner
+from fusestep.runtime.weights.program import Prologue
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -42,8 +41,8 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
     called = called_symbols(jit.assembly(pool.WORKER, TARGETS[target]))
     for name, dtype, options in CASES:
         optimizer = build(name, weights([(70, 70)], dtype), **options)
-        (member,) = optimizer._engine.members(optimizer)
-        program = task_of(member, Planner(optimizer).spec(member)).program
+        ((_, plan),) = planned(optimizer)[1]
+        program = plan.program(dtype, Prologue())
         called |= called_symbols(jit.assembly(render(program, 0, TARGETS[target]), TARGETS[target]))
     assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
 

@@ -7,7 +7,8 @@ import torch
 from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
 
 import fusestep
-from fusestep.runtime.plan import Plan
+from fusestep.runtime.launch import cache
+from fusestep.runtime.weights.plan import Planner
 
 SHAPES = [(13, 17), (40, 33), (5, 3), (0, 4), (7, 64), (9, 2)]
 
@@ -21,13 +22,13 @@ def step_some(optimizer, params, step):
 
 @pytest.fixture
 def plans_made(monkeypatch):
-    made, make = [], Plan.make
-    monkeypatch.setattr(Plan, "make", lambda *args, **kwargs: made.append(1) or make(*args, **kwargs))
+    made, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda planner, member: made.append(member) or plan(planner, member))
     return made
 
 
 @pytest.mark.parametrize("backend", ["llvm", "reference"])
-def test_they_train_as_in_torch_on_one_plan(backend, plans_made):
+def test_they_train_as_in_torch_and_each_is_planned_once(backend, plans_made):
     ours, theirs = weights(SHAPES), weights(SHAPES)
     optimizer, peer = fusestep.AdamW(ours, lr=1e-2, backend=backend), torch.optim.AdamW(theirs, lr=1e-2)
     train(optimizer, ours, 1)
@@ -41,7 +42,31 @@ def test_they_train_as_in_torch_on_one_plan(backend, plans_made):
         ]
     assert movement_error(ours, theirs, weights(SHAPES)) < 1e-5
     assert [int(optimizer.state[p]["step"]) for p in ours] == [int(peer.state[p]["step"]) for p in theirs]
-    assert len(plans_made) == 1
+    assert len(plans_made) == len(SHAPES)
+
+
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_weights_that_keep_arriving_cost_work_in_proportion(clip, plans_made, monkeypatch):
+    built, launch = [], cache.Launch
+    monkeypatch.setattr(
+        cache, "Launch", lambda tasks, *more: built.append(len(tasks)) or launch(tasks, *more)
+    )
+    ours, theirs = weights([(3,)] * 200), weights([(3,)] * 200)
+    optimizer, peer = fusestep.AdamW(ours, lr=1e-2, max_grad_norm=clip), torch.optim.AdamW(theirs, lr=1e-2)
+    for step in range(400):
+        if step == 350:
+            assert len(plans_made) == len(set(plans_made)) == 200
+            assert sum(built) <= (4 if clip else 2) * 6 * step  # the norm has launches of its own
+            built.clear()
+        for each, params in ((optimizer, ours), (peer, theirs)):
+            each.zero_grad()
+            set_gradients(random.Random(step).sample(params, 6), step)
+        if clip:
+            torch.nn.utils.clip_grad_norm_(theirs, clip)
+        optimizer.step()
+        peer.step()
+    assert not built and len(plans_made) == 200
+    assert movement_error(ours, theirs, weights([(3,)] * 200)) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["SGD", "Lamb", "CAME", "Muon"])
@@ -51,7 +76,7 @@ def test_a_shared_plan_gives_the_bits_of_a_new_plan_for_each_step(name):
         optimizer, norms = build(name, params, max_grad_norm=1.0), []
         for step in range(12):
             if forget:
-                optimizer._engine._ids = None
+                optimizer._engine._stepper = None
             step_some(optimizer, params, step)
             norms.append(raw(optimizer.grad_norm))
         return snapshot(optimizer), norms

@@ -1,6 +1,5 @@
 """Writing an optimizer outside the package."""
 
-import ast
 import inspect
 import math
 import re
@@ -38,15 +37,6 @@ def test_the_example_equals_timms_adabelief(backend):
     train(runpy.run_path(str(EXAMPLE))["AdaBelief"](ours, **options, backend=backend), ours, 20)
     train(timm_optim("adabelief").AdaBelief(theirs, **options, rectify=False), theirs, 20)
     assert movement_error(ours, theirs, weights(shapes)) < 1e-5
-
-
-def test_our_own_rules_import_only_public_maths():
-    for path in (Path(fusestep.__file__).parent / "optimizers").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
-                assert not node.module.startswith(("rule.", "formats", "backends")), path
-                assert node.module != "rule" or {each.name for each in node.names} <= set(R.__all__), path
-            assert not (isinstance(node, ast.Attribute) and node.attr in ("_node", "_real")), path
 
 
 DIMS = {"tensor": (0, 1, 2), "matrix": (1, 2), "row": (2,), "column": (1,)}
@@ -164,7 +154,7 @@ MISTAKES = [
     (lambda w, g, state, h: w - h["lr"], r"Write h\.lr"),
     (lambda w, g, state, h: w - state.unknown, "`slots`"),
     (lambda w, g, state, h: w - h.unknown, "defaults"),
-    (lambda w, g, state, h: w - h.clip_epsilon, "uses the name 'clip_epsilon' itself"),
+    (lambda w, g, state, h: w - h.seed, "uses the name 'seed' itself"),
     (lambda w, g, state, h: w - R.mean(g, "rows"), "per='rows'"),
     (lambda w, g, state, h: R.where(g, w, 0), "a comparison"),
     (lambda w, g, state, h: R.where(g > 0 & w, w, 0), "brackets"),
@@ -181,7 +171,7 @@ MISTAKES = [
 def test_a_mistake_is_shown_at_its_line_with_what_to_write(rule, advice):
     params = weights([(2, 3)])
     slots = {"row": R.Slot(per="row"), "late": R.Slot(init="absent")}
-    optimizer = define(rule, slots)(params, dict(lr=0.1, clip_epsilon=0.5))
+    optimizer = define(rule, slots)(params, dict(lr=0.1, seed=0))
     with pytest.raises(R.RuleError, match=advice) as caught:
         train(optimizer, params, 1)
     assert str(caught.value).startswith(f"{__file__}, line {rule.__code__.co_firstlineno}:")
@@ -201,8 +191,6 @@ def test_bad_slots_are_refused():
     for field, value in dict(kind="unsigned", per="rows", narrowest="fp8", init=None).items():
         with pytest.raises(ValueError, match=field):
             R.Slot(**{field: value})
-    with pytest.raises(ValueError, match="cannot be named 'weight'"):
-        define(lambda w, g, state, h: w, {"weight": R.Slot()})(weights([(2,)]), {})
 
 
 def test_every_public_name_has_a_docstring():

@@ -7,16 +7,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import build, raw, weights
+from helpers import build, planned, raw, weights
 from spread import SHAPES, Twins, collectives, every_placement, held, local, piece, spread, whole
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fusestep
 from fusestep.rule import Slot, amax, ema, total
-from fusestep.runtime import batch
-from fusestep.runtime import collectives as transport
-from fusestep.runtime.explain import traffic
+from fusestep.runtime.launch import device
+from fusestep.runtime.ranks import collectives as transport
+from fusestep.runtime.step.agreement import SENT_BYTES
+from fusestep.runtime.traffic import traffic
 
 STRIDED = (_StridedShard(0, split_factor=2), Shard(0))
 
@@ -299,7 +300,7 @@ def partial_gradients(mesh):
     set_gradients(3, 3)
     with collectives() as calls:
         twins.ours.step()
-    assert calls == [("all-reduce", 3 * 15 * 4)]
+    assert calls == [("all-reduce", SENT_BYTES), ("all-reduce", 3 * 15 * 4)]
 
 
 def test_gradients_that_are_partial_or_split_in_another_way(ranks):
@@ -311,8 +312,12 @@ def one_step_of(twins):
     with collectives() as calls:
         twins.ours.step()
     twins.alone.step()
-    assert sorted(calls) == sorted(traffic(twins.ours))
-    return [name for name, _ in calls]
+    assert sorted(calls) == sorted(traffic(*planned(twins.ours)))
+    # Whatever sends single weights' values first compares the ranks, once for each of their groups.
+    groups = transport.rank_groups(plan.geometry.shard.mesh for _, plan in planned(twins.ours)[1])
+    checks = len(groups) if calls else 0
+    assert calls[:checks] == [("all-reduce", SENT_BYTES)] * checks
+    return [name for name, _ in calls[checks:]]
 
 
 def counted(mesh, name, placements):
@@ -361,7 +366,7 @@ def orthogonalisations(mesh, cases, bucket_bytes, options):
     twins = Twins(mesh, "Muon", cases, **options)
     with mock.patch.object(transport, "BUCKET_BYTES", bucket_bytes):
         twins.train(1).set_gradients(1)
-        with mock.patch.object(batch, "orthogonalize_", wraps=batch.orthogonalize_) as spy:
+        with mock.patch.object(device, "orthogonalize_", wraps=device.orthogonalize_) as spy:
             twins.ours.step()
     twins.alone.step()
     twins.assert_same_bits()

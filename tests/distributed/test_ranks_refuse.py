@@ -102,6 +102,50 @@ def test_a_group_that_is_added_later_is_compared_too(ranks):
     ranks.run(differing_later, "2")
 
 
+def experts(mesh, name, how, lacking):
+    """After a step in agreement, the ranks give different weights of one size gradients."""
+    options = dict(shard_state=mesh, shard_min_bytes=0) if how == "rows" else {}
+    twins = Twins(mesh, name, [((6, 4), None if how == "rows" else (Shard(0),))] * 2, **options).train(1)
+    twins.set_gradients(1)
+    for i in lacking[dist.get_rank()]:
+        twins.params[i].grad = None
+    refused(twins.ours, "differ in their parameters that have gradients", RuntimeError)
+    twins.train(1, first=1).assert_close()
+
+
+@pytest.mark.parametrize("lacking", [([0], [1]), ([], [1]), ([0, 1], [])])
+@pytest.mark.parametrize(("name", "how"), [("AdamW", "rows"), ("Lamb", "dtensor"), ("Muon", "dtensor")])
+def test_ranks_whose_gradients_differ_later_all_get_an_error(ranks, name, how, lacking):
+    ranks.run(experts, "2", name, how, lacking)
+
+
+def pieces_alone(mesh):
+    """An elementwise rule sends nothing of a weight, so each piece goes by its own gradient, as in torch."""
+    twins = Twins(mesh, "AdamW", [((6, 4), (Shard(0),))] * 2, max_grad_norm=1e9).train(1)
+    twins.set_gradients(1)
+    if dist.get_rank():
+        twins.ours.zero_grad()
+        twins.alone.zero_grad()
+    twins.ours.step()
+    twins.alone.step()
+    twins.assert_same_bits()
+
+
+def test_a_rank_without_gradients_still_takes_part_in_the_norm(ranks):
+    ranks.run(pieces_alone, "2")
+
+
+def partial_later(mesh):
+    twins = Twins(mesh, "SGD", [((6, 4), (Replicate(),))] * 2).train(1)
+    twins.ours.zero_grad()
+    twins.params[dist.get_rank()].grad = wrapped(mesh, [Partial()], (6, 4), (6, 4))
+    refused(twins.ours, "differ in their parameters that have gradients", RuntimeError)
+
+
+def test_partial_gradients_of_different_weights_are_not_added_up(ranks):
+    ranks.run(partial_later, "2")
+
+
 def odd_meshes(mesh):
     shuffled, others = DeviceMesh("cpu", [0, 2, 1, 3]), DeviceMesh("cpu", [0, 1])
     twins = Twins(mesh, "SGD", [((8, 3), None)], shard_state=shuffled, shard_min_bytes=0)

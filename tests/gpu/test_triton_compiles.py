@@ -32,7 +32,7 @@ def sources(name, shape=(64, 512), dtype=FP32, gaps=False, **options):
     params = weights([shape], dtype)
     if gaps:
         params[0].data = params[0].data[:, ::2]
-    return [stage.source for each in schedules(name, params, **options) for stage in each.stages]
+    return [stage.source for each in schedules(name, params, **options) for stage in each.grids]
 
 
 def compiled(target, *args, **options):

@@ -14,7 +14,7 @@ from triton_runs import BF16, FP16, assert_agrees, params_of, schedules, trained
 import fusestep
 from fusestep import backends
 from fusestep.backends import transfer
-from fusestep.backends.job import ABSENT
+from fusestep.backends.job import ABSENT, LAST_PHASE
 from fusestep.backends.triton import Launcher, launch
 from fusestep.backends.triton.schedule import Schedule
 
@@ -28,12 +28,12 @@ def with_gaps(x):
     return x.new_empty(*x.shape[:-1], 2 * x.shape[-1] + 1)[..., 1::2].copy_(x)
 
 
-def intercept(monkeypatch, run, change=lambda jobs: jobs, phased=False):
+def intercept(monkeypatch, run):
     """Launches go through `run(launcher, jobs, memory)`."""
 
-    def prepare(backend, jobs, device, _):
-        launcher = Launcher(change(jobs), device, phased)
-        return types.SimpleNamespace(run=lambda memory, phase: run(launcher, jobs, memory))
+    def prepare(backend, jobs, device):
+        launcher = Launcher(jobs, device)
+        return types.SimpleNamespace(atomic=False, run=lambda memory, phase: run(launcher, jobs, memory))
 
     monkeypatch.setattr(backends, "prepare", prepare)
 
@@ -72,8 +72,8 @@ def test_offsets_beyond_32_bits(device, monkeypatch):
 
     def last_tile(jobs):
         schedule = Schedule(jobs)
-        last = schedule.stages.pop()
-        schedule.stages.append(dataclasses.replace(last, start=last.start + 2 * (last.count - 1), count=1))
+        last = schedule.grids.pop()
+        schedule.grids.append(dataclasses.replace(last, start=last.start + 2 * (last.count - 1), count=1))
         return schedule
 
     size, options = 2**31 + 1030, dict(lr=0.5, momentum=0, weight_format="nearest")
@@ -126,13 +126,15 @@ def test_kernels_test_the_skip_flag_and_the_gate_themselves(reason, device, monk
         before = [raw(x) for x in memory.tensors]
         if stopped:  # any combination that ran would put other results here
             launcher._scratch.fill_(1)
-        addresses = [*memory.addresses, ABSENT if stopped and reason == "gate" else 0, 0]
+        addresses = memory.addresses[:]
+        if stopped and reason == "gate":
+            addresses[jobs[0].first] = ABSENT
         skip = torch.tensor(stopped and reason == "skip", device=device)
-        launcher.run(dataclasses.replace(memory, addresses=addresses, skip=skip), None)
+        launcher.run(memory._replace(addresses=addresses, skip=skip), None)
         unchanged.append(before == [raw(x) for x in memory.tensors])
 
     unchanged, params = [], weights([(3, 5)], device=device)
-    intercept(monkeypatch, run, lambda jobs: [dataclasses.replace(job, gate=-2) for job in jobs])
+    intercept(monkeypatch, run)
     optimizer = build("Adafactor", params, backend="triton")
     for step, stopped in enumerate((False, True, False)):  # noqa: B007
         train(optimizer, params, 1, first=step)
@@ -156,13 +158,14 @@ def test_weights_with_no_gradient_sit_a_step_out(device):
 
 def test_phases_add_up_to_the_whole_step_bit_for_bit(device, monkeypatch):
     def in_phases(launcher, jobs, memory):
-        for phase in range(max(len(job.program.phases) for job in jobs)):
-            before = raw(memory.tensors[1])
+        own = memory.tensors[: jobs[0].numbers[0]]
+        for phase in [*range(max(len(job.program.phases) for job in jobs) - 1), LAST_PHASE]:
+            before = list(map(raw, own))
             launcher.run(memory, phase)
-            moved.append(raw(memory.tensors[1]) != before)
+            moved.append(list(map(raw, own)) != before)
 
     moved, whole = [], trained("CAME", [(37,), (5, 9)], device, steps=1)
-    intercept(monkeypatch, in_phases, phased=True)
+    intercept(monkeypatch, in_phases)
     assert snapshot(trained("CAME", [(37,), (5, 9)], device, steps=1)) == snapshot(whole)
     assert len(moved) > 2 and moved == [False] * (len(moved) - 1) + [True]
 
@@ -203,7 +206,7 @@ def test_streams_and_captures_with_a_simulated_gpu(monkeypatch):
     assert recorded == [5] * 6 + [6] * 6 and len(transfer._replayed) == 6
     assert not any(x.data_ptr() == params[0].data_ptr() for x in transfer._replayed.values())
     with pytest.raises(RuntimeError, match="before the capture"):
-        Launcher([], torch.device("cuda", 0), False)
+        Launcher([], torch.device("cuda", 0))
 
 
 def transformer(layers, width, dtype=torch.float32):
@@ -221,7 +224,7 @@ def transformer(layers, width, dtype=torch.float32):
 # Muon's iteration is torch's, and runs for one matrix at a time.
 @pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Muon"}))
 def test_launches_do_not_grow_with_the_tensors(name):
-    few, many = (sum(len(x.stages) for x in schedules(name, transformer(n, 128))) for n in (1, 5))
+    few, many = (sum(len(x.grids) for x in schedules(name, transformer(n, 128))) for n in (1, 5))
     assert few == many
     assert name != "AdamW" or few == 2  # step counts and bias corrections, then every element
 

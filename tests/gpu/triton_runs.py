@@ -59,9 +59,9 @@ def schedules(name, params, **options):
     """What one step would launch. No kernel runs."""
     found = []
 
-    def prepare(backend, jobs, device, phased):
+    def prepare(backend, jobs, device):
         found.append(Schedule(jobs))
-        return types.SimpleNamespace(run=lambda memory, phase: None)
+        return types.SimpleNamespace(atomic=False, run=lambda memory, phase: None)
 
     for p in params:
         p.grad = torch.empty_like(p)

@@ -8,7 +8,7 @@ from helpers import build, snapshot, train, weights
 import fusestep
 from fusestep.cli import cases
 from fusestep.cli.main import main
-from fusestep.cli.streaming import streaming_step
+from fusestep.runtime.streaming import streaming_step
 
 
 def test_check_passes_here(capsys):
@@ -81,3 +81,19 @@ def test_the_streaming_loop_changes_nothing():
     before = snapshot(optimizer)
     streaming_step(optimizer)()
     assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize(("dtype", "state_format"), [(torch.float32, "fp32"), (torch.bfloat16, "int8")])
+def test_the_streaming_loop_reads_the_gradient_and_writes_every_large_tensor(dtype, state_format):
+    (p,) = weights([(70, 96)], dtype)
+    optimizer = build("AdamW", [p], state_format=state_format)
+    train(optimizer, [p], 1)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    large = {key: x for key, x in {"weight": p, **optimizer.state[p]}.items() if x.ndim}
+    bits = {key: x.detach().view(integers[x.itemsize]) for key, x in large.items()}
+    before = {key: x.clone() for key, x in bits.items()}
+    odd = p.grad.view(integers[dtype.itemsize]) & 1
+    streaming_step(optimizer, mask=1)()
+    assert len(bits) == (3 if dtype == torch.float32 else 6) and 0.4 < odd.float().mean() < 0.6
+    for key, x in bits.items():
+        assert ((x ^ before[key]) == (1 if key.endswith("scale") else odd)).all(), key

@@ -9,22 +9,17 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_any_only, tree_map_only
 
+from .. import _torch
 from ..formats.floats import HALVES
-from ..runtime.engine import install
-from ..runtime.members import Planner
-from ..runtime.optimizer import Optimizer
-from ..runtime.shards import is_dtensor
-from ..runtime.state import StateDict
+from ..runtime.recast import Recast
 from .wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=torch.optim.Optimizer | Sequence[torch.optim.Optimizer])
 Kept: TypeAlias = str | nn.Module | type[nn.Module]
 
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
 _NORM_NAME = re.compile(r"Norm(\dd)?$")  # other libraries' own classes, such as LlamaRMSNorm
 
 
@@ -38,9 +33,9 @@ class _Cast:
         return x.is_floating_point() and x.dtype != self.dtype
 
     def _apply(self, value: Any) -> Any:
-        if not tree_any_only(Tensor, self._differs, value):
+        if not _torch.any_tensor(self._differs, value):
             return value  # itself, since it may be a list that the callee fills
-        return tree_map_only(Tensor, lambda x: x.to(self.dtype) if self._differs(x) else x, value)
+        return _torch.map_tensors(lambda x: x.to(self.dtype) if self._differs(x) else x, value)
 
 
 class _CastInputs(_Cast):
@@ -55,7 +50,8 @@ class _CastOutput(_Cast):
 
 def _is_norm(module: nn.Module) -> bool:
     leaf = next(module.children(), None) is None
-    return isinstance(module, _NORMS) or (leaf and _NORM_NAME.search(type(module).__name__) is not None)
+    named_so = leaf and _NORM_NAME.search(type(module).__name__) is not None
+    return named_so or isinstance(module, _NORMS) or _torch.is_batch_or_instance_norm(module)
 
 
 def _kept_modules(model: nn.Module, keep_fp32: Kept | Iterable[Kept]) -> set[nn.Module]:
@@ -96,7 +92,7 @@ def _targets(
             )
         for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             name, target = prefix + name, torch.float32 if wide else dtype
-            if is_dtensor(x):
+            if hasattr(x, "device_mesh"):
                 raise ValueError(
                     f"{name!r} is a DTensor, which decorate() cannot cast in place. Use FSDP2's "
                     "MixedPrecisionPolicy, or cast the model before sharding it"
@@ -111,34 +107,11 @@ def _targets(
     return targets
 
 
-def _cast_members(
-    optimizer: Optimizer, targets: dict[Tensor, tuple[str, torch.dtype]], values: dict[Tensor, Tensor]
-) -> dict[Tensor, StateDict]:
-    """Every weight's state as it will be after the cast. The new weights go into `values`."""
-    engine, planner, states = optimizer._engine, Planner(optimizer), {}
-    for member in engine.members(optimizer):
-        param = member.param
-        state = optimizer.state.get(param, {})
-        if param in targets and targets[param][1] != param.dtype:
-            if param in values:
-                raise ValueError(f"{targets[param][0]!r} belongs to two optimizers, and has only one master")
-            master = param.detach()
-            if master.dtype != torch.float32:
-                master = engine.keeper(optimizer, member, planner.spec(member)).master_weight(state).float()
-            values[param] = torch.empty_like(param.detach(), dtype=targets[param][1])
-            # How state is split depends on the weight's bytes, so the plan is made for the new tensor.
-            member = dataclasses.replace(member, param=values[param])
-            state = engine.keeper(optimizer, member, planner.spec(member)).narrow(state, master)
-        states[param] = engine.conformed(optimizer, member, planner.spec(member), state)
-    return states
-
-
 def _set_hooks(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype) -> None:
     for module in model.modules():  # those of an earlier call
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if isinstance(hook, _Cast)]:
-                del hooks[key]
-                module._forward_pre_hooks_with_kwargs.pop(key, None)
+        for key, hook in _torch.forward_hooks(module).items():
+            if isinstance(hook, _Cast):
+                _torch.remove_forward_hook(module, key)
     for module in dict.fromkeys(module for _, module, _, border in _walk(model, kept) if border):
         module.register_forward_pre_hook(_CastInputs(torch.float32), with_kwargs=True)
         module.register_forward_hook(_CastOutput(dtype))
@@ -182,7 +155,11 @@ def decorate(
 
     with torch.inference_mode(False), torch.no_grad():
         values: dict[Tensor, Tensor] = {}
-        states = [_cast_members(ours, targets, values) for ours in owners]
+        recasts = [Recast(ours, {x: target for x, (_, target) in targets.items()}) for ours in owners]
+        for recast in recasts:
+            for x in recast.values.keys() & values.keys():
+                raise ValueError(f"{targets[x][0]!r} belongs to two optimizers, and has only one master")
+            values |= recast.values
         for x, (name, target) in targets.items():
             if x.dtype != target:
                 new = values[x] = values[x] if x in values else x.detach().to(target)
@@ -196,9 +173,8 @@ def decorate(
             x.data = new
             if grad is not None:
                 x.grad = grad.to(getattr(x, "grad_dtype", None) or new.dtype)
-        for ours, created in zip(owners, states, strict=True):
-            for param, state in created.items():
-                install(ours, param, state)
+        for recast in recasts:
+            recast.install()
     _set_hooks(model, kept, dtype)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from .job import Job, Launch
+from .job import Job, Launcher
 
 Backend = Literal["auto", "llvm", "triton", "reference"]
 
@@ -47,7 +47,7 @@ def choose(wanted: Backend, device: torch.device) -> tuple[str, str | None]:
     return ("reference", obstacle) if obstacle else (compiled, None)
 
 
-def prepare(backend: str, jobs: Sequence[Job], device: torch.device, phased: bool) -> Launch:
+def prepare(backend: str, jobs: Sequence[Job], device: torch.device) -> Launcher:
     """Compiles what the jobs need. A backend is imported only when it is first used."""
-    launch: Launch = importlib.import_module(f"{__name__}.{backend}").Launcher(jobs, device, phased)
-    return launch
+    launcher: Launcher = importlib.import_module(f"{__name__}.{backend}").Launcher(jobs, device)
+    return launcher

@@ -1,9 +1,11 @@
 """What the runtime gives a backend, and what it gets back."""
 
+import functools
+import itertools
 import math
+from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,6 +13,8 @@ from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ..rule.passes import Program
 
 ABSENT = -1
+LAST_PHASE = -1
+BEGUN, FINISHED = range(2)
 _SHORT_ROW = 8
 ITEM_BYTES = {
     "f32": 4,
@@ -26,49 +30,21 @@ ITEM_BYTES = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
-    """One run of a program over one tensor. It holds no tensor and no address, so it outlives both.
+def shape_at(level: Level, extents: tuple[int, int, int]) -> tuple[int, ...]:
+    """The extents of a buffer or pass, with 1 for the axes that it lacks."""
+    if level == Level.BLOCK:
+        return (*extents[:2], -(-extents[2] // BLOCK_SIZE))
+    return tuple([n if axis.value & level.value else 1 for axis, n in zip(AXES, extents, strict=True)])
 
-    With `rank` 0, each buffer is dense, in the order of its level's axes. Otherwise the buffers that
-    `is_strided` are laid out by the facts `size{d}` and `{name}.stride{d}`, for d below `rank`.
-    """
 
-    program: Program
-    extents: tuple[int, int, int]  # batches, rows, columns
-    # For each buffer but scratch: its place in `Memory.tensors`, and, if that is a flat tensor shared
-    # with other buffers, the element at which it starts.
-    operands: Mapping[str, tuple[int, int | None]]
-    facts: Mapping[str, int]
-    rank: int = 0
-    # A place in `Memory.addresses`. While that address is `ABSENT`, the job reads and writes nothing,
-    # its results included.
-    gate: int | None = None
+def size_at(level: Level, extents: tuple[int, int, int]) -> int:
+    return math.prod(shape_at(level, extents)) if level else 1
 
-    def shape(self, level: Level) -> tuple[int, ...]:
-        """The extents of a buffer or pass, with 1 for the axes that it lacks."""
-        if level == Level.BLOCK:
-            return (*self.extents[:2], -(-self.extents[2] // BLOCK_SIZE))
-        return tuple(
-            [n if axis.value & level.value else 1 for axis, n in zip(AXES, self.extents, strict=True)]
-        )
 
-    def size(self, level: Level) -> int:
-        return math.prod(self.shape(level)) if level else 1
-
-    @property
-    def short_rows(self) -> bool:
-        """Whether it goes by many rows that do not fill a vector, as in a convolution's kernel."""
-        return not self.program.flat and self.extents[2] < _SHORT_ROW < self.size(Level.ROW)
-
-    def is_absent(self, memory: "Memory") -> bool:
-        return self.gate is not None and memory.addresses[self.gate] == ABSENT
-
-    def passes(self, phase: int | None) -> range:
-        """Which passes a phase runs; None runs them all."""
-        if phase is None:
-            return range(len(self.program.passes))
-        return self.program.phases[phase] if phase < len(self.program.phases) else range(0)
+@functools.lru_cache(maxsize=4096)
+def result_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
+    """Where each of a job's results starts among them, and where the last one ends."""
+    return [0, *itertools.accumulate(size_at(each.level, extents) for each in program.results)]
 
 
 def is_strided(buffer: Buffer) -> bool:
@@ -76,20 +52,84 @@ def is_strided(buffer: Buffer) -> bool:
     return buffer.level == Level.ELEMENT and buffer.storage != "u4"
 
 
-@dataclass(frozen=True)
-class Memory:
-    """The live tensors of one step, already checked."""
+def stride_fact(buffer: Buffer, dim: int) -> str:
+    return f"{buffer.role}.{buffer.name}.stride{dim}"
+
+
+def has_short_rows(program: Program, extents: tuple[int, int, int]) -> bool:
+    """Whether it goes by many rows that do not fill a vector, as in a convolution's kernel."""
+    return not program.flat and extents[2] < _SHORT_ROW < size_at(Level.ROW, extents)
+
+
+class Memory(NamedTuple):
+    """The live tensors of one run, already checked."""
 
     tensors: list[torch.Tensor]
-    addresses: list[int]  # the same list object for as long as no address changes
-    skip: torch.Tensor | None  # a 0-dim bool on the launch's device; if true, nothing may be written
+    addresses: "array[int]"
+    skip: torch.Tensor | None  # a 0-dim bool on the launcher's device; if true, nothing may be written
+    # The launcher keeps this true at every moment: how many of its jobs, from the first on, have `BEGUN`
+    # to write and how many have `FINISHED`. After an exception, it tells what has moved.
+    progress: "array[int]"
 
 
-class Launch(Protocol):
-    """A backend's `Launcher(jobs, device, phased)`. It keeps no reference to the user's tensors."""
+class Job(NamedTuple):
+    """One program over one weight's tensors. It holds no tensor and no address, so it outlives both.
+
+    With `ndim` 0, each buffer is dense, in the order of its level's axes. Otherwise the buffers that
+    `is_strided` are laid out by the facts `size{d}` and `stride_fact(buffer, d)`, for d below `ndim`.
+    """
+
+    program: Program
+    extents: tuple[int, int, int]  # batches, rows, columns
+    facts: Mapping[str, int]
+    ndim: int
+    # The place in `Memory` from which `program.tensors` follow one another. While the address there is
+    # `ABSENT`, the job reads and writes nothing, its results included.
+    first: int
+    # These are in flat tensors that jobs share: that tensor's place, and this job's first element in it.
+    numbers: tuple[int, int]
+    results: tuple[int, int]
+    matrix: tuple[int, int]
+
+    def shape(self, level: Level) -> tuple[int, ...]:
+        return shape_at(level, self.extents)
+
+    def size(self, level: Level) -> int:
+        return size_at(level, self.extents)
+
+    def is_absent(self, memory: Memory) -> bool:
+        return memory.addresses[self.first] == ABSENT
+
+    def tensor(self, buffer: Buffer, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """The tensor behind any buffer but scratch."""
+        program = self.program
+        if buffer in program.tensors:
+            return tensors[self.first + program.tensors.index(buffer)]
+        if buffer.role == "matrix":
+            place, start = self.matrix
+        elif buffer.role == "result":
+            place, start = self.results
+            start += result_starts(program, self.extents)[program.results.index(buffer)]
+        else:
+            place, start = self.numbers
+            start += program.numbers.index(buffer)
+        return tensors[place].narrow(0, start, self.size(buffer.level))
+
+
+def passes_of(program: Program, phase: int | None) -> range:
+    """Which passes a phase runs; None runs them all. Every program waits for `LAST_PHASE` to write."""
+    if phase is None or not program.passes:
+        return range(len(program.passes))
+    return program.phases[phase] if phase < len(program.phases) - 1 else range(0)
+
+
+class Launcher(Protocol):
+    """A backend's `Launcher(jobs, device)`. It keeps no reference to the user's tensors."""
+
+    atomic: bool  # whether a run is one native call, which no exception or signal handler can cut short
 
     def run(self, memory: Memory, phase: int | None) -> None:
-        """Runs one phase of every job if the launch is phased, and otherwise (None) every pass.
+        """Runs one phase of every job, or with None every pass.
 
         The results of a phase's reductions are complete when its work is.
         """

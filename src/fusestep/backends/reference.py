@@ -1,5 +1,6 @@
 """The reference backend: each pass as torch operations. It is the oracle, and it serves any device."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from torch.nn.functional import pad
 
 from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
 from ..rule.passes import Pass, Reduction
-from .job import Job, Memory
+from .job import BEGUN, FINISHED, Job, Memory, passes_of
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     "neg": torch.neg,
@@ -68,20 +69,22 @@ class _Interpreter:
         }
         self.scratch: dict[Buffer, Tensor] = {}
 
-    def run(self, step: Pass, tensors: list[Tensor]) -> None:
+    def run(self, pass_: Pass, tensors: list[Tensor], before_writing: Callable[[], None]) -> None:
         values: dict[Node, Tensor] = {}
-        uses = Counter(arg for node in step.nodes for arg in node.args)
-        uses.update([*(value for _, value in step.stores), *(each.value for each in step.reductions)])
-        for node in step.nodes:
+        uses = Counter(arg for node in pass_.nodes for arg in node.args)
+        uses.update([*(value for _, value in pass_.stores), *(each.value for each in pass_.reductions)])
+        for node in pass_.nodes:
             args = [values[arg] for arg in node.args]
             values[node] = self.load(node.attr, tensors) if node.op == "load" else self.compute(node, args)
             uses.subtract(node.args)
             for arg in node.args:
                 if not uses[arg]:
                     values.pop(arg, None)
-        for each in step.reductions:
-            self.store(each.result, self.reduce(step, each, values[each.value]), tensors)
-        for buffer, node in step.stores:
+        for each in pass_.reductions:
+            self.store(each.result, self.reduce(pass_, each, values[each.value]), tensors)
+        for buffer, node in pass_.stores:
+            if buffer in self.job.program.tensors:
+                before_writing()
             self.store(buffer, values[node], tensors)
 
     def compute(self, node: Node, args: list[Tensor]) -> Tensor:
@@ -113,24 +116,21 @@ class _Interpreter:
     def to_lanes(self, x: Tensor) -> Tensor:
         return x.repeat_interleave(BLOCK_SIZE, 2)[..., : self.job.extents[2]]
 
-    def reduce(self, step: Pass, reduction: Reduction, x: Tensor) -> Tensor:
-        x = x.expand(self.job.shape(step.level))
+    def reduce(self, pass_: Pass, reduction: Reduction, x: Tensor) -> Tensor:
+        x = x.expand(self.job.shape(pass_.level))
         dims = [i for i, axis in enumerate(AXES) if not axis & reduction.result.level]
         if reduction.op == "sum":
             return x.sum(dims, keepdim=True, dtype=self.dtypes["f64"])
         return x.amax(dims, keepdim=True) if x.numel() else x.new_full((1, 1, 1), -torch.inf)
 
     def operand(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
-        index, start = self.job.operands[buffer.name]
-        tensor = tensors[index].data  # the runtime counts versions itself
-        if start is not None:
-            tensor = tensor[start : start + self.job.size(buffer.level)]
+        tensor = self.job.tensor(buffer, tensors).data  # the runtime counts versions itself
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
         return tensor.view(_RAW[buffer.storage]) if buffer.storage in _RAW else tensor
 
     def load(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
-        if buffer.scratch:
+        if buffer.role == "scratch":
             return self.scratch[buffer]
         x = self.operand(buffer, tensors).to(self.dtypes[buffer.dtype], copy=True)
         if buffer.storage == "u4":
@@ -142,7 +142,7 @@ class _Interpreter:
         return self.to_lanes(x) if buffer.level == Level.BLOCK else x
 
     def store(self, buffer: Buffer, x: Tensor, tensors: list[Tensor]) -> None:
-        if buffer.scratch:
+        if buffer.role == "scratch":
             self.scratch[buffer] = x
             return
         x = x.expand(self.job.shape(Level.ELEMENT if buffer.level == Level.BLOCK else buffer.level))
@@ -156,12 +156,16 @@ class _Interpreter:
 
 
 class Launcher:
-    def __init__(self, jobs: Sequence[Job], device: torch.device, phased: bool) -> None:
+    atomic = False
+
+    def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
         self._interpreters = [_Interpreter(job, device) for job in jobs]
 
     def run(self, memory: Memory, phase: int | None) -> None:
         if memory.skip is not None and memory.skip:
             return
-        for each in self._interpreters:
-            for index in () if each.job.is_absent(memory) else each.job.passes(phase):
-                each.run(each.job.program.passes[index], memory.tensors)
+        for count, each in enumerate(self._interpreters, 1):
+            program, begin = each.job.program, functools.partial(memory.progress.__setitem__, BEGUN, count)
+            for index in () if each.job.is_absent(memory) else passes_of(program, phase):
+                each.run(program.passes[index], memory.tensors, begin)
+            memory.progress[FINISHED] = count

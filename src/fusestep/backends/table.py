@@ -2,25 +2,27 @@
 
 A row holds no address. For each buffer it has an index into a separate list of addresses, and a byte
 offset, so a moved tensor changes only that list. The first address is that of the backend's scratch.
-A row's first word is the index of its gate's address; a job with no gate has the scratch there.
+A row's first word is its gate: the index of the address that is `ABSENT` while the job sits a run out.
 """
 
 import functools
-import operator
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
 from ..rule.ir import AXES, Buffer, Level
-from ..rule.passes import Pass, Program, Reduction
-from .job import ITEM_BYTES, Job, Memory, is_strided
+from ..rule.passes import MATRIX, Pass, Program, Reduction
+from .job import ITEM_BYTES, Job, Memory, is_strided, result_starts, shape_at, size_at, stride_fact
 
 EXTENTS = ("batches", "rows", "columns")
 TILES = ("tile_batches", "tile_rows", "tile_columns")
+_HEAD = ("gate", *EXTENTS, *TILES)
+_CACHE_LINE = 64
+_NUMBER_BYTES = ITEM_BYTES["f64"]
 
-# The tile of each level's passes. A pass may have one of its own.
-Tiles = Mapping[Level, tuple[int, ...]] | Mapping[Level | Pass, tuple[int, ...]]
+Extents = tuple[int, int, int]
+Tile = tuple[int, ...]
 
 
 def partial_buffer(reduction: Reduction) -> Buffer:
@@ -31,104 +33,119 @@ def partial_buffer(reduction: Reduction) -> Buffer:
     level = reduction.result.level
     # Parts of column sums are the largest scratch there is, and each adds few values: fp32 will do.
     storage = reduction.value.dtype if level == Level.COLUMN else "f64"
-    return Buffer(f"partial_{reduction.result.name}", storage, level, scratch=True)
+    return Buffer("scratch", f"parts of {reduction.result.name}", storage, level)
 
 
-def parts(job: Job, step: Pass, reduction: Reduction, tile: tuple[int, ...]) -> int:
+def parts(extents: Extents, pass_: Pass, reduction: Reduction, tile: Tile) -> int:
     """How many tiles contribute to each entry of the result."""
     count = 1
-    for axis, tiles in zip(AXES, tile_counts(job, step.level, tile), strict=True):
+    for axis, tiles in zip(AXES, tile_counts(extents, pass_.level, tile), strict=True):
         count *= 1 if axis & reduction.result.level else tiles
     return count
 
 
-def tile_counts(job: Job, level: Level, tile: tuple[int, ...]) -> list[int]:
+def tile_counts(extents: Extents, level: Level, tile: Tile) -> list[int]:
     """Tiles along each axis. An empty axis has one, which writes its reductions' starting values."""
-    return [max(1, -(-extent // size)) for extent, size in zip(job.shape(level), tile, strict=True)]
+    return [max(1, -(-extent // size)) for extent, size in zip(shape_at(level, extents), tile, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
 class Columns:
     """Where each thing is in the rows of one kind of job."""
 
+    facts: Sequence[str]
     numbers: Mapping[str, int]
     buffers: Mapping[Buffer, int]  # the address's index; the byte offset is in the next column
 
-    @property
-    def width(self) -> int:
-        return len(self.numbers) + 2 * len(self.buffers)
-
 
 @functools.cache
-def columns(program: Program, rank: int) -> Columns:
-    names = ["gate", *EXTENTS, *TILES, *program.facts, *(f"size{d}" for d in range(rank))]
-    names += [f"{each.name}.stride{d}" for each in program.buffers if is_strided(each) for d in range(rank)]
-    partials = [partial_buffer(each) for step in program.passes for each in step.reductions]
+def columns(program: Program, ndim: int) -> Columns:
+    facts = [*program.facts, *(f"size{d}" for d in range(ndim))]
+    facts += [stride_fact(each, d) for each in program.buffers if is_strided(each) for d in range(ndim)]
+    names = [*_HEAD, *facts]
+    partials = [partial_buffer(each) for pass_ in program.passes for each in pass_.reductions]
     return Columns(
+        facts,
         {name: i for i, name in enumerate(names)},
         {buffer: len(names) + 2 * i for i, buffer in enumerate([*program.buffers, *partials])},
     )
 
 
-class Table:
-    """Builds the rows, and lays out the scratch that they point to."""
+class _Place(NamedTuple):
+    """Where a buffer is, counted from a job's own start in one kind of memory."""
 
-    def __init__(self) -> None:
+    memory: Literal["tensors", "numbers", "results", "matrix", "scratch"]
+    tensor: int = 0
+    byte: int = 0
+
+
+def _aligned(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+@functools.lru_cache(maxsize=4096)
+def _places(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> tuple[list[_Place], int]:
+    """The buffers' places in the order of their columns, and the bytes of scratch that they take."""
+    places = {MATRIX: _Place("matrix")}
+    places |= {each: _Place("tensors", i) for i, each in enumerate(program.tensors)}
+    places |= {each: _Place("numbers", 0, i * _NUMBER_BYTES) for i, each in enumerate(program.numbers)}
+    for result, start in zip(program.results, result_starts(program, extents), strict=False):
+        places[result] = _Place("results", 0, start * _NUMBER_BYTES)
+
+    end = 0
+    for buffer in program.buffers:
+        if buffer.role == "scratch":
+            size = size_at(buffer.level, extents) * ITEM_BYTES[buffer.storage]
+            start = _aligned(end, _CACHE_LINE if size >= _CACHE_LINE else 8)
+            places[buffer], end = _Place("scratch", 0, start), start + size
+
+    shared = end = _aligned(end, _CACHE_LINE)
+    for pass_, tile in zip(program.passes, tiles, strict=True):
+        start = shared  # a tensor's passes run in turn, so their parts share the space
+        for reduction in pass_.reductions:
+            partial, count = partial_buffer(reduction), parts(extents, pass_, reduction, tile)
+            if count == 1 and partial.storage == "f64":
+                places[partial] = places[reduction.result]
+            else:
+                places[partial] = _Place("scratch", 0, start)
+                size = count * size_at(partial.level, extents) * ITEM_BYTES[partial.storage]
+                start += _aligned(size, _CACHE_LINE)
+        end = max(end, start)
+    return [places[buffer] for buffer in columns(program, 0).buffers], end
+
+
+class Table:
+    """Builds the rows of some jobs, and lays out the scratch that they point to."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
         self.words = array("q")
         self.scratch_bytes = 0
-        self._used: dict[int, int] = {-1: 0}
+        shared = {place for job in jobs for place, _ in (job.numbers, job.results, job.matrix)}
+        self._shared = {place: 1 + i for i, place in enumerate(sorted(shared))}
+        self._start = min((job.first for job in jobs), default=0)
+        self._stop = max((job.first + max(1, len(job.program.tensors)) for job in jobs), default=0)
+        self.address_count = 1 + len(shared) + self._stop - self._start
 
-    def _allocate(self, size: int) -> int:
-        alignment = 64 if size >= 64 else 8
-        start = -(-self.scratch_bytes // alignment) * alignment
-        self.scratch_bytes = start + size
-        return start
-
-    def add(self, job: Job, tiles: Tiles) -> int:
-        """Appends a job's row and returns where it starts."""
-        layout = columns(job.program, job.rank)
-        numbers = {**job.facts, **dict(zip(EXTENTS + TILES, job.extents + tiles[Level.ELEMENT], strict=True))}
-        numbers["gate"] = 0 if job.gate is None else self._used.setdefault(job.gate, len(self._used))
-        places: dict[str, tuple[int, int]] = {}
-        for buffer in job.program.buffers:
-            if buffer.scratch:
-                places[buffer.name] = (0, self._allocate(job.size(buffer.level) * ITEM_BYTES[buffer.storage]))
-            else:
-                index, start = job.operands[buffer.name]
-                offset = (start or 0) * ITEM_BYTES[buffer.storage]
-                places[buffer.name] = (self._used.setdefault(index, len(self._used)), offset)
-        self._place_partials(job, tiles, places)
-        row = len(self.words)
-        self.words.extend([numbers[name] for name in layout.numbers])
-        self.words.extend([word for buffer in layout.buffers for word in places[buffer.name]])
-        return row
-
-    def _place_partials(
-        self, job: Job, tiles: Mapping[Any, tuple[int, ...]], places: dict[str, tuple[int, int]]
-    ) -> None:
-        offsets: dict[str, int] = {}
-        largest = 0
-        for step in job.program.passes:
-            size = 0  # a tensor's passes run in turn, so they share the space
-            for reduction in step.reductions:
-                partial = partial_buffer(reduction)
-                count = parts(job, step, reduction, tiles.get(step) or tiles[step.level])
-                if count == 1 and partial.storage == "f64":
-                    places[partial.name] = places[reduction.result.name]
-                else:
-                    offsets[partial.name] = size
-                    size += -(-count * job.size(partial.level) * ITEM_BYTES[partial.storage] // 64) * 64
-            largest = max(largest, size)
-        start = self._allocate(largest)
-        places.update((name, (0, start + offset)) for name, offset in offsets.items())
-
-    @property
-    def address_count(self) -> int:
-        return len(self._used)
+    def add(self, job: Job, tile: Tile, tiles: tuple[Tile, ...]) -> int:
+        """Appends a job's row and returns where it starts. `tile` goes into it; `tiles` are each pass's."""
+        places, scratch_bytes = _places(job.program, job.extents, tiles)
+        gate = 1 + len(self._shared) + job.first - self._start
+        starts = {
+            "tensors": (gate, 0),
+            "numbers": (self._shared[job.numbers[0]], job.numbers[1] * _NUMBER_BYTES),
+            "results": (self._shared[job.results[0]], job.results[1] * _NUMBER_BYTES),
+            "matrix": (self._shared[job.matrix[0]], job.matrix[1] * ITEM_BYTES[MATRIX.storage]),
+            "scratch": (0, self.scratch_bytes),
+        }
+        row = [gate, *job.extents, *tile, *(job.facts[name] for name in columns(job.program, job.ndim).facts)]
+        for memory, tensor, byte in places:
+            index, offset = starts[memory]
+            row += index + tensor, offset + byte
+        self.scratch_bytes += scratch_bytes
+        self.words.fromlist(row)
+        return len(self.words) - len(row)
 
     def addresses(self, memory: Memory, scratch: int) -> "array[int]":
         """The list that the rows index."""
-        # The scratch's key, -1, picks some address, which is then replaced.
-        addresses = array("q", operator.itemgetter(*self._used, -1)(memory.addresses)[:-1])
-        addresses[0] = scratch
-        return addresses
+        shared = [memory.addresses[place] for place in self._shared]
+        return array("q", [scratch, *shared]) + memory.addresses[self._start : self._stop]

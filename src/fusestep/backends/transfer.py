@@ -48,6 +48,7 @@ class Mirror:
         if capturing(self._device):
             self.tensor.copy_(self._lasting(words, content), non_blocking=True)
         elif content != self._sent or self._captured:  # a replay may have overwritten what was sent
+            self._sent = None  # in case of an exception before it is set again
             if self._device.type == "cuda":
                 self.tensor.copy_(_pinned(_view(words)), non_blocking=True)
                 self._reserve()

@@ -12,9 +12,9 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
+from ..runtime.streaming import streaming_step
 from . import machine, measure
 from .cases import Case, Contender
-from .streaming import streaming_step
 
 
 def _filled(shape: tuple[int, ...], pool: Tensor) -> Tensor:

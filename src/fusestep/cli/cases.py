@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import create, names
-from ..runtime.orthogonalize import matmul_dtype
+from .. import _torch, create, names
 from . import peers
 from .measure import Prepared
 
@@ -24,6 +23,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "SGDP": {"momentum": 0.9},
     "Lars": {"momentum": 0.9, "weight_decay": 0.01},
 }
+SMALL_NETWORK = [(64, 16), (64,), (64, 64), (64,), (4, 64), (4,)]
 _LR = 1e-5
 _CLIP = 0.01  # well below the gradients' norm, so that clipping is active
 
@@ -115,6 +115,13 @@ def _clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, _CLIP), optimizer.step())
 
 
+def _muon_shapes(setting: Setting) -> Shapes:
+    """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
+    native = setting.device.type != "cpu" or _torch.has_bf16_instructions()
+    shapes = setting.model if native else transformer(min(setting.parameters or 200_000, 200_000), 128)
+    return [shape for shape in shapes[1:] if len(shape) == 2]
+
+
 def _with_new_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     """As after `zero_grad()` and backward. Our step then checks each new address."""
 
@@ -125,11 +132,15 @@ def _with_new_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object
     return Prepared(reallocate, optimizer.step)
 
 
-def _muon_shapes(setting: Setting) -> Shapes:
-    """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
-    native = matmul_dtype(setting.device) == torch.bfloat16
-    shapes = setting.model if native else transformer(min(setting.parameters or 200_000, 200_000), 128)
-    return [shape for shape in shapes[1:] if len(shape) == 2]
+def small_tensors(setting: Setting) -> Iterator[Case]:
+    for label, shapes in (
+        ("1,000 tensors of 256", [(256,)] * 1000),
+        ("448 LoRA matrices", [(8, 768)] * 448),
+        ("six small tensors", SMALL_NETWORK),
+    ):
+        pair = [_ours("AdamW", shapes), _peer("AdamW", shapes, fused=True)]
+        pair = [replace(each, prepare=_with_new_gradients) for each in pair]
+        yield Case(f"AdamW, {label}", pair[0], pair[1:])
 
 
 def beside_peers(setting: Setting) -> Iterator[Case]:
@@ -157,11 +168,7 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
     for formats in FORMATS:
         others = [fused, *(eight_bit if formats[1] == "int8" else [])]
         yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", _ours("AdamW", model, formats), others)
-    for label, shapes in (("1,000 tensors of 256", [(256,)] * 1000), ("448 LoRA matrices", [(8, 768)] * 448)):
-        pair = [_ours("AdamW", shapes), _peer("AdamW", shapes, fused=True)]
-        yield Case(f"AdamW, {label}", pair[0], pair[1:])
-        pair = [replace(each, prepare=_with_new_gradients) for each in pair]
-        yield Case(f"AdamW, {label}, new gradients", pair[0], pair[1:])
+    yield from small_tensors(setting)
     for name in ("RMSprop", "Adadelta", "Adamax", "NAdam"):
         yield Case(name, _ours(name, model), _peers(name, model, setting))
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):

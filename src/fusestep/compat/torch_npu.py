@@ -12,14 +12,21 @@ import torch
 from torch import Tensor
 
 from .. import amp
-from ..optimizers.adam import Adam, AdamW, Betas
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+)
+from ..optimizers.adam import Adam, AdamW
 from ..optimizers.adaptive import Adadelta, RMSprop, RMSpropTF
 from ..optimizers.bert_adam import BertAdam
 from ..optimizers.lamb import Lamb
 from ..optimizers.projected import AdamP
 from ..optimizers.sgd import SGD
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions, OptionsAfterClipping
+from ..optimizers.signatures import (
+    Betas,
+    OptionsAfterClipping,
+)
 
 __all__ = [
     "GradScaler",

@@ -14,8 +14,8 @@ from ..amp.wrappers import unwrapped
 from ..optimizers.adam import AdamW
 from ..optimizers.averaged import ScheduleFreeAdamW
 from ..optimizers.muon import Muon, muon_groups
-from ..runtime.backward import StepInBackward
-from ..runtime.optimizer import Optimizer
+from ..runtime import hosts
+from ..runtime.optimizer import Optimizer, StepInBackward
 
 __all__ = ["Trainer"]
 
@@ -131,12 +131,12 @@ class Trainer(transformers.Trainer):
         if not self._in_backward:
             return super().training_step(*args, **kwargs)
         optimizer = self._ours()
-        if self._handle is None or optimizer._engine.backward is not self._handle:
+        if self._handle is None or not hosts.steps_in_backward(optimizer):
             if self._handle is not None:  # auto_find_batch_size or model_init has built a new optimizer
                 self._handle.remove()
             self._handle = optimizer.step_in_backward()
         if self._may_log():
-            self._handle._measure()
+            hosts.measure_norm_in_backward(optimizer)
         with optimizer.accumulate(not self.accelerator.sync_gradients):
             return super().training_step(*args, **kwargs)
 
@@ -149,15 +149,15 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = self._ours()
-        if optimizer._engine.settings.max_grad_norm == self.args.max_grad_norm:
+        if hosts.max_grad_norm(optimizer) == self.args.max_grad_norm:
             return None
         return self._fused_clip(self.args.max_grad_norm)  # the optimizer came ready-made
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
         """Leaves the norm to `log`, since the step has yet to take it."""
         optimizer = self._ours()
-        optimizer._engine.grad_norm = None  # a scaler may skip the step, and leave an old norm there
-        known = self._in_backward or optimizer._engine.settings.max_grad_norm is not None
+        hosts.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
+        known = self._in_backward or hosts.max_grad_norm(optimizer) is not None
         if grad_norm is None and not known and self._may_log():
             grad_norm = self._fused_clip(math.inf)
         self._norm = grad_norm

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..rule import ir
-from ..rule.ir import Buffer, Level, Node
+from ..rule.ir import Buffer, Level, Node, Role
 from ..rule.maths import where
 from ..rule.value import Operand, Value, convert, reinterpret
 
@@ -95,16 +95,18 @@ REALS: dict[torch.dtype, ir.DType] = {
 }
 
 
-def float_buffer(name: str, dtype: torch.dtype, level: Level = Level.ELEMENT) -> Buffer:
-    return Buffer(name, "u16" if dtype in HALVES else REALS[dtype], level)
-
-
-def read_float(name: str, dtype: torch.dtype, level: Level = Level.ELEMENT) -> Value:
+def float_buffer(role: Role, dtype: torch.dtype, name: str = "", level: Level = Level.ELEMENT) -> Buffer:
     """An ordinary tensor of any floating dtype."""
-    raw = read(float_buffer(name, dtype, level))
+    return Buffer(role, name, "u16" if dtype in HALVES else REALS[dtype], level)
+
+
+def read_float(role: Role, dtype: torch.dtype, name: str = "", level: Level = Level.ELEMENT) -> Value:
+    raw = read(float_buffer(role, dtype, name, level))
     return HALVES[dtype].decode(raw) if dtype in HALVES else raw
 
 
-def write_float(name: str, dtype: torch.dtype, x: Value, level: Level = Level.ELEMENT) -> tuple[Buffer, Node]:
+def write_float(
+    x: Value, role: Role, dtype: torch.dtype, name: str = "", level: Level = Level.ELEMENT
+) -> tuple[Buffer, Node]:
     code = HALVES[dtype].nearest(convert(x, "f32")) if dtype in HALVES else x
-    return write(float_buffer(name, dtype, level), code)
+    return write(float_buffer(role, dtype, name, level), code)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..rule import ir
 from ..rule.ir import BLOCK_SIZE, Level
-from ..rule.trace import number
+from ..rule.trace import setting
 from ..rule.value import Value, arithmetic, convert
 
 _LANE_BITS = BLOCK_SIZE.bit_length() - 1
@@ -30,12 +30,12 @@ def _fact(name: str) -> Value:
 class Indexing:
     """How a shard's elements lie in the whole tensor."""
 
-    rank: int = 1  # dimensions left once those that are contiguous in the whole tensor are merged
+    ndim: int = 1  # dimensions left once those that are contiguous in the whole tensor are merged
     aligned: bool = True  # whether each block of the kernel is one block of the whole tensor
 
     def global_index(self, local: Value) -> Value:
         index = _fact("index_offset")
-        for dim in range(self.rank - 1, 0, -1):
+        for dim in range(self.ndim - 1, 0, -1):
             size = _fact(f"index_size{dim}")
             index = index + arithmetic("rem", local, size) * _fact(f"index_stride{dim}")
             local = arithmetic("div", local, size)
@@ -51,7 +51,7 @@ class Noise:
     def bits(self, slot: str, count: int) -> Value:
         """`count` uniform bits for each element."""
         key = Value(ir.const(zlib.crc32(f"{self.purpose}/{slot}".encode()), "i32"))
-        for part in (number("seed"), _fact("parameter"), self.step):
+        for part in (setting("seed"), _fact("parameter"), self.step):
             key = _mix(key + convert(convert(part, "i64"), "i32"))
         start = Value(ir.node("start", dtype="i64", level=Level.BLOCK))
         lane = Value(ir.node("lane", dtype="i32", level=Level.LANE_AXIS))

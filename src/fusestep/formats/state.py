@@ -37,10 +37,14 @@ SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensiti
 
 @dataclass(frozen=True)
 class Part:
-    """One tensor of the optimizer's state. Its key is the buffer's name."""
+    """One tensor of the optimizer's state."""
 
     buffer: Buffer
     dtype: torch.dtype
+
+    @property
+    def key(self) -> str:
+        return self.buffer.name
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,10 @@ class Plain(Codec):
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
-        return (Part(float_buffer(self.name, self.dtype, LEVELS[self.slot.per]), self.dtype),)
+        return (Part(float_buffer("state", self.dtype, self.name, LEVELS[self.slot.per]), self.dtype),)
 
     def decode(self) -> Value:
-        return read_float(self.name, self.dtype, LEVELS[self.slot.per])
+        return read_float("state", self.dtype, self.name, LEVELS[self.slot.per])
 
     def encode(self, x: Value, noise: Noise) -> Stores:
         if self.dtype == torch.bfloat16:  # stochastic rounding takes an idle average all the way to zero
@@ -80,7 +84,7 @@ class Plain(Codec):
             # An idle average would decay to a subnormal and stick there; many processors crawl on those.
             tiny = torch.finfo(self.dtype).tiny
             x = where(abs(x) < tiny, 0, x)
-        return (write_float(self.name, self.dtype, x, LEVELS[self.slot.per]),)
+        return (write_float(x, "state", self.dtype, self.name, LEVELS[self.slot.per]),)
 
 
 def _block_max(x: Value) -> Value:
@@ -108,8 +112,8 @@ class Blocked(Codec):
         storage, dtype = layouts[self.format]
         key = f"{self.name}_{self.format}"
         return (
-            Part(Buffer(key, storage, Level.ELEMENT), dtype),
-            Part(Buffer(f"{key}_scale", "u16", Level.BLOCK), torch.bfloat16),
+            Part(Buffer("state", key, storage, Level.ELEMENT), dtype),
+            Part(Buffer("state", f"{key}_scale", "u16", Level.BLOCK), torch.bfloat16),
         )
 
     def decode(self) -> Value:

@@ -24,8 +24,8 @@ class Remainder:
 
 
 REMAINDERS = {
-    "master32": Remainder(Buffer("weight_master32", "i16", Level.ELEMENT), torch.int16, 0),
-    "master24": Remainder(Buffer("weight_master24", "i8", Level.ELEMENT), torch.int8, 8),
+    "master32": Remainder(Buffer("state", "weight_master32", "i16", Level.ELEMENT), torch.int16, 0),
+    "master24": Remainder(Buffer("state", "weight_master24", "i8", Level.ELEMENT), torch.int8, 8),
 }
 
 
@@ -48,7 +48,7 @@ class WeightCodec:
 
     def encode(self, x: Value, noise: Noise) -> Stores:
         if self.dtype not in HALVES or self.format == "nearest":
-            return (write_float("weight", self.dtype, x),)
+            return (write_float(x, "weight", self.dtype),)
         half, weight = HALVES[self.dtype], float_buffer("weight", self.dtype)
         if self.remainder is None:
             return (write(weight, half.nudged(x, noise.bits("weight", 16)) >> 16),)

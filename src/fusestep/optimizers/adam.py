@@ -1,28 +1,47 @@
 """Adam and its variants in torch.optim."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, ema, maximum, sqrt, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions, OptionsAfterForeach
-from .shared import MOMENTS, adam_update, check_betas, debias, decay, moments
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+    check_betas,
+)
+from ..rule import (
+    MOMENTS,
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    adam_update,
+    debias,
+    decay,
+    ema,
+    maximum,
+    moments,
+    sqrt,
+    where,
+)
+from .signatures import (
+    Betas,
+    OptionsAfterForeach,
+)
 
-Betas = tuple[float | Tensor, float | Tensor]
 
-
-class AdamLike(Optimizer):
+class AdamLike(Optimizer, non_negative=("eps", "weight_decay")):
     slots = MOMENTS
-    _non_negative: ClassVar[tuple[str, ...]] = ("eps", "weight_decay")
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_betas(group)
 
 
-class Adam(AdamLike):
+class Adam(AdamLike, family="Adam"):
     """Adam, as `torch.optim.Adam` (Kingma and Ba, 2015).
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·m̂ / (√v̂ + ε)
@@ -70,7 +89,7 @@ class Adam(AdamLike):
             return decayed - h.lr * m / (sqrt(v) + h.eps)
         return decayed - adam_update(m, v, state, h.lr, h.betas, h.eps)
 
-    def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+    def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # A running maximum would keep every upward error of a coarse v.
         return (
             {**self.slots, "exp_avg_sq": Slot("square", narrowest="bf16")} if group["amsgrad"] else self.slots
@@ -111,11 +130,11 @@ class AdamW(Adam):
             **options,
         )
 
-    def _group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
-        return super()._group_from_peer(group) | {"decoupled_weight_decay": True}
+    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+        return super().group_from_peer(group) | {"decoupled_weight_decay": True}
 
 
-class Adamax(AdamLike):
+class Adamax(AdamLike, family="Adamax"):
     """Adam with the infinity norm, as `torch.optim.Adamax` (Kingma and Ba, 2015).
 
         u ← max(β2·u, |g| + ε);  w ← w − lr·m̂ / u
@@ -158,7 +177,7 @@ class Adamax(AdamLike):
         return decayed - h.lr / debias(beta1, state) * m / u
 
 
-class NAdam(AdamLike):
+class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "momentum_decay")):
     """Adam with Nesterov momentum, as `torch.optim.NAdam` (Dozat, 2016).
 
         μ_t = β1·(1 − 0.96^(tψ) / 2);  Π ← Π·μ_t
@@ -168,7 +187,6 @@ class NAdam(AdamLike):
     """
 
     slots = {**MOMENTS, "mu_product": Slot(per="tensor", init=1.0)}
-    _non_negative = ("eps", "weight_decay", "momentum_decay")
 
     def __init__(
         self,
@@ -208,7 +226,7 @@ class NAdam(AdamLike):
         return decayed - by_gradient - h.lr * mu_next / (1 - product * mu_next) * m * rate
 
 
-class RAdam(AdamLike):
+class RAdam(AdamLike, family="RAdam"):
     """Rectified Adam, as `torch.optim.RAdam` (Liu et al., 2020).
 
         ρ∞ = 2 / (1 − β2) − 1;  ρ = ρ∞ − 2t·β2^t / (1 − β2^t)

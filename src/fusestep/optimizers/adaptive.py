@@ -6,13 +6,32 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, ema, sqrt, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import OptionsAfterAllModes, OptionsAfterForeach
-from .shared import cautious, decay, decay_rate, peak_lr
+from ..extend import (
+    Optimizer,
+    Params,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    cautious,
+    decay,
+    ema,
+    sqrt,
+    where,
+)
+from .corrected_decay import decay_rate, peak_lr
+from .signatures import (
+    OptionsAfterAllModes,
+    OptionsAfterForeach,
+)
 
 
-class Adagrad(Optimizer):
+class Adagrad(
+    Optimizer, family="Adagrad", non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+):
     """Adagrad, as `torch.optim.Adagrad` (Duchi et al., 2011).
 
         s ← s + g²;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
@@ -22,7 +41,6 @@ class Adagrad(Optimizer):
     """
 
     slots = {"sum": Slot("square", init="initial_accumulator_value", narrowest="fp32")}
-    _non_negative = ("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
     def __init__(
         self,
@@ -57,14 +75,14 @@ class Adagrad(Optimizer):
         # With ε = 0, the rows that a sparse gradient leaves out would be 0 / 0.
         return decayed - where(g == 0, 0, update)
 
-    def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+    def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         if group["weight_decay"] != 0:
             raise RuntimeError(
                 f"weight_decay option is not compatible with sparse gradients, which {label} has"
             )
 
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay")):
     """Adadelta, as `torch.optim.Adadelta` (Zeiler, 2012).
 
         v ← ρv + (1 − ρ)g²;  Δ = g·√(u + ε) / √(v + ε);  u ← ρu + (1 − ρ)Δ²;  w ← w − lr·Δ
@@ -73,7 +91,6 @@ class Adadelta(Optimizer):
     """
 
     slots = {"square_avg": Slot("square", narrowest="int8"), "acc_delta": Slot("square", narrowest="int8")}
-    _non_negative = ("eps", "weight_decay")
 
     def __init__(
         self,
@@ -109,8 +126,8 @@ class Adadelta(Optimizer):
             _, delta = decay(w, delta, h, decoupled=False)
         return w - h.lr * delta
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         if not 0 <= group["rho"] <= 1:
             raise ValueError(f"Invalid rho value: {group['rho']}")
 
@@ -123,10 +140,8 @@ def _variance(g: Value, state: State, h: Options) -> Value:
     return v - state.grad_avg**2
 
 
-class _RMSpropLike(Optimizer):
-    _non_negative = ("eps", "momentum", "weight_decay", "alpha")
-
-    def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+class _RMSpropLike(Optimizer, non_negative=("eps", "momentum", "weight_decay", "alpha")):
+    def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # The centred variance is a difference, which any rounding could turn negative.
         exact = (
             {"square_avg": replace(self.slots["square_avg"], narrowest="fp32")} if group["centered"] else {}
@@ -134,7 +149,7 @@ class _RMSpropLike(Optimizer):
         return {**self.slots, **exact}
 
 
-class RMSprop(_RMSpropLike):
+class RMSprop(_RMSpropLike, family="RMSprop"):
     """RMSprop, as `torch.optim.RMSprop` (Hinton, 2012; centred by Graves, 2013).
 
         v ← αv + (1 − α)g²;  b ← μb + g / (√v + ε);  w ← w − lr·b
@@ -189,7 +204,7 @@ class RMSprop(_RMSpropLike):
         return decayed - h.lr * update
 
 
-class RMSpropTF(_RMSpropLike):
+class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
     """TensorFlow's RMSprop, as `timm.optim.RMSpropTF`.
 
         v ← αv + (1 − α)g²;  b ← μb + lr·g / √(v + ε);  w ← w − b

@@ -5,29 +5,39 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
+from ..extend import (
+    Optimizer,
+    Params,
+    check_betas,
+    count_in_group,
+)
 from ..rule import (
+    MOMENTS,
     Options,
     Slot,
     State,
     Value,
     Weight,
     count,
+    debias,
+    decay,
     exp,
     lerp,
     log,
     maximum,
     mean,
     minimum,
+    moments,
     sqrt,
     total,
     where,
 )
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import OptionsAfterForeach
-from .shared import MOMENTS, check_betas, count_in_group, debias, decay, moments
+from .signatures import (
+    OptionsAfterForeach,
+)
 
 
-class AdEMAMix(Optimizer):
+class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay", "alpha")):
     """AdEMAMix, as `pytorch_optimizer.AdEMAMix` (Pagliardini et al., 2025).
 
         s ← β3·s + (1 − β3)g;  w ← w − lr·(m̂ + α·s) / (√v̂ + ε)
@@ -39,7 +49,6 @@ class AdEMAMix(Optimizer):
 
     # Over the slow average's 10,000 steps, a block format's noise would outgrow its value.
     slots = {**MOMENTS, "exp_avg_slow": Slot("signed", narrowest="bf16")}
-    _non_negative = ("eps", "weight_decay", "alpha")
 
     def __init__(
         self,
@@ -94,13 +103,15 @@ class AdEMAMix(Optimizer):
             update = update / maximum(1, sqrt(mean(g * g / maximum(v, 1e-16))))
         return decayed - h.lr * update
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_betas(group, 3)
         if group["t_alpha_beta3"] is not None and not group["t_alpha_beta3"] > 0:
             raise ValueError(
                 f"Invalid t_alpha_beta3: {group['t_alpha_beta3']}. It is a number of steps, or None"
             )
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
         count_in_group(group, states)

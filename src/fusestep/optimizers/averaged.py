@@ -3,18 +3,37 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ..rule import Options, Slot, State, Value, Weight, ema, lerp, maximum, minimum, sqrt, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import OptionsAfterAllModes, OptionsAfterForeach
-from .adam import AdamLike, Betas
-from .shared import count_in_group, debias, decay
+from ..extend import (
+    Optimizer,
+    Params,
+    count_in_group,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    debias,
+    decay,
+    ema,
+    lerp,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
+from .adam import AdamLike
+from .signatures import (
+    Betas,
+    OptionsAfterAllModes,
+    OptionsAfterForeach,
+)
 
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",)):
     """Averaged SGD, as `torch.optim.ASGD` (Polyak and Juditsky, 1992).
 
         w ← (1 − λη)w − η·g;  a ← a + μ(w − a);  η ← lr / (1 + λ·lr·t)^α;  μ ← 1 / max(1, t − t0)
@@ -27,7 +46,6 @@ class ASGD(Optimizer):
         "eta": Slot(per="tensor", init="lr"),
         "mu": Slot(per="tensor", init=1.0),
     }
-    _non_negative = ("weight_decay",)
 
     def __init__(
         self,
@@ -67,7 +85,9 @@ def _to_training_point(w: Weight, g: Value, state: State, h: Options) -> Value:
     return where(state.step == 0, w, lerp(w, state.z, 1 - h.betas[0]))
 
 
-class ScheduleFreeAdamW(AdamLike):
+class ScheduleFreeAdamW(
+    AdamLike, family="ScheduleFreeAdamW", non_negative=("eps", "weight_decay", "warmup_steps")
+):
     """AdamW without a schedule, as `schedulefree.AdamWScheduleFree` (Defazio et al., 2024).
 
         u = g / (√v̂ + ε) + λy;  z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
@@ -83,7 +103,6 @@ class ScheduleFreeAdamW(AdamLike):
         "weight_sum": Slot(per="tensor"),
         "lr_max": Slot(per="tensor", init=-1.0),
     }
-    _non_negative = ("eps", "weight_decay", "warmup_steps")
 
     def __init__(
         self,
@@ -132,17 +151,10 @@ class ScheduleFreeAdamW(AdamLike):
         """Moves the weights to the average x, which is the model to evaluate and save."""
         self._switch(False)
 
-    @_disable_dynamo
     def _switch(self, training: bool) -> None:
-        groups, engine = self.param_groups, self._engine
-        if all(group["train_mode"] == training for group in groups):
-            return
-        with engine.lock, torch.no_grad():
-            members = [m for m in engine.members(self) if groups[m.group]["train_mode"] != training]
-            rule, purpose = (_to_training_point, "train") if training else (_to_average, "eval")
-            engine.update(self, [m for m in members if self.state.get(m.param)], [], rule, purpose)
-        for group in groups:
-            group["train_mode"] = training
+        if groups := [group for group in self.param_groups if group["train_mode"] != training]:
+            rule, name = (_to_training_point, "train") if training else (_to_average, "eval")
+            self.apply_rule(rule, name, groups, then={"train_mode": training})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, in the mode that the others are in."""
@@ -150,30 +162,32 @@ class ScheduleFreeAdamW(AdamLike):
             param_group.setdefault("train_mode", self.param_groups[0]["train_mode"])
         super().add_param_group(param_group)
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         if not group["betas"][0] > 0:
             raise ValueError(
                 "Invalid beta parameter at index 0: 0. The average cannot be recovered without momentum"
             )
 
-    def _before_step(self) -> None:
+    def check_step(self) -> None:
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError(
                 "ScheduleFreeAdamW is in eval mode. Call optimizer.train() before the forward pass"
             )
 
-    def _group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
         return {
             key: x for key, x in group.items() if key not in ("k", "weight_sum", "lr_max", "scheduled_lr")
         }
 
-    def _state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         if "k" not in group:
             return state
         return {"step": group["k"], "weight_sum": group["weight_sum"], "lr_max": group["lr_max"], **state}
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
         count_in_group(group, states, "k")
         for key, start in (("weight_sum", 0.0), ("lr_max", -1.0)):
             group[key] = max((float(state.pop(key)) for state in states), default=start)

@@ -6,10 +6,27 @@ from typing import Any, Literal, Unpack, get_args
 
 from torch import Tensor
 
-from ..rule import Options, State, Value, Weight, cos, maximum, sqrt, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import OptionsAfterClipping, one_of
-from .shared import MOMENTS, decay, moments
+from ..extend import (
+    Optimizer,
+    Params,
+    one_of,
+)
+from ..rule import (
+    MOMENTS,
+    Options,
+    State,
+    Value,
+    Weight,
+    cos,
+    decay,
+    maximum,
+    moments,
+    sqrt,
+    where,
+)
+from .signatures import (
+    OptionsAfterClipping,
+)
 
 Schedule = Literal["warmup_linear", "warmup_constant", "warmup_cosine", "warmup_poly"]
 
@@ -25,7 +42,7 @@ def _schedule(state: State, h: Options) -> Value:
     return where(h.t_total == -1, 1, where(x < h.warmup, x / h.warmup, after[h.schedule]))
 
 
-class BertAdam(Optimizer):
+class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay")):
     """Adam without bias correction and with a built-in schedule, as torch_npu's `NpuFusedBertAdam`.
 
         w ← w − lr·s·(m / (√v + e) + λw)
@@ -35,7 +52,6 @@ class BertAdam(Optimizer):
     """
 
     slots = MOMENTS
-    _non_negative = ("e", "weight_decay")
 
     def __init__(
         self,
@@ -70,8 +86,8 @@ class BertAdam(Optimizer):
         _, update = decay(w, m / (sqrt(v) + h.e), h, decoupled=False)
         return w - h.lr * _schedule(state, h) * update
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         one_of("schedule", group["schedule"], get_args(Schedule))
         for name in ("b1", "b2", "warmup"):
             if not 0 <= group[name] < 1 and (name, group[name]) != ("warmup", -1):

@@ -5,10 +5,28 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, ema, maximum, mean, minimum, rms, sqrt
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions
-from .shared import check_betas, check_pair, decay, share
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+    check_betas,
+    check_pair,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    decay,
+    ema,
+    maximum,
+    mean,
+    minimum,
+    rms,
+    scaled,
+    sqrt,
+)
 
 
 def _refuse_complex(name: str, param: Tensor, label: str) -> None:
@@ -16,7 +34,7 @@ def _refuse_complex(name: str, param: Tensor, label: str) -> None:
         raise RuntimeError(f"{name} does not support complex parameters, such as {label}")
 
 
-class Adafactor(Optimizer):
+class Adafactor(Optimizer, family="Adafactor"):
     """Adafactor, as `torch.optim.Adafactor` (Shazeer and Stern, 2018).
 
         R, C ← averages of g² over rows and columns, with β2 = 1 − t^`beta2_decay`
@@ -67,8 +85,8 @@ class Adafactor(Optimizer):
         decayed, _ = decay(w, g, h, decoupled=True)
         return decayed - size / maximum(1, rms(update) / h.d) * update
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_pair(group, "eps")
         eps1, eps2 = group["eps"]
         for holds, demand, value in (
@@ -81,7 +99,7 @@ class Adafactor(Optimizer):
             if not holds:
                 raise ValueError(f"{demand} but is: {value}")
 
-    def _check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         _refuse_complex("Adafactor", param, label)
 
 
@@ -94,7 +112,7 @@ def _factored_rate(x: Value, state: State, name: str, beta: Value) -> Value:
     return sqrt(mean(rows, "matrix") / rows) * (1 / sqrt(columns))
 
 
-class CAME(Optimizer):
+class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
     """Confidence-guided adaptive memory-efficient optimization, as `came_pytorch.CAME` (Luo et al., 2023).
 
         u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / `clip_threshold`);  m ← β1·m + (1 − β1)u
@@ -113,7 +131,6 @@ class CAME(Optimizer):
         "exp_avg_res_row": Slot("square", per="row"),
         "exp_avg_res_col": Slot("square", per="column"),
     }
-    _non_negative = ("weight_decay",)
 
     def __init__(
         self,
@@ -154,10 +171,10 @@ class CAME(Optimizer):
         if w.ndim > 1:
             m = m * _factored_rate((update - m) ** 2 + eps2, state, "exp_avg_res", beta3)
         lr = h.lr * maximum(1e-3, rms(w)) if h.scale_parameter else h.lr
-        return w - share(lr * h.weight_decay, w) - lr * m
+        return w - scaled(lr * h.weight_decay, w) - lr * m
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_betas(group, 3, closed=True)
         check_pair(group, "eps")
         if min(group["eps"]) < 0:
@@ -167,9 +184,9 @@ class CAME(Optimizer):
         if group["beta2_decay"] is not None and not group["beta2_decay"] <= 0:
             raise ValueError(f"beta2_decay should be <= 0 but is: {group['beta2_decay']}")
 
-    def _check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         _refuse_complex("CAME", param, label)
 
-    def _state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         state.pop("RMS", None)  # the peer writes it at every step and never reads it
         return state

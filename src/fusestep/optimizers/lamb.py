@@ -5,14 +5,34 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, State, Value, Weight, ema, minimum, norm, sqrt, where
-from ..runtime.optimizer import Params
-from ..runtime.options import OptionsAfterClippingAndForeach
-from .adam import AdamLike, Betas
-from .shared import cautious, count_in_group, debias, decay, decay_rate, peak_lr, share
+from ..extend import (
+    Params,
+    count_in_group,
+)
+from ..rule import (
+    Options,
+    State,
+    Value,
+    Weight,
+    cautious,
+    debias,
+    decay,
+    ema,
+    minimum,
+    norm,
+    scaled,
+    sqrt,
+    where,
+)
+from .adam import AdamLike
+from .corrected_decay import decay_rate, peak_lr
+from .signatures import (
+    Betas,
+    OptionsAfterClippingAndForeach,
+)
 
 
-class Lamb(AdamLike):
+class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
     """LAMB, as `timm.optim.Lamb` (You et al., 2020).
 
         u = m̂ / (√v̂ + ε) + λw;  w ← w − lr·r·u;  r = min(‖w‖, `max_weight_norm`) / ‖u‖
@@ -20,10 +40,9 @@ class Lamb(AdamLike):
     r is 1 if either norm is 0, or if λ is 0 without `always_adapt`; `trust_clip` keeps it at most 1.
     `grad_averaging=False` adds g to m in full. `decoupled_decay` is AdamW's weight decay, and
     `corrected_weight_decay` scales it by lr over the constructor's lr. `caution` drops the entries that
-    disagree with g. Gradients are clipped to a norm of 1 unless `max_grad_norm` is None.
+    disagree with g. Gradients are clipped to a norm of 1 unless `max_grad_norm` is None;
+    as in timm, that clipping has no ε.
     """
-
-    _clip_epsilon = 0.0  # timm's clipping has none
 
     def __init__(
         self,
@@ -75,7 +94,7 @@ class Lamb(AdamLike):
         if h.caution:
             update = cautious(update, g)
         if h.decoupled_decay:
-            decayed = w - share(decay_rate(h) * h.weight_decay, w)
+            decayed = w - scaled(decay_rate(h) * h.weight_decay, w)
         else:
             decayed, update = decay(w, update, h, decoupled=False)
         if h.adam:
@@ -85,11 +104,13 @@ class Lamb(AdamLike):
         ratio = where(adapts, size / norm(update), 1)
         return decayed - h.lr * (minimum(ratio, 1) if h.trust_clip else ratio) * update
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         if group["max_weight_norm"] is not None and not group["max_weight_norm"] > 0:
             raise ValueError(f"Invalid max_weight_norm: {group['max_weight_norm']}")
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
         count_in_group(group, states)
-        group["max_grad_norm"] = self._engine.settings.max_grad_norm
+        group["max_grad_norm"] = settings["max_grad_norm"]

@@ -5,14 +5,30 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, ema, sign
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import OptionsAfterForeach
-from .adam import Betas
-from .shared import cautious, check_betas, decay, decay_rate, peak_lr
+from ..extend import (
+    Optimizer,
+    Params,
+    check_betas,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    cautious,
+    decay,
+    ema,
+    sign,
+)
+from .corrected_decay import decay_rate, peak_lr
+from .signatures import (
+    Betas,
+    OptionsAfterForeach,
+)
 
 
-class Lion(Optimizer):
+class Lion(Optimizer, family="Lion", counts_steps=False, non_negative=("weight_decay",)):
     """Lion, as `timm.optim.Lion` (Chen et al., 2023).
 
         w ← (1 − lr·λ)w − lr·sign(β1·m + (1 − β1)g);  m ← β2·m + (1 − β2)g
@@ -22,8 +38,6 @@ class Lion(Optimizer):
     """
 
     slots = {"exp_avg": Slot("signed", narrowest="int8")}  # a slow average gathers too much 4-bit noise
-    _counts_steps = False
-    _non_negative = ("weight_decay",)
 
     def __init__(
         self,
@@ -56,6 +70,6 @@ class Lion(Optimizer):
         decayed, _ = decay(w, g, h, True, decay_rate(h))
         return decayed - h.lr * (cautious(update, g) if h.caution else update)
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_betas(group)

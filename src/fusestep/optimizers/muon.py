@@ -5,13 +5,33 @@ from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
 
-from ..rule import Options, Slot, State, Value, Weight, count, lerp, maximum, orthogonalize, sqrt
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions, one_of
-from .shared import MOMENTS, adam_update, check_betas, decay, moments
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+    check_betas,
+    labelled,
+    one_of,
+)
+from ..rule import (
+    MOMENTS,
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    adam_update,
+    count,
+    decay,
+    lerp,
+    maximum,
+    moments,
+    orthogonalize,
+    sqrt,
+)
 
 
-class Muon(Optimizer):
+class Muon(Optimizer, family="Muon", counts_steps=False):
     """Muon, as `torch.optim.Muon` (Jordan et al., 2024), for a whole model.
 
         b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b), or with `nesterov` NS(μb + (1 − μ)g)
@@ -23,7 +43,6 @@ class Muon(Optimizer):
     """
 
     slots = {"momentum_buffer": Slot("signed", narrowest="int8"), **MOMENTS}
-    _counts_steps = False
 
     def __init__(
         self,
@@ -58,8 +77,8 @@ class Muon(Optimizer):
             adamw_eps=adamw_eps,
         )
         super().__init__(params, defaults, **options)
-        for member in self._engine.members(self):
-            self._check_shape(member.param, self.param_groups[member.group], member.label)
+        for param, group, label in labelled(self.param_groups):
+            self.check_weight(param, self.param_groups[group], label)
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -77,8 +96,8 @@ class Muon(Optimizer):
             scale = sqrt(maximum(1, rows / columns))
         return decayed - h.lr * scale * orthogonalize(update)
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_betas(group, name="adamw_betas")
         for name in ("momentum", "weight_decay", "eps", "adamw_eps"):
             if not group[name] >= 0:
@@ -91,22 +110,18 @@ class Muon(Optimizer):
             raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
         one_of("matrix_view", group["matrix_view"], ("flatten", "stack"))
 
-    @staticmethod
-    def _check_shape(param: Tensor, group: Mapping[str, Any], label: str) -> None:
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         if group["use_muon"] and param.ndim < 2:
             raise ValueError(
                 f"Muon only supports 2D parameters and larger, but {label} has shape {tuple(param.shape)}. "
                 "Put it in a group with use_muon=False; fusestep.muon_groups(model) does that"
             )
 
-    def _check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
-        self._check_shape(param, group, label)
-
-    def _rule_name(self, group: Mapping[str, Any]) -> str:
+    def rule_name(self, group: Mapping[str, Any]) -> str:
         return "Muon" if group["use_muon"] else "AdamW"
 
-    def _group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {"use_muon": True, **super()._group_from_peer(group)}
+    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {"use_muon": True, **super().group_from_peer(group)}
 
 
 def muon_groups(model: nn.Module) -> list[dict[str, Any]]:

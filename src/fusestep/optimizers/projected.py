@@ -5,11 +5,32 @@ from typing import Any, Literal, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, count, maximum, norm, sqrt, total, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions
-from .adam import AdamLike, Betas
-from .shared import cautious, debias, moments, share
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    cautious,
+    count,
+    debias,
+    maximum,
+    moments,
+    norm,
+    scaled,
+    sqrt,
+    total,
+    where,
+)
+from .adam import AdamLike
+from .signatures import (
+    Betas,
+)
 
 
 def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Value | float]:
@@ -35,7 +56,7 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
 
     def without_radial(x: Value) -> Value:
         row, tensor = (dot(w, x, per) / (length(w, per) + h.eps) ** 2 for per in ("row", "tensor"))
-        return x - share(where(by_row, row, where(whole, tensor, 0)), w)
+        return x - scaled(where(by_row, row, where(whole, tensor, 0)), w)
 
     update = without_radial(update)
     if h.caution:
@@ -43,7 +64,7 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
     return update, where(by_row | whole, h.wd_ratio, 1)
 
 
-class AdamP(AdamLike):
+class AdamP(AdamLike, family="AdamP"):
     """Adam with projection, as `timm.optim.AdamP` (Heo et al., 2021).
 
         u = m / (√v̂ + ε);  w ← (1 − lr·λ·ρ)w − lr / (1 − β1^t) · Π(u)
@@ -89,12 +110,14 @@ class AdamP(AdamLike):
         update, ratio = project(w, g, m / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps), h)
         return w * (1 - h.lr * h.weight_decay * ratio) - h.lr / debias(beta1, state) * update
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
         for state in states:
             state["step"] = int(state["step"])
 
 
-class SGDP(Optimizer):
+class SGDP(Optimizer, family="SGDP", counts_steps=False, non_negative=("momentum", "weight_decay", "eps")):
     """SGD with projection, as `timm.optim.SGDP` (Heo et al., 2021).
 
         v ← μv + (1 − d)g;  w ← (1 − lr·λ·ρ / (1 − μ))w − lr·Π(v)
@@ -104,8 +127,6 @@ class SGDP(Optimizer):
 
     slots = {"momentum": Slot("signed")}
     matrix_view = "flatten"
-    _counts_steps = False
-    _non_negative = ("momentum", "weight_decay", "eps")
 
     def __init__(
         self,
@@ -141,7 +162,7 @@ class SGDP(Optimizer):
         shrink = where(h.weight_decay == 0, 0, h.lr * h.weight_decay * ratio / (1 - h.momentum))
         return w * (1 - shrink) - h.lr * update
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         if group["weight_decay"] and group["momentum"] == 1:
             raise ValueError("Invalid momentum value: 1. Weight decay is divided by 1 - momentum")

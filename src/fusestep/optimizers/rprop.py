@@ -5,13 +5,26 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, maximum, minimum, sign, where
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions
-from .shared import check_pair
+from ..extend import (
+    CommonOptions,
+    Optimizer,
+    Params,
+    check_pair,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    maximum,
+    minimum,
+    sign,
+    where,
+)
 
 
-class Rprop(Optimizer):
+class Rprop(Optimizer, family="Rprop"):
     """Rprop, as `torch.optim.Rprop` (Riedmiller and Braun, 1993).
 
     Each weight moves against the sign of g by its own step size, which starts at `lr`. The size grows by
@@ -47,8 +60,8 @@ class Rprop(Optimizer):
         state.prev = where(agreement < 0, 0, g)
         return w - sign(state.prev) * state.step_size
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        super()._check_options(group)
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
         check_pair(group, "etas")
         check_pair(group, "step_sizes")
         shrink, grow = group["etas"]

@@ -5,11 +5,26 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..rule import Options, Slot, State, Value, Weight, minimum, norm, where
-from ..runtime.backward import Accumulator
-from ..runtime.optimizer import Optimizer, Params
-from ..runtime.options import CommonOptions, OptionsAfterForeach
-from .shared import decay
+from ..extend import (
+    CommonOptions,
+    MicroBatchRules,
+    Optimizer,
+    Params,
+)
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    decay,
+    minimum,
+    norm,
+    where,
+)
+from .signatures import (
+    OptionsAfterForeach,
+)
 
 
 def _share(state: State, h: Options, dampen_first_step: bool, ends_step: bool = True) -> Value:
@@ -56,7 +71,7 @@ def _no_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
     return w - h.lr * state.momentum_buffer
 
 
-_SGD1 = Accumulator(
+_SGD1 = MicroBatchRules(
     _first_batch,
     _next_batch,
     _last_batch,
@@ -65,28 +80,28 @@ _SGD1 = Accumulator(
 )
 
 
-class _Momentum(Optimizer):
+class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight_decay")):
     slots = {"momentum_buffer": Slot("signed"), "first_step": Slot(per="tensor", init=1.0)}
-    _counts_steps = False
-    _non_negative = ("momentum", "weight_decay")
 
     def __init__(self, params: Params, defaults: dict[str, Any], **options: Unpack[CommonOptions]) -> None:
         if defaults["nesterov"] and (defaults["momentum"] <= 0 or defaults["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         super().__init__(params, defaults, **options)
 
-    def _state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         started = any(key.startswith("momentum_buffer") and x is not None for key, x in state.items())
         return {"first_step": 0.0, **state} if started and group.get("dampening") else state
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
         for state in states:
             state.pop("step", None)
             if state.pop("first_step", 0):
                 state.clear()
 
 
-class SGD(_Momentum):
+class SGD(_Momentum, family="SGD"):
     """Stochastic gradient descent, as `torch.optim.SGD` (Sutskever et al., 2013).
 
         g ← g + λw;  v ← μv + (1 − d)g;  w ← w − lr·v, or with `nesterov` w − lr·(g + μv)
@@ -124,16 +139,16 @@ class SGD(_Momentum):
         _, g = decay(w, g, h, decoupled=False)
         return w - h.lr * heavy_ball(g, state, h, h.dampen_first_step)
 
-    def _accumulator(self, group: Mapping[str, Any]) -> Accumulator | None:
+    def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
         momentum = isinstance(group["momentum"], Tensor) or group["momentum"]
         plain = momentum and not group["nesterov"] and self.rule is SGD.rule
         return _SGD1 if plain and group["state_format"] == "fp32" else None
 
-    def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
-        """Sparse gradients are fine."""
+    def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+        """Takes sparse gradients."""
 
 
-class Lars(_Momentum):
+class Lars(_Momentum, family="Lars"):
     """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).
 
         r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  then SGD with momentum

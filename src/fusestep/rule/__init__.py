@@ -1,5 +1,6 @@
 """What an update rule is written with. See docs/writing-a-rule.md."""
 
+from .common import MOMENTS, adam_update, cautious, debias, decay, moments, scaled
 from .maths import (
     amax,
     cos,
@@ -23,15 +24,20 @@ from .trace import Options, Slot, State, Weight
 from .value import RuleError, Value
 
 __all__ = [
+    "MOMENTS",
     "Options",
     "RuleError",
     "Slot",
     "State",
     "Value",
     "Weight",
+    "adam_update",
     "amax",
+    "cautious",
     "cos",
     "count",
+    "debias",
+    "decay",
     "ema",
     "exp",
     "lerp",
@@ -39,9 +45,11 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "moments",
     "norm",
     "orthogonalize",
     "rms",
+    "scaled",
     "sign",
     "sqrt",
     "total",

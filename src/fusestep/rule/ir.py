@@ -29,7 +29,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 BLOCK_SIZE = 32
 
@@ -60,14 +60,26 @@ AXES = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.COLUMN_AXIS)
 SMALL_LEVELS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR)
 
 
-@dataclass(frozen=True)
-class Buffer:
-    """Memory with one entry for each index of `level`. Scratch is the backend's own."""
+Role = Literal[
+    "weight",
+    "grad",
+    "state",  # a tensor of the weight's state; its name is its key there
+    "option",  # a number from the weight's group
+    "setting",  # a number from the runtime, such as the seed or the gradients' norm
+    "result",  # of a reduction
+    "matrix",  # what torch works on between two passes
+    "scratch",  # the backend's own
+]
 
+
+class Buffer(NamedTuple):
+    """Memory with one entry for each index of `level`. Names need differ only within a role."""
+
+    role: Role
     name: str
     storage: Storage
     level: Level
-    scratch: bool = False
+    indices: tuple[int, ...] = ()  # into an option that is a tuple
 
     @property
     def dtype(self) -> DType:

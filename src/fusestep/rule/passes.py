@@ -14,7 +14,7 @@ from . import ir
 from .ir import SMALL_LEVELS, Buffer, Level, Node, Stores
 
 # The bf16 copy of a matrix that the runtime orthogonalises in place, between two passes.
-MATRIX = Buffer("matrix", "u16", Level.ELEMENT)
+MATRIX = Buffer("matrix", "", "u16", Level.ELEMENT)
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,21 @@ class Program:
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
-        results = [reduction.result for each in self.passes for reduction in each.reductions]
-        return list(dict.fromkeys([*(buffer for each in self.passes for buffer in each.buffers), *results]))
+        used = [buffer for each in self.passes for buffer in each.buffers]
+        return list(dict.fromkeys([*used, *self.results]))
+
+    @functools.cached_property
+    def tensors(self) -> list[Buffer]:
+        """The buffers that are tensors in their own right."""
+        return [each for each in self.buffers if each.role in ("weight", "grad", "state")]
+
+    @functools.cached_property
+    def numbers(self) -> list[Buffer]:
+        return [each for each in self.buffers if each.role in ("option", "setting")]
+
+    @functools.cached_property
+    def results(self) -> list[Buffer]:
+        return [reduction.result for each in self.passes for reduction in each.reductions]
 
     @functools.cached_property
     def written(self) -> set[Buffer]:
@@ -90,7 +103,7 @@ class Program:
 
     @functools.cached_property
     def phases(self) -> list[range]:
-        """The passes, cut wherever the runtime may step in: to join ranks' reductions, or for Muon."""
+        """The passes, cut wherever the runtime may step in. Only the last phase writes weights and state."""
         ends = [i + 1 for i, each in enumerate(self.passes) if each.reductions or each.hands_over_matrix]
         cuts = sorted({0, *ends, len(self.passes)})
         return list(map(range, cuts, cuts[1:]))
@@ -123,7 +136,7 @@ class _Splitter:
         stores = list(writes)
         for x in ir.walk(roots, lambda x: is_small(x) or x in self.results):
             if is_small(x) and x.op not in ("const", "fact") and x not in self.scratch:
-                buffer = Buffer(f"scratch{len(self.scratch)}", x.dtype, x.level, scratch=True)
+                buffer = Buffer("scratch", str(len(self.scratch)), x.dtype, x.level)
                 self.scratch[x] = ir.load(buffer)
                 stores.append((buffer, x))
         for level in SMALL_LEVELS:
@@ -135,7 +148,7 @@ class _Splitter:
             self.prepare(x.args[0] for x in ready)
         first = len(self.results)
         buffers = [
-            Buffer(f"result{first + i}", "f64", x.level) if x.op == "reduce" else MATRIX
+            Buffer("result", str(first + i), "f64", x.level) if x.op == "reduce" else MATRIX
             for i, x in enumerate(ready)
         ]
         pairs = list(zip(buffers, ready, strict=True))
@@ -149,7 +162,7 @@ class _Splitter:
 
 @functools.cache
 def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
-    """The passes that perform `stores`. `outputs` are reductions for the caller: result0, result1, ..."""
+    """The passes that perform `stores`. `outputs` are reductions for the caller, the first results."""
     splitter = _Splitter()
     roots = [*outputs, *(value for _, value in stores)]
     pending = [x for x in ir.walk(roots) if x.op in ("reduce", "orthogonalize")]

@@ -18,10 +18,8 @@ from .maths import LEVELS
 from .value import Operand, RuleError, Value, lift
 
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
-# An option's name, then its index if the option is a tuple.
-OptionPath: TypeAlias = tuple[Any, ...]
-# The runtime passes numbers of its own under these names, which would hide an option's value.
-_RUNTIME_NUMBERS = ("seed", "inverse_scale", "grad_square_sum", "max_grad_norm", "clip_epsilon")
+# The optimizer itself gives these keys of a group a meaning, so they cannot be a rule's options.
+_TAKEN_OPTIONS = ("params", "param_names", "seed", "max_grad_norm")
 _ORTHOGONALIZE_OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
 
@@ -62,23 +60,19 @@ def slot_input(name: str, slot: Slot, real: DType) -> Node:
     return ir.node("input", dtype=dtype, level=LEVELS[slot.per], attr=("state", name))
 
 
-def number_buffer(path: OptionPath) -> ir.Buffer:
-    return ir.Buffer("number:" + ":".join(map(str, path)), "f64", Level.TENSOR)
-
-
-def number_path(buffer: ir.Buffer) -> OptionPath | None:
-    """The option that a buffer holds, if it holds one."""
-    kind, *path = buffer.name.split(":")
-    return (path[0], *map(int, path[1:])) if kind == "number" else None
-
-
-def number(*path: str | int, real: DType = "f32") -> Value:
+def setting(name: str) -> Value:
     """A number that the runtime passes to the kernel at each launch."""
-    return Value(ir.load(number_buffer(path)), real)
+    return Value(ir.load(ir.Buffer("setting", name, "f64", Level.TENSOR)))
+
+
+def _option(name: str, indices: tuple[int, ...], real: DType) -> Value:
+    return Value(ir.load(ir.Buffer("option", name, "f64", Level.TENSOR, indices)), real)
 
 
 def shape_of(option: Any, tested: bool) -> Hashable:
     """All that compiled code can depend on: a flag's value, and whether a tested number is zero."""
+    if type(option) is float and not tested:  # the usual case, at every step
+        return float
     if option is None or isinstance(option, bool | str):
         return option
     if isinstance(option, tuple | list):
@@ -186,38 +180,54 @@ class Options(_Attributes):
     themselves. `lr` includes the group's `lr_multiplier`.
     """
 
+    def __init__(self, read: Callable[[str], AnyOption]) -> None:
+        self.__read = read  # mangled, so that it hides no option
+
+    def __getattr__(self, name: str) -> AnyOption:
+        return self.__read(name)
+
+
+class _OptionReader:
+    """Hands a rule its options, and notes which it has read and which of those it has tested for zero."""
+
     def __init__(self, group: Mapping[str, Any], real: DType) -> None:
         self._group = group
         self._real = real
-        self._tested: dict[str, bool] = {}
+        self.tested: dict[str, bool] = {}
 
-    def __getattr__(self, name: str) -> AnyOption:
+    def __call__(self, name: str) -> Any:
+        if name in _TAKEN_OPTIONS:
+            raise RuleError(f"fusestep uses the name {name!r} itself. Give the option another.")
         if name not in self._group:
             raise RuleError(
                 f"h.{name} is not an option. Add it to the defaults that the constructor passes on."
             )
-        if name in _RUNTIME_NUMBERS:
-            raise RuleError(f"fusestep uses the name {name!r} itself. Give the option another.")
-        self._tested.setdefault(name, False)
-        option: AnyOption = self._wrap(self._group[name], (name,))
-        return option
+        self.tested.setdefault(name, False)
+        return self._wrap(self._group[name], name, ())
 
-    def _wrap(self, option: Any, path: OptionPath) -> Any:
+    def describe(self) -> str:
+        """For an error's message, since the fault may lie in an option and not in the rule."""
+        read = ", ".join(f"{name}={self._group[name]!r}" for name in self.tested)
+        return f"\nThe options that the rule had read: {read}" if read else ""
+
+    def _wrap(self, option: Any, name: str, indices: tuple[int, ...]) -> Any:
         if option is None or isinstance(option, bool | str):
             return option
         if isinstance(option, tuple | list):
-            return tuple(self._wrap(each, (*path, i)) for i, each in enumerate(option))
+            return tuple(self._wrap(each, name, (*indices, i)) for i, each in enumerate(option))
         if shape_of(option, False) is not float:
             raise RuleError(
-                f"h.{path[0]} is a {type(option).__name__}; a rule reads numbers, flags and strings."
+                f"h.{name} is a {type(option).__name__}; a rule reads numbers, flags and strings."
             )
 
         def is_set() -> bool:
-            self._tested[path[0]] = True
+            self.tested[name] = True
             return shape_of(option, True) == (float, True)
 
-        value = number(*path, real=self._real)
-        return _Option(value * number("lr_multiplier") if path == ("lr",) else value, is_set)
+        value = _option(name, indices, self._real)
+        if name == "lr" and not indices:
+            value = value * _option("lr_multiplier", (), "f32")
+        return _Option(value, is_set)
 
 
 Rule: TypeAlias = Callable[[Weight, Value, State, Options], Value]
@@ -236,11 +246,11 @@ def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real:
     if inspect.ismethod(rule) and not isinstance(rule.__self__, type):
         # Whatever it read from `self` would be frozen into the kernel.
         _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
-    state, options = State(slots, real), Options(group, real)
+    state, options = State(slots, real), _OptionReader(group, real)
     try:
-        weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, options)
+        weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, Options(options))
     except RuleError as error:
-        _point_at_rule(error)
+        _point_at_rule(error, options.describe())
     if not isinstance(weight, Value):
         _refuse(rule, f"A rule must return the new weight, not {type(weight).__name__}.")
     values = {name: value._node for name, value in state._values.items()}
@@ -252,7 +262,7 @@ def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real:
         _refuse(rule, "A rule may orthogonalize() only one value.")
     if iterations and (missing := [name for name in _ORTHOGONALIZE_OPTIONS if name not in group]):
         _refuse(rule, f"orthogonalize() needs the options {missing}. Add them to the defaults.")
-    return Trace(ir.cast(weight._node, real), values, options._tested)
+    return Trace(ir.cast(weight._node, real), values, options.tested)
 
 
 def _refuse(rule: Rule, reason: str) -> NoReturn:
@@ -261,7 +271,7 @@ def _refuse(rule: Rule, reason: str) -> NoReturn:
     raise RuleError(f"{place}:\n{reason}")
 
 
-def _point_at_rule(error: RuleError) -> NoReturn:
+def _point_at_rule(error: RuleError, options: str) -> NoReturn:
     frames = traceback.extract_tb(error.__traceback__)
     # The user's innermost line, not ours or that of a library function that the rule called.
     foreign = (Path(__file__).parent, Path(torch.__file__).parent)
@@ -269,4 +279,4 @@ def _point_at_rule(error: RuleError) -> NoReturn:
     if not own:
         raise error
     frame = own[-1]
-    raise RuleError(f"{frame.filename}, line {frame.lineno}:\n    {frame.line}\n{error}") from None
+    raise RuleError(f"{frame.filename}, line {frame.lineno}:\n    {frame.line}\n{error}{options}") from None

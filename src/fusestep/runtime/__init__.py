@@ -1,1 +1,1 @@
-"""Everything between `step()` and a backend: state, checks, plans, checkpoints and shards."""
+"""Everything between `step()` and a backend. docs/architecture.md has a map."""

@@ -1,27 +1,24 @@
 """`Optimizer.explain`: what a step would do, worked out without running or allocating anything."""
 
-from __future__ import annotations
-
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from .. import backends
-from ..backends.job import Job, is_strided
+from ..backends.job import has_short_rows
 from ..formats.floats import HALVES
 from ..formats.state import Blocked, Codec
 from ..rule.ir import Level
-from ..rule.passes import MATRIX
-from . import recipes
-from .batch import Task
-from .members import Member, Planner, Spec
-from .shards import local
-from .traffic import Call, calls_of
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from ..rule.passes import Program
+from .launch.task import GRAD, WEIGHT, addressing
+from .members import Member
+from .ranks.shards import local
+from .traffic import traffic
+from .weights.definition import Group, Live
+from .weights.plan import Plan, Planner
+from .weights.program import Prologue
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -41,27 +38,33 @@ def _format(codec: Codec) -> str:
     return codec.format if isinstance(codec, Blocked) else _name(codec.parts[0].dtype)
 
 
-def task_of(member: Member, spec: Spec) -> Task:
-    """The member's part in a step, for a gradient like its weight."""
-    program = recipes.program(spec.recipe, member.param.dtype, recipes.Prologue())
-    return Task(program, spec.geometry, {}, member.group, member.index)
-
-
-def _slow_paths(optimizer: Optimizer, member: Member, spec: Spec, task: Task) -> list[str]:
+def _slow_paths(live: Live, member: Member, plan: Plan, program: Program) -> list[str]:
     param, notes = member.param, []
-    tensors = {"weight": param, "grad": param.grad, **optimizer.state.get(param, {})}
+    tensors = {("state", key): x for key, x in live.state.get(param, {}).items()} | {WEIGHT: param}
     if param.grad is not None and param.grad.layout != torch.strided:
         notes.append("the sparse gradient is made dense for each step")
-        del tensors["grad"]
+    else:
+        tensors[GRAD] = param.grad
     usual = torch.empty_like(local(param), device="meta")
-    names = [each.name for each in task.program.buffers if is_strided(each) and each != MATRIX]
-    strides = {name: local(usual if tensors.get(name) is None else tensors[name]).stride() for name in names}
-    if all(spec.geometry.local_shape) and task.addressing(strides)[0]:
+    held = {(each.role, each.name): tensors.get((each.role, each.name)) for each in program.tensors}
+    strides = {name: local(x if torch.is_tensor(x) else usual).stride() for name, x in held.items()}
+    if addressing(program, plan.geometry, strides)[0]:
         notes.append(
             "compiled, but addressed element by element, which is slower: the layout is not contiguous"
         )
-    if Job(task.program, spec.geometry.extents, {}, {}).short_rows:
+    if has_short_rows(program, plan.geometry.extents):
         notes.append("compiled, but slower: the rule's rows are too short for vectors")
+    return notes
+
+
+def _state_notes(plan: Plan, wanted: str) -> list[str]:
+    notes = []
+    if wanted != "fp32" and any(each.slot.per == "element" and _format(each) != wanted for each in plan.used):
+        notes.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
+    for part, shard in plan.state if plan.geometry.shard.mesh is not None else ():
+        if shard.shape:
+            split = f"split as {shard.placements}" if shard.mesh is not None else "whole"
+            notes.append(f"{part.key} {shard.shape} is {split}; this rank holds {shard.piece()[1]}")
     return notes
 
 
@@ -72,50 +75,37 @@ class _Row:
     state_bytes: int = 0
 
 
-def traffic(optimizer: Optimizer) -> list[Call]:
-    """The collectives of a step in which every trainable weight has a gradient."""
-    planner, engine = Planner(optimizer), optimizer._engine
-    members = [member for member in engine.members(optimizer) if member.param.requires_grad]
-    tasks = [task_of(member, planner.spec(member)) for member in members]
-    takes_norm = engine.settings.max_grad_norm is not None or engine.settings.skip_nonfinite
-    return calls_of(tasks, [member.param for member in members], takes_norm)
+def plans_of(live: Live, members: Sequence[Member]) -> list[tuple[Member, Plan]]:
+    planner = Planner(live)
+    return [(member, planner.plan(member)) for member in members]
 
 
-def explain(optimizer: Optimizer) -> Explanation:
+def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], str]) -> Explanation:
     from tabulate import tabulate  # a step does not need it
 
-    planner, settings = Planner(optimizer), optimizer._engine.settings
+    plans, settings = plans_of(live, members), live.settings
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     notes: dict[str, list[str]] = defaultdict(list)
-    for member in optimizer._engine.members(optimizer):
-        spec, group = planner.spec(member), optimizer.param_groups[member.group]
-        task, weight = task_of(member, spec), spec.recipe.weight
-        backend, reason = backends.choose(settings.backend, spec.device)
-        slots = [each for each in spec.recipe.codecs if each.slot.per != "tensor"]
+    for member, plan in plans:
+        group, weight = live.groups[member.group], plan.weight
+        program = plan.program(member.param.dtype, Prologue())
+        backend, reason = backends.choose(settings.backend, plan.device)
+        slots = [each for each in plan.used if each.slot.per != "tensor"]
         row = rows[
             member.group,
-            optimizer._rule_name(group),
-            f"{backend} on {spec.device}",
+            rule_name(group),
+            f"{backend} on {plan.device}",
             _name(weight.dtype) + (f" {weight.format}" if weight.dtype in HALVES else ""),
             ", ".join(f"{each.name} {_format(each)}" for each in slots) or "none",
-            sum(step.level == Level.ELEMENT for step in task.program.passes),
+            sum(each.level == Level.ELEMENT for each in program.passes),
         ]
         row.tensors += 1
         row.elements += member.param.numel()
-        row.state_bytes += spec.state_bytes
-        found = _slow_paths(optimizer, member, spec, task)
+        row.state_bytes += plan.state_bytes
+        found = _slow_paths(live, member, plan, program)
         if reason:
             found.append(f"reference backend, because {reason}")
-        wanted = group["state_format"]
-        if wanted != "fp32" and any(each.slot.per == "element" and _format(each) != wanted for each in slots):
-            found.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
-        for part, shard in spec.state if spec.geometry.shard.mesh is not None else ():
-            if shard.shape:
-                split = f"split as {shard.placements}" if shard.mesh is not None else "whole"
-                found.append(
-                    f"{part.buffer.name} {shard.shape} is {split}; this rank holds {shard.piece()[1]}"
-                )
-        for note in found:
+        for note in found + _state_notes(plan, group["state_format"]):
             notes[note].append(member.label)
 
     headers = ["group", "rule", "backend", "weights", "state", "passes", "tensors", "elements", "state bytes"]
@@ -124,7 +114,7 @@ def explain(optimizer: Optimizer) -> Explanation:
     if settings.max_grad_norm is not None or settings.skip_nonfinite:
         lines.append("One more pass reads the gradients, for their norm.")
     sizes = defaultdict(list)
-    for call in traffic(optimizer):
+    for call in traffic(live, plans):
         sizes[call.collective].append(call.size)
     for collective, each in sizes.items():
         lines.append(f"Each step: {len(each)} {collective}, with {sum(each):,} bytes from this rank.")

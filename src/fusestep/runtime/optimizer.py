@@ -3,44 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ..rule.trace import Options, Slot, State, Weight
+from .. import _torch
+from ..rule.trace import Options, Rule, Slot, State, Weight
 from ..rule.value import Value
 from . import checkpoint
-from .backward import Accumulator, StepInBackward
 from .engine import Engine
 from .explain import explain
-from .gradients import settled, summed
-from .options import CommonOptions, check_group, check_number, split_options
+from .in_backward.driver import Access
+from .in_backward.handle import StepInBackward as StepInBackward
+from .options import (
+    GROUP_DEFAULTS,
+    CommonOptions,
+    check_common_options,
+    check_non_negative,
+    check_number,
+    split_options,
+)
+from .weights.definition import Definition, Live, MicroBatchRules
+from .weights.master import join_master
+from .weights.plan import Planner
+from .weights.state import LOW_BITS, StateConverter
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Loss = TypeVar("_Loss")
-_RESERVED_SLOTS = (
-    "step",
-    "weight",
-    "grad",
-    "matrix",
-    "master",
-    "result",
-    "scratch",
-    "partial_",
-    "old_",
-    "weight_master",
-)
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(_torch.OptimizerBase):
     """A `torch.optim.Optimizer` whose step is compiled from a rule.
 
     A subclass declares its state in `slots`, writes the maths in `rule`, and passes its hyperparameters
-    to this constructor as `defaults`.
+    to this constructor as `defaults`. It may refine the methods from `check_group` on, and give the class
+    keywords of `__init_subclass__`.
 
     Keyword Args:
         weight_format: how 16-bit weights keep small updates: `"master32"` (default), `"master24"`,
@@ -62,28 +61,78 @@ class Optimizer(torch.optim.Optimizer):
     matrix_view: ClassVar[Literal["stack", "flatten"]] = "stack"
     """What rows and columns are: the last two dimensions, or dimension 0 against the rest."""
 
-    _counts_steps: ClassVar[bool] = True  # false where the peer keeps no count and the rule needs none
-    _clip_epsilon: ClassVar[float] = 1e-6  # torch's, in `clip_grad_norm_`
-    _non_negative: ClassVar[tuple[str, ...]] = ()
+    # The class keywords, mangled so that no attribute of a user's subclass is taken for one.
+    __counts_steps: ClassVar[bool] = True
+    __clip_epsilon: ClassVar[float] = 1e-6  # torch's, in `clip_grad_norm_`
+    __non_negative: ClassVar[tuple[str, ...]] = ()
+    __family: ClassVar[str | None] = None  # of this very class
 
     # Hosts such as Lightning wrap an optimizer in a subclass that forwards unknown attributes. So all
     # that changes is inside this object, and no attribute is assigned after construction.
     _engine: Engine
 
+    def __init_subclass__(
+        cls,
+        *,
+        family: str | None = None,
+        non_negative: Iterable[str] | None = None,
+        counts_steps: bool | None = None,
+        clip_epsilon: float | None = None,
+        **others: Any,
+    ) -> None:
+        """Takes the keywords of a class statement. Subclasses inherit them.
+
+        Args:
+            family: the name that checkpoints carry, and that one must have to be loaded. By default it is
+                the name of the class that defines `rule`, so give it before renaming that class.
+            non_negative: options that must be at least 0, as `lr` must.
+            counts_steps: false leaves `step` out of the state, unless the rule or a format needs it.
+            clip_epsilon: what `max_grad_norm` adds to the norm before it divides; 1e-6, as in torch.
+        """
+        super().__init_subclass__(**others)
+        cls.__family = family
+        if non_negative is not None:
+            cls.__non_negative = tuple(non_negative)
+        if counts_steps is not None:
+            cls.__counts_steps = counts_steps
+        if clip_epsilon is not None:
+            cls.__clip_epsilon = clip_epsilon
+
     def __init__(self, params: Params, defaults: dict[str, Any], **options: Unpack[CommonOptions]) -> None:
-        common, settings = split_options(type(self).__name__, options)
+        defaults, settings = split_options(type(self).__name__, defaults, options)
         for name in self.slots:
-            if name.rstrip("0123456789") in _RESERVED_SLOTS or name.startswith(("partial_", "old_", "_")):
+            if name in ("step", *LOW_BITS) or name.startswith("_"):
                 raise ValueError(f"a slot cannot be named {name!r}: fusestep uses that name")
-        family = next(each for each in type(self).__mro__ if "rule" in vars(each)).__name__
-        defaults = (
-            defaults
-            | common
-            | {checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION, checkpoint.FAMILY_KEY: family}
-        )
+        defaults |= {
+            checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION,
+            checkpoint.FAMILY_KEY: self.__find_family(),
+        }
         self._engine = Engine(settings)
         self._check_options(defaults)
         super().__init__(params, defaults)
+
+    def __find_family(self) -> str:
+        for cls in type(self).__mro__:
+            family = cls.__family if issubclass(cls, Optimizer) else None
+            if family or "rule" in vars(cls):
+                break
+        return family or cls.__name__
+
+    def _live(self) -> Live:
+        definition = Definition(
+            type(self).__name__,
+            self.rule,
+            self.matrix_view,
+            self.__counts_steps,
+            self.__clip_epsilon,
+            self.slots_for,
+            self.check_weight,
+            self.check_sparse,
+            self.check_step,
+            self.micro_batch_rules,
+            self.state_from_peer,
+        )
+        return Live(definition, self._engine.settings, self.defaults, self.param_groups, self.state)
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -103,23 +152,22 @@ class Optimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
-    @_disable_dynamo
+    @_torch.outside_compiled_graphs
     def _step(self) -> None:
-        with torch.no_grad():
-            self._engine.step(self)
+        self._engine.step(self._live())
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, in float64; None if that step took no norm."""
-        return self._engine.grad_norm
+        return self._engine.outcome.grad_norm
 
     @property
     def step_skipped(self) -> Tensor:
         """Whether the last step was skipped because a gradient was not finite."""
-        skipped = self._engine.skipped
+        skipped = self._engine.outcome.skipped
         return torch.zeros((), dtype=torch.bool, device="cpu") if skipped is None else skipped
 
-    @_disable_dynamo
+    @_torch.outside_compiled_graphs
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2) -> Tensor:
         """Scales the gradients in place to a norm of at most `max_norm`. Returns the old norm, in float64."""
         order = float(norm_type)
@@ -127,25 +175,11 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"Invalid norm_type: {norm_type}. It is positive, or inf")
         if not max_norm >= 0:
             raise ValueError(f"Invalid max_norm: {max_norm}")
-        engine = self._engine
+        engine, live = self._engine, self._live()
         if engine.backward is not None:
-            engine.backward._check_gradients_kept("clip_grad_norm_()")
-        with engine.lock, torch.no_grad():
-            members, grads = self._settle_gradients()
-            total = engine.gradients.power_sum(members, grads, engine.settings, order)
-            norm = total if order == math.inf else total ** (1 / order)
-            engine.gradients.scale_(members, grads, engine.settings, (max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
-
-    def _settle_gradients(self) -> tuple[list[Any], list[Tensor]]:
-        """The members with gradients, each `.grad` now in a form that a kernel can write."""
-        members, grads = self._engine.with_gradients(self)
-        self._engine.check_ranks(self, members)
-        for i, (member, grad) in enumerate(zip(members, summed(members, grads), strict=True)):
-            new = grad.coalesce() if grad.is_sparse else settled(member.param, grad, member.label)
-            if new is not grads[i]:
-                member.param.grad = grads[i] = new
-        return members, grads
+            engine.backward.check_gradients_kept("clip_grad_norm_()")
+        with engine.lock:
+            return engine.stepper(live).clip_gradients(live, max_norm, order)
 
     def minimize(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Runs backward and a step, then sets the gradients to None.
@@ -157,12 +191,12 @@ class Optimizer(torch.optim.Optimizer):
                 "minimize() returns the gradients, which step_in_backward() frees. Call backward() and step()"
             )
         loss.backward()
-        members, grads = self._engine.with_gradients(self)
+        members, grads = self._engine.stepper(self._live()).roster.with_gradients()
         self.step()
         self.zero_grad(set_to_none=True)
         return [(member.param, grad) for member, grad in zip(members, grads, strict=True)]
 
-    @_disable_dynamo
+    @_torch.outside_compiled_graphs
     def step_in_backward(self, scaler: torch.amp.GradScaler | None = None) -> StepInBackward:
         """From now on, updates each weight during backward and frees its gradient at once.
 
@@ -172,9 +206,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         # Lightning's wrapper may be gone long before the optimizer inside it.
         optimizer = self if "_engine" in vars(self) else vars(self).get("_optimizer", self)
-        with self._engine.lock:
-            handle = self._engine.backward = StepInBackward(optimizer, scaler)
-        return handle
+        return StepInBackward(self._engine.step_in_backward(optimizer._access, scaler))
+
+    def _access(self) -> Access:
+        return self._engine.access(self._live())
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
@@ -190,23 +225,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients, as torch does."""
-        self._check_between_steps("zero_grad()")
+        self._engine.check_between_steps("zero_grad()")
         super().zero_grad(set_to_none)
-
-    def _check_between_steps(self, action: str) -> None:
-        if self._engine.backward is not None:
-            self._engine.backward._check_between_steps(action)
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A weight's value in at least fp32, with the bits that its format keeps, as a new tensor."""
-        for member in self._engine.members(self):
+        live = self._live()
+        for member in self._engine.members(live):
             if member.param is param:
-                return self._engine.keeper(self, member).master_weight(self.state.get(param, {}))
+                converter = StateConverter(member, Planner(live).plan(member), live.settings)
+                return join_master(converter, self.state.get(param, {}))
         raise ValueError("master_weight() takes one of this optimizer's parameters")
 
     def explain(self) -> str:
         """A table of each group's backend, formats, passes and bytes, then every fallback with its reason."""
-        return explain(self)
+        live = self._live()
+        return explain(live, self._engine.members(live), self.rule_name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, as torch does, after checking its options."""
@@ -216,16 +250,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
-        self._check_between_steps("state_dict()")
-        saved = super().state_dict()
-        checkpoint.fill_for_distributed_checkpoint(self, saved)
+        self._engine.check_between_steps("state_dict()")
+        saved, live = super().state_dict(), self._live()
+        checkpoint.fill_for_distributed_checkpoint(live, self._engine.members(live), saved)
         return saved
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name."""
-        return checkpoint.for_peer(self)
+        live = self._live()
+        return checkpoint.for_peer(live, self._engine.members(live), self._translation(), self.state_dict())
 
-    @_disable_dynamo
+    def _translation(self) -> checkpoint.Translation:
+        return checkpoint.Translation(self._check_options, self.group_from_peer, self.to_peer)
+
+    @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of our checkpoint or the peer's, converted to this optimizer's formats.
 
@@ -234,18 +272,19 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in _torch.load_hooks(self, "pre"):
             replacement = before(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
-            checkpoint.load(self, state_dict)
+            live = self._live()
+            checkpoint.load(live, self._engine.members(live), self._translation(), state_dict)
             if self._engine.backward is not None:
-                self._engine.backward._forget_step()
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+                self._engine.backward.forget_step()
+        for after in _torch.load_hooks(self, "post"):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_between_steps("a copy of the optimizer")
+        self._engine.check_between_steps("a copy of the optimizer")
         return super().__getstate__() | {"_settings": self._engine.settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -253,57 +292,94 @@ class Optimizer(torch.optim.Optimizer):
         if "_settings" in state:
             self._engine = Engine(state.pop("_settings"))
         super().__setstate__(state)
-
-    def _patch_step_function(self) -> None:
-        # torch wraps each class's own `step` to call the hooks. Ours is wrapped once, below; wrapping a
-        # subclass's too would call them twice.
-        self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
-
-    # What follows is for our own optimizers to refine.
+        for group in (self.defaults, *self.param_groups):  # an older pickle lacks the newer options
+            group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
             check_number(name, group.get(name))
-        check_group(group, self._engine.settings)
-        for name in ("lr", *self._non_negative):
-            value = group.get(name, 0)
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise ValueError(f"Tensor {name} must be 1-element")
-            if isinstance(value, str) or value is None or not value >= 0:
-                described = {"lr": "learning rate", "eps": "epsilon value"}.get(name, f"{name} value")
-                raise ValueError(f"Invalid {described}: {value}")
+        check_common_options(group, self._engine.settings)
+        check_non_negative(group, ("lr", *self.__non_negative))
+        self.check_group(group)
 
-    def _check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
-        """Refuses a weight of a shape or dtype that the rule has no meaning for."""
+    # What follows is for subclasses to call and to refine.
 
-    def _check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+    @_torch.outside_compiled_graphs
+    def apply_rule(
+        self,
+        rule: Rule,
+        name: str,
+        groups: Iterable[dict[str, Any]] | None = None,
+        then: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Applies a second rule, which reads no gradient and is no step, to the weights that have state.
+
+        Args:
+            rule: written as the class's own is. Pass the same function each time, or it is compiled anew.
+            name: tells its stochastic rounding from that of the step and of other rules.
+            groups: some of `param_groups`; all of them by default.
+            then: options to set in those groups, if and only if the rule has been applied.
+        """
+        if not name:
+            raise ValueError("apply_rule() needs a name for the rule")
+        chosen = {id(group): group for group in (self.param_groups if groups is None else groups)}
+        if not chosen.keys() <= set(map(id, self.param_groups)):
+            raise ValueError("apply_rule() takes groups from this optimizer's param_groups")
+
+        def set_options(whole: bool) -> None:
+            for group in chosen.values() if whole else ():
+                group.update(then or {})
+
+        with self._engine.lock:
+            live = self._live()
+            stepper = self._engine.stepper(live)
+            members = [m for m in stepper.roster.members if id(live.groups[m.group]) in chosen]
+            stepper.apply(live, rule, name, [m for m in members if live.state.get(m.param)], [], set_options)
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""
+
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
+        """Refuses a weight of a shape or dtype that the rule has no meaning for. `label` names it."""
+
+    def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+        """Refuses a sparse gradient. If it returns, the rule gets that gradient with its zeros."""
         raise RuntimeError(f"{type(self).__name__} does not support sparse gradients, which {label} has")
 
-    def _before_step(self) -> None:
+    def check_step(self) -> None:
         """Refuses a step that the optimizer is not ready for."""
 
-    def _accumulator(self, group: Mapping[str, Any]) -> Accumulator | None:
-        """How a group's state can take micro-batches in place of `.grad`, if it can."""
-        return None
-
-    def _slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+    def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
+        """A group's slots. They may depend on any flag that the rule reads."""
         return self.slots
 
-    def _rule_name(self, group: Mapping[str, Any]) -> str:
+    def rule_name(self, group: Mapping[str, Any]) -> str:
+        """What `explain()` calls a group's rule."""
         return type(self).__name__
 
-    def _group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint's group, without what we keep for each weight."""
-        group.pop("step", None)
-        return group
+    def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
+        """How a group's state sums micro-batches when stepping in backward, if it can."""
+        return None
 
-    def _state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-        """A weight's state, with what the peer keeps in the group."""
-        return {"step": group["step"], **state} if "step" in group else state
+    def _is_count(self, group: Mapping[str, Any]) -> bool:
+        """Whether the group's `step` is a peer's count of steps, and not somebody's option."""
+        return "step" in group and "step" not in self.defaults and checkpoint.FAMILY_KEY not in group
 
-    def _to_peer(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        """Rearranges a decoded group and its weights' states, in place, as the peer keeps them."""
+    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+        """The options in a checkpoint's group, ours or the peer's, without what we keep for each weight."""
+        return {key: x for key, x in group.items() if key != "step"} if self._is_count(group) else group
+
+    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+        """A weight's state in our layout. It comes in ours, or in the peer's with the peer's group."""
+        return {"step": group["step"], **state} if self._is_count(group) else state
+
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
+        """Rearranges a group and its weights' decoded states, in place, as the peer keeps them.
+
+        `settings` are the options of the whole optimizer, such as `max_grad_norm`.
+        """
 
 
-Optimizer.step = torch.optim.Optimizer.profile_hook_step(Optimizer.step)  # type: ignore[method-assign,assignment]
-Optimizer.step.hooked = True  # type: ignore[attr-defined]
+Optimizer.step = _torch.with_step_hooks(Optimizer.step)  # type: ignore[method-assign]

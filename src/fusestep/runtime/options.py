@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
+
+from torch import Tensor
 
 from ..backends import Backend
 from ..formats.weights import WeightFormat
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class OwnOptions(TypedDict, total=False):
-    """The options that no peer's signature has a place for."""
+    """The common options that no peer's signature has a place for."""
 
     weight_format: WeightFormat
     state_format: StateFormat
@@ -30,37 +32,16 @@ class OwnOptions(TypedDict, total=False):
     fused: bool | None
 
 
-class _Clipping(TypedDict, total=False):
-    max_grad_norm: float | None
-
-
-class _Foreach(TypedDict, total=False):
-    foreach: bool | None
-
-
-class _Modes(TypedDict, total=False):
-    capturable: bool
-    differentiable: bool
-
-
-# A peer may take some of the common options by position. These are the rest, for each such case.
-class OptionsAfterAllModes(OwnOptions, _Clipping, total=False): ...
-
-
-class OptionsAfterForeach(OwnOptions, _Clipping, _Modes, total=False): ...
-
-
-class OptionsAfterClipping(OwnOptions, _Modes, _Foreach, total=False): ...
-
-
-class OptionsAfterClippingAndForeach(OwnOptions, _Modes, total=False): ...
-
-
-class CommonOptions(OwnOptions, _Clipping, _Modes, _Foreach, total=False):
+class CommonOptions(OwnOptions, total=False):
     """The keyword options of every optimizer, for `**options: Unpack[CommonOptions]`.
 
     `fusestep.Optimizer` describes them.
     """
+
+    max_grad_norm: float | None
+    foreach: bool | None
+    capturable: bool
+    differentiable: bool
 
 
 GROUP_DEFAULTS = {
@@ -75,6 +56,7 @@ GROUP_DEFAULTS = {
 
 
 def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    """Refuses an option's value unless it is among the allowed ones."""
     if value not in allowed:
         raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, allowed))}")
 
@@ -118,17 +100,24 @@ class Settings:
 SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 
 
-def split_options(owner: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], Settings]:
-    """A constructor's common options, as group defaults and settings."""
+def split_options(
+    owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
+) -> tuple[dict[str, Any], Settings]:
+    """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
     for name in options.keys() - GROUP_DEFAULTS.keys() - set(SETTING_NAMES):
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
-    defaults = {name: options.get(name, default) for name, default in GROUP_DEFAULTS.items()}
+    if own.get("lr_multiplier", 1) != 1:
+        raise ValueError(
+            "an option cannot be named 'lr_multiplier': fusestep multiplies lr by it. Give it another"
+        )
+    common = {name: options.get(name, own.get(name, default)) for name, default in GROUP_DEFAULTS.items()}
+    defaults = {**own, **common}
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     return defaults, Settings(**{name: options[name] for name in SETTING_NAMES if name in options})
 
 
-def check_group(group: Mapping[str, Any], settings: Settings) -> None:
+def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
     one_of("weight_format", group["weight_format"], get_args(WeightFormat))
     one_of("state_format", group["state_format"], get_args(StateFormat))
     if not group["lr_multiplier"] >= 0:
@@ -143,3 +132,13 @@ def check_group(group: Mapping[str, Any], settings: Settings) -> None:
             raise ValueError(
                 f"{name} holds for the whole optimizer. Pass it to the constructor, not in a group"
             )
+
+
+def check_non_negative(group: Mapping[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        value = group.get(name, 0)
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"Tensor {name} must be 1-element")
+        if isinstance(value, str) or value is None or not value >= 0:
+            described = {"lr": "learning rate", "eps": "epsilon value"}.get(name, f"{name} value")
+            raise ValueError(f"Invalid {described}: {value}")

@@ -1,4 +1,4 @@
-"""The collectives of one step, worked out from its plan without running it."""
+"""The collectives of one step, worked out from its plans without running it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..backends.job import Job
-from . import collectives
-from .batch import Task
-from .exchange import Exchange
-from .geometry import Geometry
-from .joins import Join, joins_of, matrix_phases
+from ..backends.job import size_at
+from .members import Member
+from .ranks import collectives, rows
+from .ranks.exchange import Exchange
+from .ranks.geometry import Geometry
+from .ranks.joins import Join, joins_of, matrix_phases
+from .step import agreement
+from .weights.definition import Live
+from .weights.plan import Plan
+from .weights.program import Prologue
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+_NUMBER_BYTES = torch.float64.itemsize
 
 
 class Call(NamedTuple):
@@ -25,24 +30,30 @@ class Call(NamedTuple):
     size: int  # the bytes that this rank puts in
 
 
-def calls_of(tasks: Sequence[Task], params: Sequence[Tensor], takes_norm: bool) -> list[Call]:
-    """For a step in which each of `params`, whose `tasks` these are, has a gradient split like itself."""
-    number = torch.float64.itemsize
-    shards = [task.geometry.shard for task in tasks]
-    lines = collectives.lines_of(shard.mesh for shard in shards)
-    calls = [Call("all-reduce", number) for _ in lines if takes_norm]
+def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
+    """For a step in which every trainable weight has a gradient that is split like itself."""
+    groups = collectives.rank_groups(plan.geometry.shard.mesh for _, plan in plans)
+    calls = []
+    if agreement.may_mix_weights(live, [member for member, _ in plans]):
+        calls += [Call("all-reduce", agreement.SENT_BYTES) for _ in groups]
+    if live.settings.max_grad_norm is not None or live.settings.skip_nonfinite:
+        calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
+    trainable = [(member, plan) for member, plan in plans if member.param.requires_grad]
     joins: Counter[Join] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[Geometry]] = defaultdict(list)
-    for task, shard in zip(tasks, shards, strict=True):
-        job = Job(task.program, task.geometry.extents, {}, {})
-        for join, result in joins_of(task.program, task.geometry):
-            joins[join] += job.size(result.level) * number * (2 if join.op == "max" else 1)
-        if shard.mesh is not None:
-            for phase in matrix_phases(task.program):
-                matrices[phase, shard.mesh].append(task.geometry)
+    for member, plan in trainable:
+        program, geometry = plan.program(member.param.dtype, Prologue()), plan.geometry
+        for join, result in joins_of(program, geometry):
+            joins[join] += (
+                size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
+            )
+        if geometry.shard.mesh is not None:
+            for phase in matrix_phases(program):
+                matrices[phase, geometry.shard.mesh].append(geometry)
     calls += [Call("all-reduce", size) for size in joins.values()]
     for (_, mesh), geometries in matrices.items():
         calls += [Call("all-to-all", sum(hop.sizes()[0])) for hop in Exchange(geometries, mesh).hops()]
-    if lines and (rows := [p for p, shard in zip(params, shards, strict=True) if shard.kind == "rows"]):
-        calls += [Call("all-gather", sum(sizes)) for _, sizes in collectives.buckets(rows, lines[0].size)]
+    gathered = [member.param for member, plan in trainable if plan.geometry.shard.kind == "rows"]
+    if groups and gathered:
+        calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]
     return calls

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -32,18 +32,27 @@ else:
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def _links_in_one_piece(target: Target) -> bool:
+    """LLVM's older linker may put code and its constants over 2 GB apart, and then aborts the process.
+
+    JITLink keeps them together. Windows lacks it, so there the code must reach any address.
+    """
+    return "windows" not in target.triple
+
+
 @functools.cache
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    reloc, model = ("pic", "small") if _links_in_one_piece(target) else ("static", "jitdefault")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
     )
 
 
 @functools.cache
 def _linker(target: Target) -> Any:
-    return llvm.create_lljit_compiler(_machine(target))
+    return llvm.create_lljit_compiler(_machine(target), use_jit_link=_links_in_one_piece(target))
 
 
 def _parse(text: str, target: Target) -> Any:
@@ -59,13 +68,15 @@ def assembly(text: str, target: Target) -> str:
         return str(_machine(target).emit_assembly(_parse(text, target)))
 
 
-def link(text: str, names: Iterable[str], target: Target) -> dict[str, int]:
-    """Compiles a module, and returns the addresses of the named functions."""
+def link(
+    text: str, names: Iterable[str], target: Target, functions: Mapping[str, Any] | None = None
+) -> dict[str, int]:
+    """Compiles a module, and returns the addresses of `names`. It may also call the ctypes `functions`."""
     names = list(names)
     imports = {name: getattr(_C_LIBRARY, name) for name in MATH_SYMBOLS if hasattr(_C_LIBRARY, name)}
     with _lock:
         builder = llvm.JITLibraryBuilder().add_object_img(_machine(target).emit_object(_parse(text, target)))
-        for name, function in (imports | {"yield_thread": _YIELD}).items():
+        for name, function in {**imports, "yield_thread": _YIELD, **(functions or {})}.items():
             builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
         for name in names:
             builder.export_symbol(name)

@@ -2,23 +2,23 @@
 
 import ctypes
 import functools
-import sys
+import warnings
 from array import array
 from collections.abc import Callable
-from pathlib import Path
+from typing import cast
 
-import torch
-
+from ... import _torch
 from ..job import ABSENT
 from . import jit
 from .target import host
 
 # Threads take items in order. An item runs a range of functions on one tile, once its tensor's counter
-# shows that the earlier stages are done. Whatever it waits for was taken before it, by a thread that
-# is running, so any number of threads finishes the queue.
+# shows that the earlier turns are done. Whatever it waits for was taken before it, by a thread that
+# is running, so any number of threads finishes the queue. The progress is set here, and not in Python,
+# so that no exception can come between the work and the record of it.
 WORKER = """
 %item = type { i64*, i64, i64*, i64, i64*, i64* }  ; row, tile, counter, needed, first and end function
-%queue = type { i64, i64, %item*, i64* }  ; next, length, items, addresses
+%queue = type { i64, i64, %item*, i64*, i64*, i64 }  ; next, length, items, addresses, progress, jobs
 declare void @yield_thread()
 define void @work(i64 %begin, i64 %end, %queue* %queue) nounwind {
 entry:
@@ -65,6 +65,11 @@ close:
   %before = atomicrmw add i64* %counter, i64 1 release
   br label %take
 done:
+  %begun = extractvalue %queue %header, 4
+  %jobs = extractvalue %queue %header, 5
+  %ended = getelementptr i64, i64* %begun, i64 1
+  store atomic i64 %jobs, i64* %begun monotonic, align 8
+  store atomic i64 %jobs, i64* %ended monotonic, align 8
   ret void
 }
 """.replace("ABSENT", str(ABSENT))
@@ -78,20 +83,25 @@ def _worker() -> Callable[[int, int, int], None]:
 
 
 @functools.cache
-def _parallel_for() -> Callable[..., int]:
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+def _parallel_for() -> Callable[..., int] | None:
+    function = _torch.c_function("torch_parallel_for")
+    if function is None:
+        warnings.warn(_torch.lack("torch_parallel_for", "A step on several threads"), stacklevel=1)
+        return None
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    return function
+    return cast(Callable[..., int], function)
 
 
 def address_of(words: "array[int]", index: int = 0) -> int:
     return words.buffer_info()[0] + index * words.itemsize
 
 
-def run(items: "array[int]", addresses: "array[int]", threads: int) -> None:
-    queue = array("q", [0, len(items) // _ITEM_WORDS, address_of(items), address_of(addresses)])
-    if threads == 1:
+def run(
+    items: "array[int]", addresses: "array[int]", threads: int, progress: "array[int]", jobs: int
+) -> None:
+    length = len(items) // _ITEM_WORDS
+    queue = array("q", [0, length, address_of(items), address_of(addresses), address_of(progress), jobs])
+    if threads == 1 or (parallel_for := _parallel_for()) is None:
         _worker()(0, 1, address_of(queue))
-    elif _parallel_for()(0, threads, 1, _worker(), address_of(queue)):
+    elif parallel_for(0, threads, 1, _worker(), address_of(queue)):
         raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")

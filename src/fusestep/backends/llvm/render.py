@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
 from ...rule.passes import Pass, Program, Reduction
-from ..job import ITEM_BYTES, is_strided
+from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, TILES, Columns, columns, partial_buffer
 from . import storage
 from .target import Target
@@ -21,21 +21,21 @@ _SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
 _RUN = 1024  # elements summed in their own dtype before the sum moves to f64
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
-Scope = dict[tuple[Node, int], str]  # the register of a node at a width
+Scope = dict[tuple[Node, int], str]  # the LLVM value that holds a node, at a vector width
 
 
 class _Kernel:
     """What every function of a program starts with: its row of the table."""
 
-    def __init__(self, name: str, program: Program, layout: Columns, step: Pass) -> None:
+    def __init__(self, name: str, program: Program, layout: Columns, pass_: Pass) -> None:
         self.f = Function(f"@{name}(i64* noalias %row, i64* noalias %addresses, i64 %tile)")
         self.layout = layout
-        self.step = step
-        axes = step.level & (Level.COLUMN_AXIS if program.flat else Level.ELEMENT)
+        self.pass_ = pass_
+        axes = pass_.level & (Level.COLUMN_AXIS if program.flat else Level.ELEMENT)
         self.axes = [i for i, axis in enumerate(AXES) if axis & axes]
         self.extents = [self.number(EXTENTS[i]) if i in self.axes else "1" for i in range(3)]
         self.tiles = ["1"] * 3
-        if step.level == Level.ELEMENT:
+        if pass_.level == Level.ELEMENT:
             for i in self.axes:
                 before = self.f.index("smax", self.f.index("sub", self.extents[i], 1), 0)
                 self.tiles[i] = self.f.index("add", self.f.index("udiv", before, self.number(TILES[i])), 1)
@@ -74,7 +74,7 @@ class _Combine(_Kernel):
 
     def render(self) -> Function:
         f = self.f
-        for each in self.step.reductions:
+        for each in self.pass_.reductions:
             partial = partial_buffer(each)
             scalar, source, target = STORED[partial.storage], self.base(partial), self.base(each.result)
             size, parts = self.product(self.extents, partial.level), self.product(self.tiles, ~partial.level)
@@ -96,22 +96,22 @@ class _Combine(_Kernel):
 
 
 class _Loops(_Kernel):
-    def render(self, rank: int, target: Target, short_rows: bool) -> Function:
-        f, step = self.f, self.step
+    def render(self, ndim: int, target: Target, short_rows: bool) -> Function:
+        f, pass_ = self.f, self.pass_
         self.target = target
-        scalar = step.level != Level.ELEMENT or (short_rows and not rank)
-        self.width = BLOCK_SIZE if step.uses_blocks else 1 if scalar else _WIDTH
-        self.rank = rank if self.width > 1 else 0
+        scalar = pass_.level != Level.ELEMENT or (short_rows and not ndim)
+        self.width = BLOCK_SIZE if pass_.uses_blocks else 1 if scalar else _WIDTH
+        self.ndim = ndim if self.width > 1 else 0
         self.at = ["0"] * 3
-        wide = [each for each in step.buffers if each.level & Level.LANE_AXIS]
-        wide += [partial_buffer(each) for each in step.reductions if each.result.level == Level.COLUMN]
+        wide = [each for each in pass_.buffers if each.level & Level.LANE_AXIS]
+        wide += [partial_buffer(each) for each in pass_.reductions if each.result.level == Level.COLUMN]
         self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
         self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
-        self.bases = {buffer: self.base(buffer) for buffer in step.buffers}
-        self.spread = {arg for node in step.nodes if self.lanes(node.level) > 1 for arg in node.args}
+        self.bases = {buffer: self.base(buffer) for buffer in pass_.buffers}
+        self.spread = {arg for node in pass_.nodes if self.lanes(node.level) > 1 for arg in node.args}
         self.find_tile()
-        self.columnwise = [each for each in step.reductions if each.result.level == Level.COLUMN]
-        self.running = [each for each in step.reductions if each not in self.columnwise]
+        self.columnwise = [each for each in pass_.reductions if each.result.level == Level.COLUMN]
+        self.running = [each for each in pass_.reductions if each not in self.columnwise]
         self.totals = {each: f.local("double") for each in self.running}
         self.staged = {
             buffer: f.let(f"bitcast {kind}* {self.zeroed(kind)} to {STORED[buffer.storage]}*")
@@ -137,21 +137,21 @@ class _Loops(_Kernel):
         """Sets the tile's bounds, and points each reduction at the tile's part."""
         f = self.f
         self.starts, self.stops, place, rest = ["0"] * 3, list(self.extents), ["0"] * 3, "%tile"
-        for i in reversed(self.axes if self.step.level == Level.ELEMENT else []):
+        for i in reversed(self.axes if self.pass_.level == Level.ELEMENT else []):
             size = self.number(TILES[i])
             place[i], rest = f.index("urem", rest, self.tiles[i]), f.index("udiv", rest, self.tiles[i])
             self.starts[i] = f.index("mul", place[i], size)
             self.stops[i] = f.index("smin", f.index("add", self.starts[i], size), self.extents[i])
-        for each in self.step.reductions:
+        for each in self.pass_.reductions:
             partial = partial_buffer(each)
             part = self.flatten(place, self.tiles, ~partial.level)
             offset = f.index("mul", part, self.product(self.extents, partial.level))
             self.bases[partial] = f.at(STORED[partial.storage], self.base(partial), offset)
 
     @contextlib.contextmanager
-    def axis(self, i: int, step: int = 1) -> Iterator[None]:
+    def axis(self, i: int) -> Iterator[None]:
         if i in self.axes:
-            with self.f.loop(self.starts[i], self.stops[i], step) as self.at[i]:
+            with self.f.loop(self.starts[i], self.stops[i]) as self.at[i]:
                 yield
         else:
             yield
@@ -160,7 +160,7 @@ class _Loops(_Kernel):
     def scope(self, outer: Scope, level: Level) -> Iterator[Scope]:
         """Computes what is constant within `level`, and afterwards stores the reductions to it."""
         scope = dict(outer)
-        for node in self.step.nodes:
+        for node in self.pass_.nodes:
             constant = node.level | level == level or node.level == Level.LANE_AXIS
             if constant and node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, {}, None)
@@ -200,7 +200,7 @@ class _Loops(_Kernel):
         whole = start
         if 2 not in self.axes:
             self.body(dict(scope), sums, {}, None)
-        elif not self.rank:
+        elif not self.ndim:
             whole = f.index("add", start, f.index("and", f.index("sub", stop, start), -width))
             with f.loop(start, whole, width, sums) as self.at[2]:
                 self.prefetch()
@@ -216,8 +216,8 @@ class _Loops(_Kernel):
             f.store("double", self.totals[each], f.combine(each.op, "f64", 1, total, more))
 
     def prefetch(self) -> None:
-        distance = self.target.prefetch(busy=self.step.uses_blocks)
-        for buffer in filter(is_strided, self.step.loads if distance and self.width > 1 else ()):
+        distance = self.target.prefetch(busy=self.pass_.uses_blocks)
+        for buffer in filter(is_strided, self.pass_.loads if distance and self.width > 1 else ()):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             here = self.f.let(f"bitcast {scalar}* {self.pointer(buffer)} to i8*")
             for line in range(0, self.width * size, 64):
@@ -227,11 +227,11 @@ class _Loops(_Kernel):
     def staged_body(self, scope: Scope, sums: list[tuple[str, str]], count: str) -> None:
         f, width = self.f, self.width
         partials = [partial_buffer(each) for each in self.columnwise]
-        self.copy([*self.step.loads, *partials], count, inward=True)
+        self.copy([*self.pass_.loads, *partials], count, inward=True)
         limit = f.splat("i32", f.cast(count, "i64", "i32", 1), width)
         valid = f.let(f"icmp slt {vector('i32', width)} {elements('i32', self.order)}, {limit}")
         self.body(scope, sums, self.staged, valid)
-        self.copy([*(buffer for buffer, _ in self.step.stores), *partials], count, inward=False)
+        self.copy([*(buffer for buffer, _ in self.pass_.stores), *partials], count, inward=False)
 
     def copy(self, buffers: list[Buffer], count: str, inward: bool) -> None:
         """Moves `count` elements of each buffer to or from its vector on the stack."""
@@ -244,17 +244,17 @@ class _Loops(_Kernel):
             for buffer in buffers:
                 scalar = STORED[buffer.storage]
                 outside = f.at(scalar, pointers[buffer], lane)
-                if self.rank and is_strided(buffer):
+                if self.ndim and is_strided(buffer):
                     outside = self.bases[buffer]
                     for dim, index in indices.items():
-                        stride = self.number(f"{buffer.name}.stride{dim}")
+                        stride = self.number(stride_fact(buffer, dim))
                         outside = f.at(scalar, outside, f.index("mul", index, stride))
                 inside = f.at(scalar, self.staged[buffer], lane)
                 f.store(scalar, inside if inward else outside, f.load(scalar, outside if inward else inside))
 
     def unravel(self, index: str) -> dict[int, str]:
         indices = {}
-        for dim in range(self.rank - 1, 0, -1):
+        for dim in range(self.ndim - 1, 0, -1):
             size = self.number(f"size{dim}")
             indices[dim], index = self.f.index("urem", index, size), self.f.index("udiv", index, size)
         return indices | {0: index}
@@ -263,7 +263,7 @@ class _Loops(_Kernel):
         self, scope: Scope, sums: list[tuple[str, str]], staged: dict[Buffer, str], valid: str | None
     ) -> None:
         f, width = self.f, self.width
-        for node in self.step.nodes:
+        for node in self.pass_.nodes:
             if node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, staged, valid)
         for i, each in enumerate(self.running):
@@ -274,7 +274,7 @@ class _Loops(_Kernel):
             f.store(
                 scalar, place, self.accumulate(scope, each, f.load(scalar, place, width), None, width), width
             )
-        for buffer, node in self.step.stores:
+        for buffer, node in self.pass_.stores:
             value = self.get(scope, node, self.lanes(buffer.level))
             if buffer.storage == "u4":  # its rows have whole blocks, so the spare lanes are stored too
                 value = self.masked(value, "i32", valid)
@@ -342,18 +342,18 @@ class _Loops(_Kernel):
 def function_names(program: Program) -> list[list[str]]:
     """For each pass, its function, then the one that combines its tiles if it needs one."""
     return [
-        [f"pass{i}", f"combine{i}"] if step.level == Level.ELEMENT and step.reductions else [f"pass{i}"]
-        for i, step in enumerate(program.passes)
+        [f"pass{i}", f"combine{i}"] if pass_.level == Level.ELEMENT and pass_.reductions else [f"pass{i}"]
+        for i, pass_ in enumerate(program.passes)
     ]
 
 
-def render(program: Program, rank: int, target: Target, short_rows: bool = False) -> str:
+def render(program: Program, ndim: int, target: Target, short_rows: bool = False) -> str:
     """`short_rows` asks for scalar loops, which beat vectors that are mostly empty."""
-    layout = columns(program, rank)
+    layout = columns(program, ndim)
     functions = []
-    for step, (name, *combine) in zip(program.passes, function_names(program), strict=True):
-        functions.append(_Loops(name, program, layout, step).render(rank, target, short_rows))
-        functions += [_Combine(each, program, layout, step).render() for each in combine]
+    for pass_, (name, *combine) in zip(program.passes, function_names(program), strict=True):
+        functions.append(_Loops(name, program, layout, pass_).render(ndim, target, short_rows))
+        functions += [_Combine(each, program, layout, pass_).render() for each in combine]
     declarations = sorted({line for each in functions for line in each.declarations})
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
     return "\n".join([*(each.text() for each in functions), *declarations, attributes])

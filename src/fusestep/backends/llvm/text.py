@@ -136,13 +136,29 @@ class Function:
         first = self.let(f"insertelement {vector(scalar, width)} undef, {scalar} {x}, i32 0")
         return self.shuffle(scalar, width, first, "undef", [0] * width)
 
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        body, done = self._name(), self._name()
+        self.do(f"br i1 {condition}, label %{body}, label %{done}")
+        self._label(body)
+        yield
+        self.do(f"br label %{done}")
+        self._label(done)
+
+    def return_unless(self, condition: str) -> None:
+        leave, stay = self._name(), self._name()
+        self.do(f"br i1 {condition}, label %{stay}, label %{leave}")
+        self._label(leave)
+        self.do("ret void")
+        self._label(stay)
+
     def _label(self, name: str) -> None:
         self.do(f"{name}:")
         self._block = name
 
     @contextlib.contextmanager
     def loop(
-        self, start: str | int, stop: str | int, step: int = 1, carried: list[tuple[str, str]] | None = None
+        self, start: str | int, stop: str | int, stride: int = 1, carried: list[tuple[str, str]] | None = None
     ) -> Iterator[str]:
         """A counted loop. `carried` holds (type, value) pairs that the body replaces for the next turn."""
         carried = carried if carried is not None else []
@@ -156,7 +172,7 @@ class Function:
         current = [(kind, phi) for (kind, _), phi in zip(carried, phis[1:], strict=True)]
         carried[:] = current
         yield phis[0]
-        following = [self.let(f"add nsw i64 {phis[0]}, {step}"), *(x for _, x in carried)]
+        following = [self.let(f"add nsw i64 {phis[0]}, {stride}"), *(x for _, x in carried)]
         for i, ((kind, first), later) in enumerate(zip(initial, following, strict=True)):
             self._lines[first_phi + i] += f"phi {kind} [{first}, %{before}], [{later}, %{self._block}]"
         self.do(f"br label %{head}")

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ...rule.passes import MATRIX
-from ..job import Job, Memory
+from ..job import BEGUN, FINISHED, Job, Memory
 from ..transfer import Mirror, capturing, keep_for_replays, upload
 from .schedule import Schedule
 
 
 class Launcher:
-    def __init__(self, jobs: Sequence[Job], device: torch.device, phased: bool) -> None:
+    atomic = False
+
+    def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
         if capturing(device):
             raise RuntimeError(
                 "this step would create state or compile kernels while a CUDA graph is being captured. "
@@ -27,21 +28,14 @@ class Launcher:
         self._never = torch.zeros((), dtype=torch.bool, device=device)
         self._launches = [
             (each.phase, runner.runner(each.source, each.count, device), self._words[each.start :])
-            for each in schedule.stages
+            for each in schedule.grids
         ]
         # The runtime's vectors of numbers and results, which last from step to step as ours do.
-        self._shared = {
-            index
-            for job in jobs
-            for name, (index, start) in job.operands.items()
-            if start is not None and name != MATRIX.name
-        }
-        self._bound: list[int] | None = None
+        self._shared = {place for job in jobs for place, _ in (job.numbers, job.results)}
+        self._count = len(jobs)
         self._streams: set[int] = set()
 
     def run(self, memory: Memory, phase: int | None) -> None:
-        if not self._launches:
-            return
         if self._device.type == "cpu":
             self._launch(memory, phase, None)
             return
@@ -61,11 +55,10 @@ class Launcher:
         return own + [memory.tensors[index] for index in self._shared]
 
     def _launch(self, memory: Memory, phase: int | None, stream: int | None) -> None:
-        if memory.addresses is not self._bound:
-            self._wanted = self._table.addresses(memory, self._scratch.data_ptr())
-            self._bound = memory.addresses
-        self._addresses.send(self._wanted)
+        self._addresses.send(self._table.addresses(memory, self._scratch.data_ptr()))
         args = self._words, self._addresses.tensor, self._never if memory.skip is None else memory.skip
+        memory.progress[BEGUN] = self._count
         for when, run, items in self._launches:
             if phase is None or phase == when:
                 run(items, *args, stream=stream)
+        memory.progress[FINISHED] = self._count

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
 from ...rule.passes import Pass, Reduction
-from ..job import ITEM_BYTES, is_strided
+from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
 from .text import (
     IDENTITY,
@@ -36,36 +36,36 @@ _DIMS = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.BLOCK_AXIS, Level.LANE_AXIS)
 
 
 class _Kernel:
-    def __init__(self, kind: Kind, step: Pass) -> None:
-        self.f = Function(f"fusestep_{str(step.level.name).lower().replace('batch_axis', 'matrix')}")
-        self.step, self.rank = step, kind.rank
-        self.layout = columns(kind.program, kind.rank)
-        self.tiling = tiling(kind, step)
+    def __init__(self, kind: Kind, pass_: Pass) -> None:
+        self.f = Function(f"fusestep_{str(pass_.level.name).lower().replace('batch_axis', 'matrix')}")
+        self.pass_, self.ndim = pass_, kind.ndim
+        self.layout = columns(kind.program, kind.ndim)
+        self.tiling = tiling(kind, pass_)
         self.values: dict[Node, str] = {}
         self.use(self.tiling.chunk, masked=True)
 
     def use(self, chunk: tuple[int, ...], masked: bool) -> None:
         self.chunk, self.masked = chunk, masked
         batches, rows, width = chunk
-        lanes = min(width, BLOCK_SIZE) if self.step.uses_blocks else width
+        lanes = min(width, BLOCK_SIZE) if self.pass_.uses_blocks else width
         sizes = zip(_DIMS, (batches, rows, width // lanes, lanes), strict=True)
         self.dims = {dim: size for dim, size in sizes if size > 1}
         self.shape = list(self.dims.values())
 
     def render(self) -> Source:
-        f, step, loop = self.f, self.step, self.tiling.loop
+        f, pass_, loop = self.f, self.pass_, self.tiling.loop
         f.do("item = items + 2 * tl.program_id(0).to(tl.int64)")
         f.do("row = table + tl.load(item)")
         f.do("tile = tl.load(item + 1)")
         self.find_tile()
-        buffers = [*step.buffers, *map(partial_buffer, step.reductions)]
+        buffers = [*pass_.buffers, *map(partial_buffer, pass_.reductions)]
         self.bases = {x: f.let(address(f"row + {self.layout.buffers[x]}"), "base") for x in buffers}
         with f.block(f"if {RUNS}"):
-            self.define([node for node in step.nodes if node.level == Level.TENSOR])
+            self.define([node for node in pass_.nodes if node.level == Level.TENSOR])
             # These add up chunk upon chunk, and are folded once. The rest are folded in every turn.
             self.totals = {
                 each: f.variable(constant(IDENTITY[each.op], each.value.dtype, self.shape), "total")
-                for each in step.reductions
+                for each in pass_.reductions
                 if loop is not None and not AXES[loop] & each.result.level
             }
             if loop is None:
@@ -74,8 +74,8 @@ class _Kernel:
                 self.loops(loop)
             for each, total in self.totals.items():
                 self.store_part(each, total)
-        # With block scales, the assembler would take a few more than let four programs share a processor.
-        scaled = any(buffer.level == Level.BLOCK for buffer, _ in step.stores)
+        # With block scales the assembler would take over 128 registers, too many for four programs at once.
+        scaled = any(buffer.level == Level.BLOCK for buffer, _ in pass_.stores)
         return f.source(self.tiling.warps, registers=128 if scaled else None)
 
     def number(self, name: str) -> str:
@@ -99,7 +99,7 @@ class _Kernel:
         stop = f.let(f"tl.minimum({start} + {self.tiling.tile[axis]}, {self.extents[axis]})", "stop")
         if self.tiling.vectors:
             tests = [f"({self.at[i]} + {chunk[i]} <= {self.extents[i]})" for i in self.at if i != axis]
-            moved = [each for each in self.step.buffers if each.level == Level.ELEMENT]
+            moved = [each for each in self.pass_.buffers if each.level == Level.ELEMENT]
             bits = [self.bases[each] for each in moved]
             if moved and ROW in self.at:
                 bits.append(f"{self.extents[COLUMN]} * {min(ITEM_BYTES[each.storage] for each in moved)}")
@@ -115,7 +115,7 @@ class _Kernel:
         self.use(self.tiling.masked_chunk if masked else self.tiling.chunk, masked)
         # Each loop has its own copy of what is constant in it, so that only one is in registers.
         with f.block(f"if {start} < {stop}"):
-            self.define([node for node in self.step.nodes if not node.level & _DIMS[axis]])
+            self.define([node for node in self.pass_.nodes if not node.level & _DIMS[axis]])
             self.at = self.at | {axis: f.variable(start, "at")}
             with f.block(f"while {self.at[axis]} < {stop}"):
                 self.body()
@@ -123,19 +123,19 @@ class _Kernel:
         self.values, self.at = outer
 
     def body(self) -> None:
-        f, step = self.f, self.step
-        self.define(step.nodes)
-        for each in step.reductions:
+        f, pass_ = self.f, self.pass_
+        self.define(pass_.nodes)
+        for each in pass_.reductions:
             identity = f.let(constant(IDENTITY[each.op], each.value.dtype))
             x = self.spread(self.values[each.value], identity)
             if each in self.totals:
                 f.do(f"{self.totals[each]} = {merge(each.op, self.totals[each], x)}")
             else:
                 self.store_part(each, x)
-        if any(buffer in step.loads for buffer, _ in step.stores):
+        if any(buffer in pass_.loads for buffer, _ in pass_.stores):
             # Several threads may load what one stores, and the compiler chooses which. None may be late.
             f.do("tl.debug_barrier()")
-        for buffer, node in step.stores:
+        for buffer, node in pass_.stores:
             self.store(buffer, self.values[node])
 
     def define(self, nodes: Sequence[Node]) -> None:
@@ -203,7 +203,7 @@ class _Kernel:
 
     def spread(self, x: str, other: str) -> str:
         """`x` in the chunk's shape, with `other` where the tensor has ended."""
-        mask = self.mask(self.step.level)
+        mask = self.mask(self.pass_.level)
         x = f"tl.where({mask}, {x}, {other})" if mask else x
         return self.f.let(f"tl.broadcast_to({x}, {self.shape})" if self.shape else x)
 
@@ -212,7 +212,7 @@ class _Kernel:
         f, size = self.f, ITEM_BYTES[buffer.storage]
         at, inner, extents = self.at, self.inner(), self.extents
         hinted = not self.masked and buffer.level == Level.ELEMENT
-        if self.rank and is_strided(buffer):
+        if self.ndim and is_strided(buffer):
             return f.let(f"{pointer(self.bases[buffer], buffer.storage)} + ({self.strided(buffer)})")
         if buffer.level == Level.BLOCK or buffer.storage == "u4":
             width = _HALF_BLOCK if buffer.storage == "u4" else 1
@@ -233,11 +233,11 @@ class _Kernel:
         f = self.f
         index = f.let(_sum(*(self.flatten(x, self.extents, Level.ELEMENT) for x in (self.at, self.inner()))))
         terms = []
-        for dim in range(self.rank - 1, 0, -1):
+        for dim in range(self.ndim - 1, 0, -1):
             size = self.number(f"size{dim}")
-            terms.append(_product(f.let(f"{index} % {size}"), self.number(f"{buffer.name}.stride{dim}")))
+            terms.append(_product(f.let(f"{index} % {size}"), self.number(stride_fact(buffer, dim))))
             index = f.let(f"{index} // {size}")
-        return _sum(*terms, _product(index, self.number(f"{buffer.name}.stride0")))
+        return _sum(*terms, _product(index, self.number(stride_fact(buffer, 0))))
 
     def nibble(self) -> str:
         """How far up its byte each lane's 4-bit code is."""
@@ -292,5 +292,5 @@ def _keyword(mask: str | None) -> str:
 
 
 @functools.cache
-def render(kind: Kind, step: Pass) -> Source:
-    return _Kernel(kind, step).render()
+def render(kind: Kind, pass_: Pass) -> Source:
+    return _Kernel(kind, pass_).render()

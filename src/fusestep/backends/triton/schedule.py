@@ -11,19 +11,20 @@ from torch import Tensor
 
 from ...rule.ir import Level
 from ...rule.passes import Pass
-from ..job import Job
+from ..job import LAST_PHASE, Job
 from ..table import Table, columns, partial_buffer, parts, tile_counts
 from .combine import combine, entries_per_item
 from .render import render
 from .text import Source
 from .tiling import Kind, kind_of, tiling
 
+_NO_TILE = (0, 0, 0)  # the kernels have their tiles built in, so the table's columns for them go unread
 _Rows = list[tuple[Job, int]]  # jobs, and where their rows start
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One launch: a kernel, with one program for each of `count` items."""
+class Grid:
+    """One kernel, with one GPU program for each of `count` items."""
 
     source: Source
     phase: int
@@ -35,16 +36,16 @@ class Schedule:
     """`words` is all that the device needs apart from addresses: the table's rows, then the items."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self.table = Table()
-        self.stages: list[Stage] = []
+        self.table = Table(jobs)
+        self.grids: list[Grid] = []
         kinds: dict[Kind, _Rows] = defaultdict(list)
         for job in jobs:
             kind = kind_of(job)
-            kinds[kind].append((job, self.table.add(job, _tiles(kind))))
+            kinds[kind].append((job, self.table.add(job, _NO_TILE, _tiles(kind))))
         self._pieces = [_words(self.table.words)]
         self._length = len(self.table.words)
         for kind, rows in kinds.items():
-            self.stages += self._stages(kind, rows)
+            self.grids += self._grids(kind, rows)
         self.words = torch.cat(self._pieces)
         del self._pieces
 
@@ -54,45 +55,45 @@ class Schedule:
         self._length += items.numel()
         return start, len(items)
 
-    def _stages(self, kind: Kind, rows: _Rows) -> Iterator[Stage]:
-        grids: dict[tuple[Level, tuple[int, ...]], tuple[int, int]] = {}
-        for phase, passes in enumerate(kind.program.phases):
-            for step in (kind.program.passes[i] for i in passes):
-                tile = tiling(kind, step).tile
-                if (step.level, tile) not in grids:
-                    counts = [math.prod(tile_counts(job, step.level, tile)) for job, _ in rows]
-                    grids[step.level, tile] = self._append(_numbered([(row,) for _, row in rows], counts))
-                yield Stage(render(kind, step), phase, *grids[step.level, tile])
-                for source, items in _combinations(kind, step, rows).items():
-                    yield Stage(source, phase, *self._append(items))
+    def _grids(self, kind: Kind, rows: _Rows) -> Iterator[Grid]:
+        tiled: dict[tuple[Level, tuple[int, ...]], tuple[int, int]] = {}
+        for number, passes in enumerate(kind.program.phases):
+            phase = LAST_PHASE if passes == kind.program.phases[-1] else number
+            for pass_ in (kind.program.passes[i] for i in passes):
+                tile = tiling(kind, pass_).tile
+                if (pass_.level, tile) not in tiled:
+                    counts = [math.prod(tile_counts(job.extents, pass_.level, tile)) for job, _ in rows]
+                    tiled[pass_.level, tile] = self._append(_numbered([(row,) for _, row in rows], counts))
+                yield Grid(render(kind, pass_), phase, *tiled[pass_.level, tile])
+                for source, items in _combinations(kind, pass_, rows).items():
+                    yield Grid(source, phase, *self._append(items))
 
 
 @functools.cache
-def _tiles(kind: Kind) -> dict[Level | Pass, tuple[int, ...]]:
-    # The kernels have their tiles built in, so the table's own columns for them go unread.
-    return {Level.ELEMENT: (0, 0, 0), **{step: tiling(kind, step).tile for step in kind.program.passes}}
+def _tiles(kind: Kind) -> tuple[tuple[int, ...], ...]:
+    return tuple(tiling(kind, pass_).tile for pass_ in kind.program.passes)
 
 
 def _words(values: Sequence[int] | Sequence[tuple[int, ...]]) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
-def _numbered(heads: list[tuple[int, ...]], counts: list[int], step: int = 1) -> Tensor:
-    """Each head `count` times, followed by 0, `step`, 2 * `step`, ..."""
+def _numbered(heads: list[tuple[int, ...]], counts: list[int], stride: int = 1) -> Tensor:
+    """Each head `count` times, followed by 0, `stride`, 2 * `stride`, ..."""
     repeats = _words(counts)
     owners = torch.repeat_interleave(repeats)
     numbers = torch.arange(len(owners), device="cpu") - (repeats.cumsum(0) - repeats)[owners]
-    return torch.cat([_words(heads)[owners], step * numbers[:, None]], 1)
+    return torch.cat([_words(heads)[owners], stride * numbers[:, None]], 1)
 
 
-def _combinations(kind: Kind, step: Pass, rows: _Rows) -> dict[Source, Tensor]:
+def _combinations(kind: Kind, pass_: Pass, rows: _Rows) -> dict[Source, Tensor]:
     """The kernels that finish a pass's reductions, and their items."""
-    places = columns(kind.program, kind.rank).buffers
+    places = columns(kind.program, kind.ndim).buffers
     work: dict[tuple[Source, int], list[tuple[int, ...]]] = defaultdict(list)
-    for each in step.reductions:
+    for each in pass_.reductions:
         partial = partial_buffer(each)
         for job, row in rows:
-            size, count = job.size(partial.level), parts(job, step, each, tiling(kind, step).tile)
+            size, count = job.size(partial.level), parts(job.extents, pass_, each, tiling(kind, pass_).tile)
             if size and (count > 1 or partial.storage != "f64"):  # otherwise the one part is the result
                 entries = entries_per_item(size)
                 head = row, places[partial], places[each.result], size, count

@@ -34,7 +34,7 @@ class Kind:
     """Jobs of one kind share their kernels and launches."""
 
     program: Program
-    rank: int
+    ndim: int
     outline: Outline
 
 
@@ -45,7 +45,7 @@ def kind_of(job: Job) -> Kind:
         outline = "line"
     elif batches > 1 and max(rows, columns) <= 4 and Level.BLOCK not in job.program.levels:
         outline = "tiny"
-    return Kind(job.program, job.rank, outline)
+    return Kind(job.program, job.ndim, outline)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ class Tiling:
 
 
 @functools.cache
-def tiling(kind: Kind, step: Pass) -> Tiling:
-    axes = tuple(i for i in ((COLUMN,) if kind.outline == "line" else range(3)) if AXES[i] & step.level)
+def tiling(kind: Kind, pass_: Pass) -> Tiling:
+    axes = tuple(i for i in ((COLUMN,) if kind.outline == "line" else range(3)) if AXES[i] & pass_.level)
     if not axes:
         return Tiling(axes)
-    if step.level == Level.ELEMENT:
-        return _element_tiling(kind, step, axes)
+    if pass_.level == Level.ELEMENT:
+        return _element_tiling(kind, pass_, axes)
     chunk, loop = [1, 1, 1], axes[-1]
     if kind.outline == "tiny" and loop != BATCH:
         chunk[loop], loop = 4, BATCH
@@ -81,18 +81,18 @@ def tiling(kind: Kind, step: Pass) -> Tiling:
     return Tiling(axes, (chunk[0], chunk[1], chunk[2]), loop, _TURNS, warps=4)
 
 
-def _element_tiling(kind: Kind, step: Pass, axes: tuple[int, ...]) -> Tiling:
+def _element_tiling(kind: Kind, pass_: Pass, axes: tuple[int, ...]) -> Tiling:
     batches, rows, columns = _CHUNKS[kind.outline]
     # Masks and strides take many registers, and the hungrier loop decides how many programs run at once.
     # So those loops give each thread fewer elements. A reduction's totals have one shape in both loops.
-    shrink = 1 if step.reductions else 4
-    warps = 8 if kind.rank and step.reductions else 4
+    shrink = 1 if pass_.reductions else 4
+    warps = 8 if kind.ndim and pass_.reductions else 4
     if kind.outline == "tiny":
         return Tiling(axes, (batches, rows, columns), BATCH, _TURNS, warps, shrink=shrink)
     # A pass that only reads one tensor needs more of it in flight to fill the memory bus.
-    light = not step.stores and len(step.reductions) <= 2 and sum(map(is_strided, step.loads)) == 1
+    light = not pass_.stores and len(pass_.reductions) <= 2 and sum(map(is_strided, pass_.loads)) == 1
     scale = 2 if light else 1
-    results = {each.result.level for each in step.reductions}
+    results = {each.result.level for each in pass_.reductions}
     if kind.outline == "line":
         columns, loop, turns = columns * scale, COLUMN, _TURNS
     elif Level.COLUMN in results:
@@ -101,4 +101,4 @@ def _element_tiling(kind: Kind, step: Pass, axes: tuple[int, ...]) -> Tiling:
         rows, loop, turns = rows * scale, COLUMN, _ROW_SUM_COLUMNS // columns
     else:
         rows, loop, turns = rows * scale, ROW, _TURNS
-    return Tiling(axes, (batches, rows, columns), loop, turns, warps, not kind.rank, shrink)
+    return Tiling(axes, (batches, rows, columns), loop, turns, warps, not kind.ndim, shrink)

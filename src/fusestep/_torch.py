@@ -1,0 +1,279 @@
+"""Every private API of torch that we use, and nothing else does.
+
+Each is looked up when its feature first needs it. If a version of torch lacks one, only that feature
+fails, and says why. All of them were checked on torch 2.11.0, 2.13.0 and 2.14.1.
+"""
+
+import contextlib
+import ctypes
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MISSING: Any = object()
+_SHARDING, _BACKWARD = "Stepping DTensors", "step_in_backward()"
+_DECORATE, _SCALER = "fusestep.amp.decorate()", "fusestep.amp.GradScaler"
+
+
+def lack(name: str, feature: str) -> str:
+    return f"{feature} needs {name}, which torch {torch.__version__} lacks. Use a torch from 2.11 to 2.14"
+
+
+@functools.cache
+def _imported(path: str, feature: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(lack(path.replace(":", "."), feature)) from error
+
+
+def _attribute(owner: object, name: str, feature: str) -> Any:
+    value = getattr(owner, name, _MISSING)
+    if value is _MISSING:
+        raise RuntimeError(lack(f"{type(owner).__name__}.{name}", feature))
+    return value
+
+
+# The plain step. It has a public way around each of these.
+
+
+def outside_compiled_graphs(function: _Function) -> _Function:
+    """`torch.compiler.disable`, but without importing the compiler along with fusestep."""
+    wrapped: _Function = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    return wrapped
+
+
+class OptimizerBase(torch.optim.Optimizer):
+    """torch wraps each class's own `step` to call the hooks, so a subclass's would call them twice."""
+
+    if hasattr(torch.optim.Optimizer, "profile_hook_step"):
+
+        def _patch_step_function(self) -> None:
+            self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
+
+
+def with_step_hooks(step: _Function) -> _Function:
+    """For the one `step` of an `OptimizerBase` that calls the hooks."""
+    if not hasattr(torch.optim.Optimizer, "profile_hook_step"):
+        return step
+    wrapped: Any = torch.optim.Optimizer.profile_hook_step(step)
+    wrapped.hooked = True
+    hooked: _Function = wrapped
+    return hooked
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    path = Path(torch.__file__).parent / "lib" / name
+    return ctypes.CDLL(str(path)) if path.exists() else None
+
+
+def c_function(name: str) -> Any:
+    """A function of torch's stable C interface, or None."""
+    return getattr(_library(), name, None)
+
+
+class TensorLayout(NamedTuple):
+    """Where native code finds three things, in 64-bit words."""
+
+    type: int  # in a Python object
+    handle: int  # in a tensor's Python object: the pointer to its C++ object, as C functions take it
+    keys: int  # in that C++ object: the dispatch keys, which tell sparse, negated and other special tensors
+
+
+_MOST_WORDS = 24  # the C++ object has at least this many
+
+
+def tensor_layout() -> TensorLayout | None:
+    """Found by searching different tensors for values that torch itself reports, or None."""
+    plain = torch.ones(2, dtype=torch.complex64, device="cpu")
+    probes = [plain, plain.conj(), nn.Parameter(plain.conj().imag)]
+    dispatch_keys = getattr(torch._C, "_dispatch_keys", None)
+    if dispatch_keys is None or not hasattr(plain, "_cdata") or not hasattr(dispatch_keys(plain), "raw_repr"):
+        return None
+
+    def search(count: int, pairs: list[tuple[int, int]]) -> int | None:
+        """The word that, after each of these addresses, holds its value."""
+        for word in range(count):
+            if all(ctypes.c_uint64.from_address(start + 8 * word).value == x for start, x in pairs):
+                return word
+        return None
+
+    own_words = Tensor.__basicsize__ // 8
+    kind = search(own_words, [(id(x), id(type(x))) for x in probes])
+    handle = search(own_words, [(id(x), x._cdata) for x in probes])
+    keys = search(_MOST_WORDS, [(x._cdata, dispatch_keys(x).raw_repr()) for x in probes])
+    return None if kind is None or handle is None or keys is None else TensorLayout(kind, handle, keys)
+
+
+def has_bf16_instructions() -> bool:
+    """Of the processor. If torch cannot tell, fp32 products give the same values."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+# Options on a device, sparse gradients and checkpoints.
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    _imported("torch:_foreach_copy_", "An option that is a tensor on a GPU")(targets, sources, True)
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The values of a COO tensor, coalesced or not, as a view."""
+    values: Tensor = _attribute(sparse, "_values", "Clipping or unscaling a sparse gradient")()
+    return values
+
+
+def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:
+    """`when` is "pre" or "post"."""
+    hooks = _attribute(optimizer, f"_optimizer_load_state_dict_{when}_hooks", "load_state_dict()")
+    return list(hooks.values())
+
+
+# DTensors.
+
+
+def local_tensor(dtensor: Tensor) -> Tensor:
+    """The very tensor that it holds, where `to_local` would make a view for autograd."""
+    local: Tensor = _attribute(dtensor, "_local_tensor", _SHARDING)
+    return local
+
+
+def dtensor_spec(dtensor: Tensor) -> object:
+    """Its mesh, placements, shape and dtype, as one object that is quick to compare."""
+    return _attribute(dtensor, "_spec", _SHARDING)
+
+
+def strided_shard(dim: int, split_factor: int) -> Any:
+    kind = _imported("torch.distributed.tensor.placement_types:_StridedShard", _SHARDING)
+    return kind(dim, split_factor=split_factor)
+
+
+def is_strided_shard(placement: object) -> bool:
+    return type(placement).__name__ == "_StridedShard"
+
+
+def dtensor(
+    piece: Tensor, mesh: Any, placements: Any, shape: Iterable[int], strides: Iterable[int]
+) -> Tensor:
+    """Not `from_local`, which would move an offloaded piece to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+
+    specs = _imported("torch.distributed.tensor._dtensor_spec", _SHARDING)
+    meta = _attribute(specs, "TensorMeta", _SHARDING)(torch.Size(shape), tuple(strides), piece.dtype)
+    spec = _attribute(specs, "DTensorSpec", _SHARDING)(mesh, placements, meta)
+    return DTensor(piece, spec, requires_grad=False)
+
+
+# Stepping in backward.
+
+_AUTOGRAD = {
+    "pass": "torch._C:_current_graph_task_id",
+    "node": "torch._C:_current_autograd_node",
+    "callback": "torch.autograd:Variable._execution_engine.queue_callback",
+    "plain call": "torch._C:DisableTorchFunctionSubclass",
+    "compiled": "torch._dynamo.compiled_autograd",
+    "leaves": "torch.utils._pytree:tree_leaves",
+}
+
+
+def require_autograd_internals() -> None:
+    """Fails now, and not in the middle of a backward pass."""
+    for path in _AUTOGRAD.values():
+        _imported(path, _BACKWARD)
+    in_compiled_autograd()
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return int(_imported(_AUTOGRAD["pass"], _BACKWARD)())
+
+
+def autograd_node() -> Any:
+    """The node that is being evaluated, if any."""
+    return _imported(_AUTOGRAD["node"], _BACKWARD)()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    _imported(_AUTOGRAD["callback"], _BACKWARD)(callback)
+
+
+def in_compiled_autograd() -> bool:
+    module = _imported(_AUTOGRAD["compiled"], _BACKWARD)
+    return bool(_attribute(module, "in_compiled_autograd_region", _BACKWARD))
+
+
+def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
+    context: contextlib.AbstractContextManager[None] = _imported(_AUTOGRAD["plain call"], _BACKWARD)()
+    return context
+
+
+def leaves(tree: object) -> list[Any]:
+    return list(_imported(_AUTOGRAD["leaves"], _BACKWARD)(tree))
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return int(_attribute(tensor, "_version", _BACKWARD))
+
+
+def gradient_hooks(param: Tensor) -> list[object]:
+    """Those of `register_post_accumulate_grad_hook`."""
+    return list((_attribute(param, "_post_accumulate_grad_hooks", _BACKWARD) or {}).values())
+
+
+# Mixed precision.
+
+
+def any_tensor(test: Callable[[Tensor], bool], tree: object) -> bool:
+    return bool(_imported("torch.utils._pytree:tree_any_only", _DECORATE)(Tensor, test, tree))
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: object) -> Any:
+    return _imported("torch.utils._pytree:tree_map_only", _DECORATE)(Tensor, change, tree)
+
+
+def is_batch_or_instance_norm(module: nn.Module) -> bool:
+    return isinstance(module, _imported("torch.nn.modules.batchnorm:_NormBase", _DECORATE))
+
+
+def forward_hooks(module: nn.Module) -> dict[int, object]:
+    """Its hooks before and after `forward`, by their handles' ids."""
+    before, after = (_attribute(module, name, _DECORATE) for name in ("_forward_pre_hooks", "_forward_hooks"))
+    return {**before, **after}
+
+
+def remove_forward_hook(module: nn.Module, key: int) -> None:
+    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
+        _attribute(module, name, _DECORATE).pop(key, None)
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """The scale on its device, once `scale()` has created it."""
+    scale: Tensor | None = _attribute(scaler, "_scale", _SCALER)
+    return scale
+
+
+def checked_loss_scale(scaler: torch.amp.GradScaler, action: str) -> Tensor:
+    """With torch's own error if `scale()` has not been called."""
+    scale: Tensor = _attribute(scaler, "_check_scale_growth_tracker", _SCALER)(action)[0]
+    return scale
+
+
+def scaler_records(scaler: torch.amp.GradScaler) -> dict[int, dict[str, Any]]:
+    """What the scaler knows of each optimizer in this iteration, by the optimizer's id."""
+    records: dict[int, dict[str, Any]] = _attribute(scaler, "_per_optimizer_states", _SCALER)
+    return records
+
+
+def scaler_stage(name: str) -> object:
+    """ "READY", "UNSCALED" or "STEPPED", as those records spell it."""
+    return _imported(f"torch.amp.grad_scaler:OptState.{name}", _SCALER)

@@ -1,0 +1,52 @@
+"""What an optimizer's class is written with, beside `fusestep.rule`. See docs/writing-a-rule.md.
+
+The built-in optimizers import nothing else.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .runtime.members import labelled
+from .runtime.optimizer import Optimizer, Params
+from .runtime.options import CommonOptions, OwnOptions, one_of
+from .runtime.weights.definition import MicroBatchRules
+
+__all__ = [
+    "CommonOptions",
+    "MicroBatchRules",
+    "Optimizer",
+    "OwnOptions",
+    "Params",
+    "check_betas",
+    "check_pair",
+    "count_in_group",
+    "labelled",
+    "one_of",
+]
+
+
+def check_pair(group: Mapping[str, Any], name: str) -> None:
+    """Refuses an option that is not two values."""
+    if not isinstance(group[name], tuple | list) or len(group[name]) != 2:
+        raise ValueError(f"Invalid {name}: {group[name]!r}. It holds two numbers")
+
+
+def check_betas(group: Mapping[str, Any], count: int = 2, name: str = "betas", closed: bool = False) -> None:
+    """Refuses an option that is not `count` numbers from 0 to below 1, or with `closed` up to 1."""
+    betas = group[name]
+    if not isinstance(betas, tuple | list) or len(betas) != count:
+        raise ValueError(f"Invalid {name}: {betas!r}. It holds {count} numbers")
+    if len({isinstance(beta, Tensor) for beta in betas}) > 1:
+        raise ValueError(f"{name} must be either both floats or both Tensors")
+    for i, beta in enumerate(betas):
+        if isinstance(beta, Tensor) and beta.numel() != 1:
+            raise ValueError(f"Tensor {name}[{i}] must be 1-element")
+        if not (0 <= beta < 1 or (closed and beta == 1)):
+            raise ValueError(f"Invalid beta parameter at index {i}: {beta}")
+
+
+def count_in_group(group: dict[str, Any], states: list[dict[str, Any]], key: str = "step") -> None:
+    """In `to_peer`, moves the weights' step counts into the group, for a peer that keeps one there."""
+    group[key] = max((int(state.pop("step")) for state in states), default=0)

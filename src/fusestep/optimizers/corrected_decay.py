@@ -1,0 +1,26 @@
+"""timm's `corrected_weight_decay`."""
+
+from numbers import Real
+
+from torch import Tensor
+
+from ..rule import Options, Value, where
+
+
+def decay_rate(h: Options) -> Value:
+    """timm's corrected weight decay falls with the square of the learning rate."""
+    if not h.corrected_weight_decay:
+        return h.lr
+    return where(h.lr == 0, 0, h.lr**2 / (h.max_lr_snapshot * h.lr_multiplier))
+
+
+def peak_lr(lr: float | Tensor, corrected_weight_decay: bool) -> float:
+    if not isinstance(lr, float | Real | Tensor):
+        raise TypeError(f"lr is {lr!r}, where a number is needed")
+    if isinstance(lr, Tensor) and lr.numel() != 1:
+        raise ValueError("Tensor lr must be 1-element")
+    if corrected_weight_decay and not lr > 0:
+        raise ValueError(
+            f"Invalid learning rate: {lr}. With corrected_weight_decay, pass the schedule's peak"
+        )
+    return float(lr)

@@ -1,0 +1,44 @@
+"""The maths that many optimizers have in common."""
+
+from .maths import ema, maximum, mean, sqrt, where
+from .trace import Options, Slot, State
+from .value import Value
+
+MOMENTS = {"exp_avg": Slot("signed"), "exp_avg_sq": Slot("square")}
+
+
+def scaled(factor: Value, w: Value) -> Value:
+    """factor·w. With a factor of 0 it is 0 even for an infinite weight, such as a mask's."""
+    return factor * where(factor == 0, 0, w)
+
+
+def decay(
+    w: Value, g: Value, h: Options, decoupled: bool, rate: Value | float | None = None
+) -> tuple[Value, Value]:
+    """For λ = `h.weight_decay`: w shrinks by `rate` (lr by default) times λ, or g gains λw. Returns both."""
+    if decoupled:
+        return w * (1 - (h.lr if rate is None else rate) * h.weight_decay), g
+    return w, g + scaled(h.weight_decay, w)
+
+
+def moments(g: Value, state: State, beta1: Value, beta2: Value) -> tuple[Value, Value]:
+    """Updates and returns Adam's two moving averages, in the slots that `MOMENTS` declares."""
+    state.exp_avg = ema(state.exp_avg, g, beta1)
+    state.exp_avg_sq = ema(state.exp_avg_sq, g * g, beta2)
+    return state.exp_avg, state.exp_avg_sq
+
+
+def debias(beta: Value, state: State) -> Value:
+    """The share of its true size that an average started at zero has reached."""
+    return 1 - beta**state.step
+
+
+def adam_update(m: Value, v: Value, state: State, lr: Value, betas: tuple[Value, Value], eps: Value) -> Value:
+    """lr·m̂ / (√v̂ + ε)."""
+    return lr / debias(betas[0], state) * m / (sqrt(v) / sqrt(debias(betas[1], state)) + eps)
+
+
+def cautious(update: Value, g: Value) -> Value:
+    """Drops the entries that disagree with the gradient, and scales up the rest (Liang et al., 2024)."""
+    agrees = update * g > 0
+    return where(agrees, update / maximum(mean(agrees), 1e-3), 0)

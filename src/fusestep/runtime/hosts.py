@@ -1,0 +1,57 @@
+"""What a loss scaler and a trainer ask of an optimizer, beyond its public methods."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .optimizer import Optimizer
+from .step.scaling import Scaling, inverse_scale
+
+_Result = TypeVar("_Result")
+
+
+def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
+    """Divides `.grad` by the scale. Returns whether any gradient, on any rank, is not finite."""
+    engine, live = optimizer._engine, optimizer._live()
+    with engine.lock:
+        return engine.stepper(live).unscale_gradients(live, inverse_scale(scaler))
+
+
+def step_scaled(
+    optimizer: Optimizer, scaler: torch.amp.GradScaler, overflow: Tensor | None, step: Callable[[], _Result]
+) -> tuple[_Result, Tensor | None]:
+    """Calls `step`, which steps the optimizer. Returns its result, and whether a gradient was not finite.
+
+    `overflow` is what `unscale` has returned. With None, the kernels unscale and check the gradients.
+    """
+    engine = optimizer._engine
+    with engine.lock:
+        before, engine.outcome.skipped = engine.scaling, None
+        try:
+            engine.scaling = (
+                Scaling(inverse_scale(scaler), True) if overflow is None else Scaling(skip=overflow)
+            )
+            result = step()
+        finally:
+            engine.scaling = before
+        return result, engine.outcome.skipped if overflow is None else overflow
+
+
+def max_grad_norm(optimizer: Optimizer) -> float | None:
+    return optimizer._engine.settings.max_grad_norm
+
+
+def forget_grad_norm(optimizer: Optimizer) -> None:
+    optimizer._engine.outcome.grad_norm = None
+
+
+def steps_in_backward(optimizer: Optimizer) -> bool:
+    return optimizer._engine.backward is not None
+
+
+def measure_norm_in_backward(optimizer: Optimizer) -> None:
+    """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
+    if (backward := optimizer._engine.backward) is not None:
+        backward.measure_norm()

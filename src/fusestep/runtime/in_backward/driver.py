@@ -1,0 +1,269 @@
+"""Spreads one step over the backward pass and the `step()` that follows it."""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ..members import Member
+from ..options import Settings
+from ..step.interrupts import interrupts_put_off
+from ..step.scaling import UNSCALED, Scaling, inverse_scale
+from ..step.stepper import Stepper
+from ..weights.definition import Live, MicroBatchRules
+from . import guard
+from .hooks import GradientHooks, OpenPasses
+from .progress import Progress
+
+_NO_NORM = "needs all gradients at once, and step_in_backward() frees each one as it comes"
+
+
+class Access(NamedTuple):
+    """How a hook reaches the optimizer."""
+
+    live: Live
+    lock: threading.RLock
+    stepper: Callable[[Live], Stepper]
+    accumulating: bool
+
+
+def _refuse(settings: Settings) -> None:
+    if settings.max_grad_norm is not None:
+        raise ValueError(f"max_grad_norm {_NO_NORM}. Build the optimizer with max_grad_norm=None")
+    if settings.skip_nonfinite:
+        raise ValueError(f"skip_nonfinite {_NO_NORM}. Build the optimizer without it")
+    if settings.shard_state is not None:
+        raise ValueError(
+            "shard_state is for replicated weights, whose gradients are averaged only after "
+            "step_in_backward() would have used them. Shard the model with FSDP2's fully_shard instead"
+        )
+
+
+class Driver:
+    """The optimizer owns it, and it holds the optimizer's `access` method weakly."""
+
+    def __init__(self, access: Callable[[], Access], scaler: Any) -> None:
+        self.progress = Progress()
+        self._hooks = GradientHooks()
+        self._passes = OpenPasses(self._warn_of_failure)
+        self._access = weakref.WeakMethod(access)
+        self._steps = 0
+        self._removed = False
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"step_in_backward() takes a GradScaler, not a {type(scaler).__name__}")
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
+        live, _, stepper, _ = access()
+        _torch.require_autograd_internals()
+        _refuse(live.settings)
+        self._refuse_dynamic_scale()
+        self._follow(stepper(live))
+        self._hooks.look_again()  # the model may yet be wrapped
+
+    @property
+    def active(self) -> bool:
+        """Micro-batches that are in the state already need one more `finish`, even after `remove`."""
+        return not self._removed or bool(self.progress.summing)
+
+    def remove(self) -> None:
+        self._removed = True
+        self._release()
+        self._hooks.remove()
+
+    def __del__(self) -> None:
+        self.remove()
+
+    def _refuse_dynamic_scale(self) -> None:
+        if self._scaler is not None and getattr(self._scaler, "dynamic", True):
+            raise ValueError(f"a dynamic scaler {_NO_NORM}. Use fusestep.amp.GradScaler(dynamic=False)")
+
+    def _follow(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._hooks.follow(stepper.roster.members, self._on_gradient)
+
+    def measure_norm(self) -> None:
+        """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
+        if not self.progress.summing:
+            self.progress.squares = []
+
+    def _on_gradient(self, param: Tensor) -> None:
+        access = self._access()
+        if access is None or (grad := param.grad) is None:
+            return
+        try:
+            live, lock, stepper, accumulating = access()
+            with lock:
+                self._refuse_a_second_gradient(param)
+                scaling = self.progress.scaling or self._begin(live, stepper(live))
+                if member := self._hooks.members.get(id(param)):
+                    (self._sum if accumulating else self._move)(live, member, grad, scaling)
+        except BaseException as error:
+            self._add_note(error)
+            raise
+
+    def _refuse_a_second_gradient(self, param: Tensor) -> None:
+        if member := self.progress.moved.get(id(param)):
+            param.grad = None
+            raise RuntimeError(
+                f"{member.label} got a second gradient after step_in_backward() had updated it. Run every "
+                "backward pass of a step but the last inside `with optimizer.accumulate():`, end every step "
+                "with optimizer.step(), and pass use_reentrant=False to a checkpoint that shares a weight"
+            )
+
+    def _begin(self, live: Live, stepper: Stepper) -> Scaling:
+        self._follow(stepper)
+        live.definition.check_step()
+        stepper.agreement.check_once(live, ())
+        scaling = UNSCALED
+        if self._scaler is not None:
+            self._refuse_dynamic_scale()  # a checkpoint can change it
+            if _torch.loss_scale(self._scaler) is None:
+                raise RuntimeError("step_in_backward() has a scaler. Call scaler.scale(loss).backward()")
+            scaling = Scaling(inverse_scale(self._scaler))
+        self.progress.scaling = scaling
+        return scaling
+
+    def _sum(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
+        begun = self.progress.summing.get(id(member.param))
+        rules = begun[1] if begun else live.definition.micro_batch_rules(live.groups[member.group])
+        if rules is not None:
+            self.progress.note_options(live.groups, [member.group], rules.options)
+            record = functools.partial(self._record_sum, member, rules)
+            self._stepper.apply(
+                live, rules.next if begun else rules.first, "sum", [member], [grad], record, scaling
+            )
+            self._passes.watch_this_one()
+
+    def _record_sum(self, member: Member, rules: MicroBatchRules, whole: bool) -> None:
+        self.progress.summing[id(member.param)] = member, rules
+        self.progress.squares = None  # the whole gradient will never exist
+        member.param.grad = None
+
+    def _move(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
+        if not self.progress.moved:
+            self.progress.note_options(live.groups, range(len(live.groups)), live.defaults)
+        begun = self.progress.summing.get(id(member.param))
+        record = functools.partial(self._record_moves, [member])
+        self._stepper.step(live, [member], [grad], scaling, begun[1].last if begun else None, record)
+        self._add_squares(live, [member], [grad])
+        self._passes.watch_this_one()
+
+    def _record_moves(self, members: list[Member], whole: bool) -> None:
+        for member in members if whole or len(members) == 1 else ():
+            self.progress.summing.pop(id(member.param), None)
+            self.progress.moved[id(member.param)] = member
+            member.param.grad = None
+            guard.guard(member.param, member.label)
+
+    def _add_squares(self, live: Live, members: list[Member], grads: list[Tensor]) -> None:
+        if self.progress.squares is not None:
+            self.progress.squares.append(self._stepper.sum_of_squares(live, members, grads))
+
+    def _add_note(self, error: BaseException) -> None:
+        if self.progress.moved or self.progress.summing:
+            error.add_note(self._describe())
+
+    def _describe(self) -> str:
+        """What a failure leaves behind. The caller tells the user."""
+        self._passes.numbers.clear()
+        return self.progress.describe(self._steps + 1, len(self._hooks.members))
+
+    def _warn_of_failure(self) -> None:
+        warnings.warn(f"Backward stopped at an exception. {self._describe()}", RuntimeWarning, stacklevel=1)
+
+    def check_between_steps(self, action: str) -> None:
+        if self.progress.summing:
+            raise RuntimeError(
+                f"{action} cannot come in the middle of this step: accumulate() has added micro-batches to "
+                "the momentum. Call optimizer.step() first"
+            )
+
+    def check_gradients_kept(self, action: str) -> None:
+        if self.progress.moved or self.progress.summing:
+            raise RuntimeError(f"{action} {_NO_NORM}. Turn clipping off, or do not step in backward")
+
+    def _release(self) -> None:
+        for member in self.progress.moved.values():
+            guard.release(member.param)
+        self.progress.moved = {}
+        self._passes.numbers.clear()
+
+    def forget_step(self) -> None:
+        self._release()
+        self.progress = Progress()
+
+    def finish(self, live: Live, stepper: Stepper, asked: Scaling) -> None:
+        """`step()`: updates the weights that the last backward pass did not reach.
+
+        After an exception the step is still open, and another `step()` goes on with it.
+        """
+        if self._passes.numbers:
+            self._warn_of_failure()
+        self._stepper = stepper
+        with interrupts_put_off():
+            try:
+                fault = self._finish_weights(live, asked)
+            except BaseException as error:
+                self._add_note(error)
+                raise
+            self._steps += 1
+            self.forget_step()
+        if fault:
+            raise RuntimeError(fault)
+        if not self._removed:
+            self._follow(stepper)
+
+    def _finish_weights(self, live: Live, asked: Scaling) -> str | None:
+        """Returns why this step differs from the ordinary one, if it does."""
+        progress, stepper = self.progress, self._stepper
+        for member in progress.moved.values():
+            guard.release(member.param)
+        left = dict(zip(*stepper.roster.with_gradients(), strict=True))
+        rewritten = [member for member in left if id(member.param) in progress.moved]
+        for member in rewritten:
+            member.param.grad = None
+            del left[member]
+        scaled = asked.inverse is not None or asked.skip is not None
+        fault = self._fault(live, rewritten, scaled)
+        # After an explicit `unscale_`, the scaler gives no inverse: what is left is unscaled.
+        scaling = Scaling(asked.inverse) if scaled else progress.scaling or UNSCALED
+        if self._scaler is None and not progress.moved and not progress.summing:
+            scaling = asked
+
+        for member in stepper.roster.members if progress.summing else ():
+            if begun := progress.summing.get(id(member.param)):
+                grads = [left.pop(member)] if member in left else []
+                record = functools.partial(self._record_moves, [member])
+                stepper.step(
+                    live, [member], grads, scaling, begun[1].last if grads else begun[1].move, record
+                )
+        members, grads = list(left), list(left.values())
+        stepper.step(live, members, grads, scaling, None, functools.partial(self._record_moves, members))
+        self._add_squares(live, members, grads)
+        if progress.squares:
+            total = torch.stack([each.to(progress.squares[0].device) for each in progress.squares]).sum()
+            stepper.outcome.grad_norm = scaling.unscaled(total.sqrt())
+        return fault
+
+    def _fault(self, live: Live, rewritten: list[Member], scaled: bool) -> str | None:
+        if rewritten:
+            return (
+                f"something gave {rewritten[0].label} a gradient after step_in_backward() had updated it. "
+                "Code that edits or averages gradients after backward needs the ordinary step"
+            )
+        if scaled and self._scaler is None and self.progress.used_options:
+            return (
+                "the weights have been updated with scaled gradients. Pass the scaler to "
+                "step_in_backward(scaler), as a fusestep.amp.GradScaler(dynamic=False)"
+            )
+        if option := self.progress.changed_option(live.groups):
+            return (
+                f"{option} changed between backward and step(), after step_in_backward() had used the old "
+                "value. Set it before backward, and call scheduler.step() after optimizer.step()"
+            )
+        return None

@@ -1,0 +1,36 @@
+"""Which weights have their final gradient when autograd's hook fires, in a job of several ranks."""
+
+import gc
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ..members import Member
+from ..ranks.shards import is_dtensor
+
+_WAY_OUT = "Shard the model with FSDP2's fully_shard, or do not step in backward"
+
+
+def complete_in_backward(members: Sequence[Member]) -> Sequence[Member]:
+    """The members that may move in backward. Raises if that would mean training on one rank's gradients."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return members
+    plain = {id(member.param): member for member in members if not is_dtensor(member.param)}
+    # DDP leaves no mark on a parameter, and may wrap a model that the optimizer never sees.
+    for each in gc.get_objects() if plain else ():
+        if issubclass(type(each), DistributedDataParallel) and "_modules" in vars(each):
+            for key in filter(plain.__contains__, map(id, each.parameters())):
+                raise RuntimeError(
+                    f"step_in_backward() would update {plain[key].label} before DistributedDataParallel "
+                    f"has averaged its gradient, and DDP keeps a copy of every gradient anyway. {_WAY_OUT}"
+                )
+    if dist.get_world_size() == 1:
+        return members
+    if plain and len(plain) == len(members):
+        raise RuntimeError(
+            "step_in_backward() would update replicated weights before their gradients are averaged over "
+            f"the ranks, as DistributedDataParallel does only later. {_WAY_OUT}"
+        )
+    # Whoever averages the gradients of the plain weights has done so by step().
+    return [member for member in members if id(member.param) not in plain]

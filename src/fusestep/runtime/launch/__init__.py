@@ -1,0 +1,1 @@
+"""Runs programs on checked tensors: pointers, numbers, phases, devices and torch calls between passes."""

@@ -1,0 +1,71 @@
+"""A launch: tasks that run together, phase by phase on all of their devices."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends import Backend
+from ..members import Groups
+from .device import SHARED_TENSORS, Device, Write
+from .orthogonalize import Iteration
+from .pointers import Arguments, Pointers
+from .task import Task
+
+
+def known_to_skip(skip: Tensor | None) -> bool:
+    """Whether an update is skipped, as far as the host can tell without waiting for a device."""
+    return skip is not None and skip.is_cpu and bool(skip)
+
+
+class Launch:
+    """It is compiled for its tasks, and runs any of them on any tensors that its `pointers` accept."""
+
+    def __init__(self, tasks: Sequence[Task], backend: Backend) -> None:
+        self.tasks = tasks
+        self.members = [task.member for task in tasks]
+        self.places = {member: i for i, member in enumerate(self.members)}
+        self.everything = array("q", range(len(tasks)))
+        self.sharded = [task for task in tasks if task.spread is not None]
+        self.writes_weights = any(task.signature.writes_weight for task in tasks)
+        self.pointers = Pointers(tasks, SHARED_TENSORS * len({task.signature.device for task in tasks}))
+        by_device = defaultdict(list)
+        for task, first in zip(tasks, self.pointers.firsts, strict=True):
+            by_device[task.signature.device].append((task, first))
+        # An inference tensor could not be written once inference mode has ended.
+        with torch.inference_mode(False):
+            self.devices = [
+                Device(device, its, self.pointers.count + SHARED_TENSORS * i, backend)
+                for i, (device, its) in enumerate(by_device.items())
+            ]
+        self.communicates = any(device.communicates for device in self.devices)
+        # Whether all that it writes is written by one native call.
+        self.atomic = len(self.devices) == 1 and self.devices[0].atomic
+        self._reading_phases = max(device.reading_phases for device in self.devices)
+        self._matrix_groups = {group for device in self.devices for group in device.matrix_groups}
+
+    def run(
+        self,
+        arguments: Arguments,
+        groups: Groups = (),
+        settings: Mapping[str, Any] | None = None,
+        skip: Tensor | None = None,
+        log: list[Write] | None = None,
+    ) -> None:
+        """A bad option is found before the first write. A true `skip` writes nothing."""
+        iterations = {group: Iteration.of(groups[group]) for group in self._matrix_groups}
+        for device in self.devices:
+            device.numbers.refresh(groups, settings or {})
+        if known_to_skip(skip):
+            return
+        runs = [(device, device.memory(arguments, skip)) for device in self.devices]
+        for phase in range(self._reading_phases):
+            for device, memory in runs:
+                device.read(memory, phase)
+            for device, memory in runs:
+                device.communicate(memory, phase, iterations)
+        for device, memory in runs:
+            device.write(memory, iterations, [] if log is None else log)

@@ -1,0 +1,203 @@
+"""Generates the native code that checks every tensor at every step, by asking torch's C interface.
+
+Python would take about a microsecond for each tensor, which for small ones is longer than the kernel.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ...backends.job import ABSENT
+from .tensors import Form
+
+if TYPE_CHECKING:
+    from ...backends.llvm.text import Function
+
+# A task's record is its number of operands, then each one's length and these fields, then its sizes and
+# its strides. `source` picks among the weight, the gradient and the state; `key` is a string's address.
+_FIELDS = "source key type keys dtype device_type device_index itemsize span dim".split()  # noqa: SIM905
+_SOURCES = {"weight": 0, "grad": 1, "state": 2}
+_CODES = ("dtype", "device_type", "device_index")
+_QUESTIONS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
+_PYTHON = {
+    "PyList_GetItem": "declare i64* @PyList_GetItem(i64*, i64)",
+    "PyList_SetItem": "declare i32 @PyList_SetItem(i64*, i64, i64*)",
+    "PyDict_GetItem": "declare i64* @PyDict_GetItem(i64*, i64*)",
+    "Py_IncRef": "declare void @Py_IncRef(i64*)",
+}
+
+
+def _word(f: "Function", words: str, index: str | int) -> str:
+    return f.load("i64", f.at("i64", words, index))
+
+
+def _pointer(f: "Function", word: str) -> str:
+    return f.let(f"inttoptr i64 {word} to i64*")
+
+
+def _field(f: "Function", operand: str, name: str) -> str:
+    return _word(f, operand, 1 + _FIELDS.index(name))
+
+
+def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
+    """Stores the address of a tensor that has its operand's form and fits its storage."""
+
+    def require(test: str, x: str, y: str | int) -> None:
+        f.return_unless(f.let(f"icmp {test} i64 {x}, {y}"))
+
+    def ask(question: str) -> str:
+        answer = f.local("i64")
+        f.store("i64", answer, "0")  # some answers fill only half of it
+        failed = f.let(f"call i32 @aoti_torch_get_{question}(i64* {handle}, i64* {answer})")
+        f.return_unless(f.let(f"icmp eq i32 {failed}, 0"))
+        return f.load("i64", answer)
+
+    field = functools.partial(_field, f, "%operand")
+    f.return_unless(f.let("icmp ne i64* %object, null"))
+    # These two come first: they prove that it is an ordinary tensor, of which the rest can be asked.
+    require("eq", _word(f, "%object", layout.type), field("type"))
+    handle = f.at("i64", "%object", layout.handle)
+    require("eq", _word(f, _pointer(f, f.load("i64", handle)), layout.keys), field("keys"))
+    for question in (*_CODES, "dim"):
+        require("eq", ask(question), field(question))
+    wanted = f.at("i64", "%operand", 1 + len(_FIELDS))
+    for question in ("sizes", "strides"):
+        found = _pointer(f, ask(question))
+        with f.loop(0, field("dim")) as dim:
+            require("eq", _word(f, found, dim), _word(f, wanted, dim))
+        wanted = f.at("i64", wanted, field("dim"))
+    with f.when(f.let(f"icmp eq i64 {field('span')}, 0")):
+        f.store("i64", "%address", "0")
+    require("ne", field("span"), 0)
+    end = f.index("add", f.index("mul", ask("storage_offset"), field("itemsize")), field("span"))
+    require("sle", end, ask("storage_size"))
+    address = ask("data_ptr")
+    require("ne", address, 0)
+    f.store("i64", "%address", address)
+
+
+def _write_collect(f: "Function") -> None:
+    """Fills in the tensors and addresses of the chosen tasks, and marks the tasks that have a misfit."""
+    with f.loop(0, "%count") as i:
+        task = f.at("i64", "%tasks", f.index("mul", _word(f, "%chosen", i), 2))
+        record, first = _pointer(f, _word(f, task, 0)), _word(f, task, 1)
+        next_operand = [("i64*", f.at("i64", record, 1))]
+        with f.loop(first, f.index("add", first, _word(f, record, 0)), carried=next_operand) as place:
+            operand = next_operand[0][1]
+            source = _field(f, operand, "source")
+            inputs = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {source})")
+            tensor = f.local("i64*")
+            f.store("i64*", tensor, f.let(f"call i64* @PyList_GetItem(i64* {inputs}, i64 {i})"))
+            with f.when(f.let(f"icmp eq i64 {source}, {_SOURCES['state']}")):
+                state, key = f.load("i64*", tensor), _pointer(f, _field(f, operand, "key"))
+                f.store("i64*", tensor, f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {key})"))
+            found, address = f.load("i64*", tensor), f.at("i64", "%addresses", place)
+            f.do(f"call void @address(i64* {found}, i64* {operand}, i64* {address})")
+            misfit = f.let(f"icmp eq i64 {f.load('i64', address)}, {ABSENT}")
+            with f.when(misfit):
+                f.store("i8", f.at("i8", "%misfits", i), "1")
+            with f.when(f.let(f"xor i1 {misfit}, true")):
+                f.do(f"call void @Py_IncRef(i64* {found})")
+                f.let(f"call i32 @PyList_SetItem(i64* %tensors, i64 {place}, i64* {found})")
+            next_operand[0] = "i64*", f.at("i64", operand, _word(f, operand, 0))
+
+
+def _write_suspect(f: "Function") -> None:
+    """Sets the verdict, unless the tensors that have moved are only read and touch no written stretch."""
+    with f.loop(0, "%count") as i:
+        address, span = _word(f, "%addresses", i), _word(f, "%spans", i)
+        moved = f.let(f"icmp ne i64 {address}, {_word(f, '%known', i)}")
+        with f.when(f.let(f"and i1 {moved}, {f.let(f'icmp sgt i64 {address}, 0')}")):
+            # A binary search for the first stretch that ends after this tensor starts.
+            search = [("i64", "0"), ("i64", f.index("shl", 1, "%depth"))]
+            with f.loop(0, "%depth", carried=search):
+                (_, low), (_, width) = search
+                half = f.index("lshr", width, 1)
+                high = f.index("add", low, half)
+                before = f.let(f"icmp sle i64 {_word(f, '%ends', f.index('sub', high, 1))}, {address}")
+                search[:] = ("i64", f.let(f"select i1 {before}, i64 {high}, i64 {low}")), ("i64", half)
+            end = f.index("add", address, span)
+            touches = f.let(f"icmp slt i64 {_word(f, '%starts', search[0][1])}, {end}")
+            written = f.let(f"icmp ne i64 {_word(f, '%written', i)}, 0")
+            with f.when(f.let(f"or i1 {touches}, {written}")):
+                f.store("i64", "%verdict", "1")
+
+
+def module_text(layout: _torch.TensorLayout) -> str:
+    from ...backends.llvm.text import Function
+
+    address = Function("@address(i64* %object, i64* %operand, i64* %address)")
+    collect = Function(
+        "@collect(i64 %count, i64* %chosen, i64* %tasks, i64* %addresses, i8* %misfits, "
+        "i64* %inputs, i64* %tensors)"
+    )
+    suspect = Function(
+        "@suspect(i64 %count, i64 %depth, i64* %addresses, i64* %known, i64* %spans, i64* %written, "
+        "i64* %starts, i64* %ends, i64* %verdict)"
+    )
+    _write_address(address, layout)
+    _write_collect(collect)
+    _write_suspect(suspect)
+    declarations = [f"declare i32 @aoti_torch_get_{question}(i64*, i64*)" for question in _QUESTIONS]
+    functions = [each.text() for each in (address, collect, suspect)]
+    return "\n".join([*functions, *declarations, *_PYTHON.values(), "attributes #0 = { nounwind }"])
+
+
+class Native:
+    """The compiled checks. They hold the GIL, so no tensor changes under them."""
+
+    def __init__(self, layout: _torch.TensorLayout, questions: dict[str, Any]) -> None:
+        from ...backends.llvm import jit, target
+
+        self._layout, self._questions = layout, questions
+        imports = {f"aoti_torch_get_{name}": function for name, function in questions.items()}
+        imports |= {name: getattr(ctypes.pythonapi, name) for name in _PYTHON}
+        found = jit.link(module_text(layout), ["collect", "suspect"], target.host(), imports)
+        count, words, python = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
+        collect = ctypes.PYFUNCTYPE(None, count, *[words] * 4, python, python)
+        suspect = ctypes.PYFUNCTYPE(None, count, count, *[words] * 7)
+        self.collect: Callable[..., None] = collect(found["collect"])
+        self.suspect: Callable[..., None] = suspect(found["suspect"])
+        self._codes: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+
+    def dispatch_keys(self, tensor: Tensor) -> int:
+        inner = ctypes.c_void_p.from_address(id(tensor) + 8 * self._layout.handle).value or 0
+        return ctypes.c_int64.from_address(inner + 8 * self._layout.keys).value
+
+    def _ask(self, question: str, tensor: Tensor) -> int:
+        answer = ctypes.c_int64(0)
+        self._questions[question](ctypes.c_void_p(id(tensor) + 8 * self._layout.handle), ctypes.byref(answer))
+        return answer.value
+
+    def operand(self, role: str, key: str, form: Form, dispatch_keys: int) -> list[int]:
+        """One operand of a record. The caller keeps `key` and the form's type alive."""
+        if (form.dtype, form.device) not in self._codes:
+            sample = torch.empty(0, dtype=form.dtype, device=form.device)
+            self._codes[form.dtype, form.device] = [self._ask(question, sample) for question in _CODES]
+        words = [_SOURCES[role], id(key), id(form.kind), dispatch_keys, *self._codes[form.dtype, form.device]]
+        words += [form.dtype.itemsize, form.span, len(form.shape), *form.shape, *form.strides]
+        return [1 + len(words), *words]
+
+
+@functools.cache
+def native() -> Native | None:
+    """None, after a warning, if this installation cannot run them."""
+    layout = _torch.tensor_layout()
+    questions = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _QUESTIONS}
+    if importlib.util.find_spec("llvmlite") is None:
+        reason = "llvmlite is not installed"
+    elif layout is None or None in questions.values():
+        reason = _torch.lack("its known layout and C interface of tensors", "Native code")
+    else:
+        return Native(layout, questions)
+    warnings.warn(
+        f"fusestep checks tensors in Python, which is slower for small ones. {reason}", stacklevel=1
+    )
+    return None

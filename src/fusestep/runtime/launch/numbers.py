@@ -1,0 +1,44 @@
+"""Passes options such as the learning rate to kernels, as one vector on each device."""
+
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ...backends.reference import widest_float
+from ...backends.transfer import Mirror
+from ...rule.ir import Buffer
+from ..members import Groups
+
+
+class Numbers:
+    def __init__(self, wanted: Sequence[tuple[int, Buffer]], device: torch.device) -> None:
+        """`wanted` lists the vector's entries, each with its group."""
+        self._wanted = wanted
+        self._mirror = Mirror(len(wanted), widest_float(device), device)
+        self.tensor = self._mirror.tensor
+
+    def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
+        """`settings` are the runtime's own numbers, the same for every group."""
+        values = array("d")
+        on_device: list[tuple[int, Tensor]] = []
+        for group, buffer in self._wanted:
+            value = (settings if buffer.role == "setting" else groups[group])[buffer.name]
+            for index in buffer.indices:
+                value = value[index]
+            if type(value) is not float and isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise ValueError(f"Tensor {buffer.name} must be 1-element")
+                value = value.detach()
+                if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
+                    on_device.append((len(values), value))
+                    value = math.nan  # not a number that the entry could go back to unnoticed
+            values.append(float(value))
+        self._mirror.send(values)
+        if on_device:
+            targets = [self.tensor[index] for index, _ in on_device]
+            _torch.copy_each(targets, [value.reshape(()) for _, value in on_device])

@@ -1,0 +1,76 @@
+"""Finds tensors that share memory with one that is written."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .tensors import Form
+
+
+class Region(NamedTuple):
+    """Where a tensor lies."""
+
+    start: int
+    end: int
+    form: Form
+    written: bool
+    place: int  # in the launch's list of tensors
+
+
+def collide(tensors: Sequence[tuple[int, Form]]) -> bool:
+    """Whether any byte belongs to two elements of the tensors at these addresses.
+
+    It is exact, so interleaved slices of one buffer pass.
+    """
+    start = min(address for address, _ in tensors)
+    end = max(address + form.span for address, form in tensors)
+    marks = torch.zeros(end - start, dtype=torch.bool, device="cpu")
+    count = 0
+    for address, form in tensors:
+        size = form.dtype.itemsize
+        strides = (*(stride * size for stride in form.strides), 1)
+        count += marks.as_strided((*form.shape, size), strides, address - start).fill_(True).numel()
+    return int(marks.count_nonzero()) != count
+
+
+def _clusters(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    """The runs of sorted regions whose spans reach into each other."""
+    cluster: list[Region] = []
+    end = 0
+    for region in regions:
+        if cluster and region.start >= end:
+            yield cluster
+            cluster = []
+        cluster.append(region)
+        end = max(end, region.end)
+    if cluster:
+        yield cluster
+
+
+def _distinct(region: Region) -> tuple[int, Form]:
+    """An expanded gradient collides with itself; one copy of each of its elements is enough."""
+    form = region.form
+    shape = tuple(size if stride else 1 for size, stride in zip(form.shape, form.strides, strict=True))
+    return region.start, form._replace(shape=shape)
+
+
+def collisions(regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
+    """The pairs of sorted regions that share a byte, and of which at least one is written."""
+    for cluster in _clusters(regions):
+        if len(cluster) == 1:
+            continue
+        written = [each for each in cluster if each.written]
+        pairs = list(itertools.product([each for each in cluster if not each.written], written))
+        if len(written) > 1 and collide([(each.start, each.form) for each in written]):
+            pairs += itertools.combinations(written, 2)
+        for a, b in pairs:
+            if a.start < b.end and b.start < a.end and collide([_distinct(a), _distinct(b)]):
+                yield a, b
+
+
+def written_stretches(regions: Sequence[Region]) -> tuple[list[int], list[int]]:
+    """The starts and the ends of the separate stretches of memory that are written, in order."""
+    clusters = list(_clusters([each for each in regions if each.written]))
+    return [each[0].start for each in clusters], [max(x.end for x in each) for each in clusters]

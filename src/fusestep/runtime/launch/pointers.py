@@ -1,0 +1,166 @@
+"""Proves, before every run, that the live tensors are safe to hand to kernels as raw pointers."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends.job import ABSENT
+from . import overlap
+from .native import native
+from .task import GRAD, WEIGHT, Name, Task, label_of, pieces_of, spread_of
+from .tensors import check_storage, fits_its_storage
+
+_NO_TENSOR = torch.empty(0, device="cpu")
+_BEYOND_MEMORY = 2**63 - 1
+
+
+class Inputs(NamedTuple):
+    """The live tensors of some members, unchecked. Any entry may be None, or anything else."""
+
+    weights: list[Any]
+    grads: list[Any]
+    states: list[Any]
+
+    def tensor(self, i: int, name: Name) -> Any:
+        if name[0] != "state":
+            return self.weights[i] if name == WEIGHT else self.grads[i]
+        return self.states[i].get(name[1]) if isinstance(self.states[i], Mapping) else None
+
+    def put(self, i: int, tensors: Mapping[Name, Tensor]) -> None:
+        self.weights[i], self.grads[i] = tensors.get(WEIGHT), tensors.get(GRAD)
+        self.states[i] = {key: x for (role, key), x in tensors.items() if role == "state"}
+
+    @classmethod
+    def of(cls, tensors: Sequence[Mapping[Name, Tensor]]) -> "Inputs":
+        inputs = cls(*([None] * len(tensors) for _ in cls._fields))
+        for i, each in enumerate(tensors):
+            inputs.put(i, each)
+        return inputs
+
+
+class Arguments(NamedTuple):
+    """Every task's tensors, one after another. A task that sits the run out has `ABSENT` addresses."""
+
+    tensors: list[Tensor]  # they keep the memory alive while the kernels run
+    addresses: "array[int]"
+
+
+class _Cleared(NamedTuple):
+    """Addresses that have no harmful overlap, and their written stretches, padded for a binary search."""
+
+    addresses: "array[int]"
+    starts: "array[int]"
+    ends: "array[int]"
+
+
+def _at(words: "array[int]") -> int:
+    return words.buffer_info()[0]
+
+
+class Pointers:
+    """Checks tensors against tasks. It keeps none of them, so those that the user replaces are freed."""
+
+    def __init__(self, tasks: Sequence[Task], spare: int) -> None:
+        """The arguments get `spare` more places, after the tasks' own."""
+        self._tasks = tasks
+        self._sharded = any(task.spread is not None for task in tasks)
+        self._records, self._spans, self._written = array("q"), array("q"), array("q")
+        self.firsts: list[int] = []
+        for task in tasks:
+            self.firsts.append(len(self._spans))
+            self._records.extend((_at(task.signature.record), len(self._spans)))
+            self._spans += task.signature.spans
+            self._written += task.signature.written
+        self.count = len(self._spans)
+        self._absent = array("q", [ABSENT]) * (self.count + spare)
+        self._cleared = _Cleared(self._absent, array("q", [_BEYOND_MEMORY]), array("q", [_BEYOND_MEMORY]))
+
+    def collect(self, chosen: "array[int]", inputs: Inputs) -> tuple[Arguments, list[int]]:
+        """The arguments of the chosen tasks, and the places among those of any that no longer fit.
+
+        A tensor fits if its type, dtype, device, shape and strides are as planned, and its storage holds it.
+        """
+        inputs = self._pieces(chosen, inputs) if self._sharded else inputs
+        arguments = Arguments([_NO_TENSOR] * len(self._absent), self._absent[:])
+        checks = native()
+        if checks is None:
+            fit = [self._collect_one(task, inputs, i, arguments) for i, task in enumerate(chosen)]
+            return arguments, [i for i, fits in enumerate(fit) if not fits]
+        assert len(inputs.weights) == len(inputs.grads) == len(inputs.states) == len(chosen)
+        misfits = array("b", bytes(len(chosen)))
+        places = _at(chosen), _at(self._records), _at(arguments.addresses), _at(misfits)
+        checks.collect(len(chosen), *places, list(inputs), arguments.tensors)
+        return arguments, [i for i, misfit in enumerate(misfits) if misfit] if 1 in bytes(misfits) else []
+
+    def _collect_one(self, task: int, inputs: Inputs, i: int, arguments: Arguments) -> bool:
+        for place, operand in enumerate(self._tasks[task].signature.operands, self.firsts[task]):
+            tensor = inputs.tensor(i, operand.name)
+            if not (operand.form.describes(tensor) and fits_its_storage(tensor, operand.span)):
+                return False
+            arguments.tensors[place] = tensor
+            arguments.addresses[place] = tensor.data_ptr() if operand.span else 0
+        return True
+
+    def _pieces(self, chosen: "array[int]", inputs: Inputs) -> Inputs:
+        """This rank's pieces. A task whose tensors are spread in another way now gets none."""
+        pieces = Inputs(*map(list, inputs))
+        for i, task in enumerate(map(self._tasks.__getitem__, chosen)):
+            if task.spread is not None:
+                tensors = {name: inputs.tensor(i, name) for name in task.spread}
+                same = spread_of(tensors) == task.spread
+                pieces.put(i, pieces_of(task.member, task.geometry.shard, tensors) if same else {})
+        return pieces
+
+    def explain_misfit(self, chosen: "array[int]", inputs: Inputs, i: int) -> None:
+        """Raises for a task that was made for these very tensors, and yet does not fit them."""
+        task, pieces = self._tasks[chosen[i]], self._pieces(chosen, inputs)
+        for operand in task.signature.operands:
+            check_storage(pieces.tensor(i, operand.name), label_of(operand.name, task.member))
+        raise RuntimeError(f"the tensors of {task.member.label} changed while they were being checked")
+
+    def check_overlap(self, addresses: "array[int]") -> None:
+        """Raises if the result would depend on the order of writes."""
+        cleared, checks = self._cleared, native()
+        if checks is None:
+            suspect = addresses != cleared.addresses
+        else:
+            verdict, depth = array("q", [0]), len(cleared.ends).bit_length() - 1
+            lists = addresses, cleared.addresses, self._spans, self._written, cleared.starts, cleared.ends
+            checks.suspect(self.count, depth, *map(_at, lists), _at(verdict))
+            suspect = bool(verdict[0])
+        if suspect:
+            self._cleared = self._clear(addresses)
+
+    def _clear(self, addresses: "array[int]") -> _Cleared:
+        regions = [
+            overlap.Region(addresses[place], addresses[place] + span, form, written, place)
+            for task, first in zip(self._tasks, self.firsts, strict=True)
+            if addresses[first] != ABSENT
+            for place, (_, form, span, written) in enumerate(task.signature.operands, first)
+            if span
+        ]
+        regions.sort(key=lambda region: region.start)
+        for pair in overlap.collisions(regions):
+            self._refuse(*pair)
+        starts, ends = overlap.written_stretches(regions)
+        padding = [_BEYOND_MEMORY] * (2 ** len(ends).bit_length() - len(ends))
+        return _Cleared(addresses[:], array("q", starts + padding), array("q", ends + padding))
+
+    def _owner(self, place: int) -> tuple[Task, Name]:
+        index = bisect_right(self.firsts, place) - 1
+        return self._tasks[index], self._tasks[index].signature.operands[place - self.firsts[index]].name
+
+    def _refuse(self, a: overlap.Region, b: overlap.Region) -> None:
+        (task, name), (other, other_name) = self._owner(a.place), self._owner(b.place)
+        same_view = (a.start, a.form.strides, a.form.dtype) == (b.start, b.form.strides, b.form.dtype)
+        if task is other and (name, other_name) == (GRAD, WEIGHT) and same_view:
+            return  # a kernel loads each element before it stores it
+        raise ValueError(
+            f"{label_of(name, task.member)} and {label_of(other_name, other.member)} share memory, so the "
+            "update would depend on the order of writes. Use one Parameter for tied weights, or clone() "
+            "one of the two"
+        )

@@ -1,0 +1,128 @@
+"""A task: one program, and the form that each of one weight's tensors must have to run it."""
+
+import functools
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ... import _torch
+from ...backends.job import is_strided
+from ...rule.ir import Buffer, Role
+from ...rule.passes import MATRIX, Program
+from ..members import Member
+from ..ranks.geometry import Geometry
+from ..ranks.shards import Shape, Shard, contiguous_strides, is_dtensor, local
+from .native import native
+from .overlap import collide
+from .tensors import Form, check_storage, reach
+
+# A tensor's role and, if it is state, its key.
+Name = tuple[Role, str]
+WEIGHT: Name = ("weight", "")
+GRAD: Name = ("grad", "")
+
+
+class Operand(NamedTuple):
+    name: Name
+    form: Form
+    span: int
+    written: bool
+
+
+def label_of(name: Name, member: Member) -> str:
+    role, key = name
+    return {"weight": "", "grad": "the gradient of "}.get(role, f"{key!r} of ") + member.label
+
+
+def addressing(
+    program: Program, geometry: Geometry, strides: Mapping[Name, Shape]
+) -> tuple[int, dict[str, int]]:
+    """The `ndim` and the facts of a job whose tensors have these strides."""
+    layouts: dict[Buffer, Shape] = {}
+    for buffer in filter(is_strided, program.buffers if all(geometry.local_shape) else ()):
+        dense = contiguous_strides(geometry.local_shape)
+        layouts[buffer] = dense if buffer == MATRIX else strides[buffer.role, buffer.name]
+    unordered = not program.ordered and bool(layouts)
+    return geometry.addressing(layouts, unordered and program.flat, unordered and bool(geometry.local_shape))
+
+
+class Signature:
+    """What the tasks of weights that are alike have in common. The program's own tensors come first."""
+
+    def __init__(
+        self, program: Program, geometry: Geometry, tensors: tuple[tuple[Name, Form, int], ...]
+    ) -> None:
+        forms = {name: form for name, form, _ in tensors}
+        written = {(buffer.role, buffer.name) for buffer in program.written}
+        names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *forms])
+        self.operands = [Operand(name, forms[name], forms[name].span, name in written) for name in names]
+        self.device = self.operands[0].form.device
+        self.writes_weight = WEIGHT in written
+        self.spans = array("q", [each.span for each in self.operands])
+        self.written = array("q", [each.written for each in self.operands])
+        self.extents = geometry.flat_extents if program.flat else geometry.extents
+        self.ndim, self.facts = addressing(program, geometry, {name: forms[name].strides for name in forms})
+        self.faults = [(each.name, fault) for each in self.operands if (fault := _fault(each))]
+        self.record = array("q", [len(self.operands)])
+        if (checks := native()) is not None and not self.faults:
+            dispatch_keys = {name: keys for name, _, keys in tensors}
+            for name, form, *_ in self.operands:
+                self.record.fromlist(checks.operand(*name, form, dispatch_keys[name]))
+
+
+def _fault(operand: Operand) -> str | None:
+    form = operand.form
+    if form.device.type == "meta":
+        return "is on the meta device, so it has no values. Materialise it first"
+    if operand.written and operand.span and not reach(form.shape, form.strides)[1] and collide([(0, form)]):
+        return "overlaps itself, as an expanded tensor does. Use a clone()"
+    return None
+
+
+_signature = functools.lru_cache(maxsize=4096)(Signature)
+
+
+class Task(NamedTuple):
+    member: Member
+    program: Program
+    geometry: Geometry
+    signature: Signature
+    # If the tensors are spread over ranks: what their local pieces do not show.
+    spread: dict[Name, object] | None = None
+
+
+def make_task(member: Member, program: Program, geometry: Geometry, pieces: Mapping[Name, Tensor]) -> Task:
+    """For dense tensors that are this rank's own. Those that the program does not use are checked too."""
+    checks = native()
+    described = [(name, Form.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()]
+    signature = _signature(program, geometry.alone, tuple(described))
+    for name, fault in signature.faults:
+        raise ValueError(f"{label_of(name, member)} {fault}")
+    return Task(member, program, geometry, signature)
+
+
+def make_sharded_task(
+    member: Member, program: Program, geometry: Geometry, tensors: Mapping[Name, Tensor]
+) -> Task:
+    """For the tensors as the user holds them, of a weight that is spread over ranks."""
+    task = make_task(member, program, geometry, pieces_of(member, geometry.shard, tensors))
+    return task._replace(spread=spread_of(tensors))
+
+
+def spread_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
+    return {
+        name: _torch.dtensor_spec(x)
+        if is_dtensor(x)
+        else (getattr(x, "shape", None), getattr(x, "layout", None))
+        for name, x in tensors.items()
+    }
+
+
+def pieces_of(member: Member, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    pieces = {name: local(x) for name, x in tensors.items()}
+    for name in pieces.keys() & {WEIGHT, GRAD} if shard.kind == "rows" else ():
+        check_storage(pieces[name], label_of(name, member))  # the other ranks' rows are written too
+        pieces[name] = shard.select(pieces[name].detach())
+    return pieces

@@ -1,0 +1,89 @@
+"""What a tensor must be for a kernel to take it as a raw pointer."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formats.floats import REALS
+from ..ranks.shards import is_dtensor, local
+
+_ADDRESSABLE = ("cpu", "cuda")
+
+
+def check_kind(tensor: Tensor, label: str) -> None:
+    """Refuses whatever is not an ordinary dense tensor of floats. It may be on the meta device."""
+    piece = local(tensor)
+    # A subclass that leaves dispatch alone, such as Parameter, keeps its values where a plain tensor does.
+    if type(piece).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(piece):
+        raise TypeError(f"{label} is a {type(piece).__name__}; fusestep updates plain tensors and DTensors")
+    if piece.layout != torch.strided or piece.is_nested:
+        raise TypeError(
+            f"{label} is {'nested' if piece.is_nested else piece.layout}; fusestep needs a dense tensor"
+        )
+    if piece.dtype not in REALS:
+        raise TypeError(f"{label} has dtype {piece.dtype}; fusestep takes {', '.join(map(str, REALS))}")
+    if piece.is_conj() or piece.is_neg():
+        raise TypeError(
+            f"{label} is a lazily conjugated or negated view. Use resolve_conj() and resolve_neg()"
+        )
+
+
+def check_gradient(param: Tensor, grad: Tensor, label: str) -> None:
+    check_kind(grad, f"the gradient of {label}")
+    if is_dtensor(param) != is_dtensor(grad):
+        raise TypeError(f"one of {label} and its gradient is a DTensor, and the other is not")
+    wanted, found = ((tuple(x.shape), local(x).device, x.is_complex()) for x in (param, grad))
+    if wanted != found:
+        its, other = ((x[0], str(x[1]), "complex" if x[2] else "real") for x in (wanted, found))
+        raise ValueError(f"{label} is {its}, but its gradient is {other}")
+
+
+class Form(NamedTuple):
+    """All that a kernel depends on in a dense tensor, apart from its address."""
+
+    kind: type
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+
+    def describes(self, tensor: object) -> bool:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            return False
+        return not (tensor.is_neg() or tensor.is_conj()) and self == Form.of(tensor)
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last; 0 where kernels take no addresses."""
+        addressable = self.device.type in _ADDRESSABLE
+        return reach(self.shape, self.strides)[0] * self.dtype.itemsize if addressable else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, bool]:
+    """Elements from the first to the last, and whether the strides alone rule out self-overlap."""
+    if not all(shape):
+        return 0, True
+    count, disjoint = 1, True
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        disjoint &= size == 1 or stride >= count
+        count += (size - 1) * stride
+    return count, disjoint
+
+
+def fits_its_storage(tensor: Tensor, span: int) -> bool:
+    if not span:
+        return True
+    end = int(tensor.storage_offset()) * tensor.itemsize + span
+    return end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+
+
+def check_storage(tensor: Tensor, label: str) -> None:
+    if not fits_its_storage(tensor, Form.of(tensor).span):
+        raise ValueError(f"the storage of {label} has been freed or is too small for it")

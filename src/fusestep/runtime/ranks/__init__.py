@@ -1,0 +1,1 @@
+"""Shards, their geometry, and what ranks tell each other."""

@@ -1,0 +1,182 @@
+"""Which part of a tensor this rank holds."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Shape = tuple[int, ...]
+
+
+def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        return False
+    # The module is slow to import, and no DTensor exists before it is.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    part: Tensor = _torch.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    return part
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What one mesh dimension does to a tensor."""
+
+    dim: int | None = None  # None replicates it
+    after: int = 1  # FSDP2 over tensor parallelism cuts each of this many pieces again
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A tensor's global shape and its spread over a mesh.
+
+    `kind` says what the user holds: a DTensor, a plain tensor of which we update some rows
+    (`shard_state`), or a plain tensor that we update whole.
+    """
+
+    shape: Shape
+    mesh: DeviceMesh | None = None
+    cuts: tuple[Cut, ...] = ()
+    kind: Literal["dtensor", "rows", "whole"] = "whole"
+
+    def piece(self, coordinate: Sequence[int] | None = None) -> tuple[Shape, Shape]:
+        """The offset and shape of the piece at a place in the mesh, by default this rank's."""
+        if self.mesh is None:
+            return (0,) * len(self.shape), self.shape
+        if coordinate is None:
+            return self._own_piece
+        offset, shape = [0] * len(self.shape), list(self.shape)
+        for axis, cut in sorted(enumerate(self.cuts), key=lambda each: each[1].after):
+            if cut.dim is not None:
+                chunk = -(-shape[cut.dim] // self.mesh.size(axis))
+                start = min(chunk * coordinate[axis], shape[cut.dim])
+                offset[cut.dim] += start
+                shape[cut.dim] = min(chunk, shape[cut.dim] - start)
+        return tuple(offset), tuple(shape)
+
+    @functools.cached_property
+    def _own_piece(self) -> tuple[Shape, Shape]:
+        assert self.mesh is not None
+        return self.piece(self.mesh.get_coordinate() or ())
+
+    @property
+    def pieces(self) -> int:
+        """How many different pieces there are, counting empty ones."""
+        sizes = () if self.mesh is None else self.mesh.shape
+        return math.prod(size for size, cut in zip(sizes, self.cuts, strict=True) if cut.dim is not None)
+
+    def select(self, whole: Tensor) -> Tensor:
+        """This rank's piece of a tensor of the global shape, as a view."""
+        for dim, (start, size) in enumerate(zip(*self.piece(), strict=True)):
+            whole = whole.narrow(dim, start, size) if size != self.shape[dim] else whole
+        return whole
+
+    def check_piece(self, tensor: Tensor, label: str) -> None:
+        """Nothing in torch makes a DTensor's local tensor as large as its placements say."""
+        held, expected = tuple(local(tensor).shape), self.piece()[1]
+        # An empty piece may have any shape.
+        if held != expected and (all(held) or all(expected)):
+            raise ValueError(f"{label} has a local shape of {held}, but {self.placements} give {expected}")
+
+    def derive(self, shape: Shape, dims: Mapping[int, int]) -> Shard:
+        """The shard of a state tensor that keeps some of this tensor's dimensions, renumbered."""
+        if self.kind == "whole" or not shape:
+            return Shard(shape)
+        cuts = tuple(
+            Cut(dims[c.dim], c.after) if c.dim is not None and c.dim in dims else Cut() for c in self.cuts
+        )
+        return Shard(shape, self.mesh, cuts, "dtensor")
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        from torch.distributed.tensor import placement_types as kinds
+
+        def placement(cut: Cut) -> Any:
+            if cut.dim is None:
+                return kinds.Replicate()
+            return kinds.Shard(cut.dim) if cut.after == 1 else _torch.strided_shard(cut.dim, cut.after)
+
+        return tuple(map(placement, self.cuts))
+
+    def wrap(self, piece: Tensor) -> Tensor:
+        """What the user sees of this rank's piece."""
+        if self.kind == "whole":
+            return piece
+        return _torch.dtensor(piece, self.mesh, self.placements, self.shape, contiguous_strides(self.shape))
+
+    def describes(self, tensor: Any) -> bool:
+        """Whether `wrap` could have returned this."""
+        if self.kind == "whole":
+            same = type(tensor) is Tensor and tensor.layout == torch.strided
+        else:
+            same = is_dtensor(tensor) and (tensor.device_mesh, tensor.placements) == (
+                self.mesh,
+                self.placements,
+            )
+        return same and tuple(tensor.shape) == self.shape
+
+    def unwrap(self, tensor: Any) -> Tensor:
+        """This rank's piece of a plain tensor, or of a DTensor that is spread in any way."""
+        if not is_dtensor(tensor):
+            return self.select(tensor)
+        if self.kind != "whole" and tensor.device_mesh == self.mesh:
+            same = tuple(tensor.placements) == self.placements
+            tensor = tensor if same else tensor.redistribute(placements=self.placements)
+            self.check_piece(tensor, f"a DTensor of shape {self.shape}")
+            return local(tensor)
+        return self.select(tensor.full_tensor())
+
+
+def _cuts(tensor: Any, label: str) -> tuple[Cut, ...]:
+    mesh, cuts = tensor.device_mesh, []
+    for axis, placement in enumerate(tensor.placements):
+        kind, strided = type(placement).__name__, _torch.is_strided_shard(placement)
+        if kind not in ("Replicate", "Shard") and not strided:
+            raise ValueError(f"{label} has the placement {placement!r}. fusestep serves Shard and Replicate")
+        dim = None if kind == "Replicate" else placement.dim % tensor.ndim
+        cuts.append(Cut(dim, int(getattr(placement, "split_factor", 1))))
+        later = [
+            i for i, other in enumerate(tensor.placements) if i > axis and getattr(other, "dim", None) == dim
+        ]
+        if strided and cuts[-1].after != math.prod(map(mesh.size, later)):
+            raise ValueError(f"{label} has the placement {placement!r}, whose pieces are not contiguous")
+    return tuple(cuts)
+
+
+def shard_of(param: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: float = 0) -> Shard:
+    """How a weight is split. `mesh` and `min_bytes` are the optimizer's `shard_state` options."""
+    shape = tuple(param.shape)
+    if is_dtensor(param):
+        if mesh is not None:
+            raise ValueError(f"{label} is a DTensor, whose state is split with it already. Drop shard_state")
+        shard = Shard(shape, param.device_mesh, _cuts(param, label), "dtensor")
+    elif mesh is None:
+        return Shard(shape)
+    elif shape and param.nbytes >= min_bytes:
+        shard = Shard(shape, mesh, (Cut(0),), "rows")
+    else:
+        shard = Shard(shape, mesh, (Cut(),))
+    if shard.mesh is not None and shard.mesh.get_coordinate() is None:
+        raise ValueError(f"{label} is on a mesh that this rank is not part of")
+    if shard.kind == "dtensor":
+        shard.check_piece(param, label)
+    return shard

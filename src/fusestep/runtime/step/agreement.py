@@ -1,0 +1,114 @@
+"""Compares the ranks' optimizers, before any collective that would hang or mix up different weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.transfer import capturing
+from ...formats.floats import REALS
+from ...rule import ir
+from ..members import Member
+from ..ranks import collectives
+from ..ranks.shards import is_dtensor
+from ..weights.definition import Live
+from ..weights.flags import traced
+from ..weights.plan import Planner
+
+_SUBJECTS = ("class", "parameters", "parameters that have gradients", "options")
+SENT_BYTES = 2 * (1 + len(_SUBJECTS)) * torch.int64.itemsize
+
+
+def _spread(param: Any) -> tuple[Any, Any]:
+    return (param.placements, param.device_mesh.shape) if is_dtensor(param) else (None, None)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return float(value) if isinstance(value, Tensor) else value
+
+
+def _options(live: Live) -> object:
+    settings = {name: x for name, x in vars(live.settings).items() if name not in ("shard_state", "backend")}
+    return settings, [[(name, _plain(group[name])) for name in live.defaults] for group in live.groups]
+
+
+def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:
+    """Whether a step may send values of single weights, whichever of them have gradients on this rank."""
+    if live.settings.shard_state is not None:
+        return True
+    params = [(member.group, member.param) for member in members if is_dtensor(member.param)]
+    planner = Planner(live)
+    for group, real, ndim in {(group, REALS[p.dtype], p.ndim) for group, p in params if p.dtype in REALS}:
+        trace = traced(planner.flags(group), real, ndim)
+        if any(x.op in ("reduce", "orthogonalize") for x in ir.walk([trace.weight, *trace.state.values()])):
+            return True
+    return False
+
+
+class Agreement:
+    """All is compared once; which weights have gradients, also at every step that may mix them up."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        self._digests: list[int] | None = None  # of class and parameters, once the ranks have agreed
+        self.every_step = False
+        self.sharded = False
+        self.groups: list[collectives.RankGroup] = []
+
+    def check(self, live: Live, present: Sequence[Member]) -> None:
+        """Raises on every rank if they differ. `present` are the members that have gradients."""
+        self.check_again(present)
+        self.check_once(live, present)
+
+    def check_once(self, live: Live, present: Sequence[Member]) -> None:
+        if self._digests is None:
+            self._check_everything(live, present)
+
+    def before_mixing(self, present: Sequence[Member]) -> None:
+        """For a collective that the rule alone did not foretell."""
+        if not self.every_step:
+            self.every_step = True
+            self.check_again(present)
+
+    def check_again(self, present: Sequence[Member]) -> None:
+        if not (self.every_step and self.groups and self._digests):
+            return
+        if not capturing(torch.device(self.groups[0].device_type)):  # a CUDA graph cannot wait
+            self._compare([*self._digests, collectives.digest([member.index for member in present]), 0])
+
+    def _check_everything(self, live: Live, present: Sequence[Member]) -> None:
+        params: list[Any] = [member.param for member in self._members]
+        meshes = dict.fromkeys([*(p.device_mesh for p in params if is_dtensor(p)), live.settings.shard_state])
+        self.sharded = any(mesh is not None for mesh in meshes)
+        if not self.sharded:
+            self._digests = []
+            return
+        usable = [mesh for mesh in meshes if mesh is not None and mesh.get_coordinate() is not None]
+        self.groups = collectives.rank_groups(usable)
+        parameters = [
+            (m.group, tuple(m.param.shape), m.param.dtype, *_spread(m.param)) for m in self._members
+        ]
+        subjects = live.definition.name, parameters, [member.index for member in present], _options(live)
+        digests = list(map(collectives.digest, subjects))
+        # Pieces go by the place in the mesh and collectives by the rank in the group.
+        shuffled = any(
+            mesh.get_local_rank(axis) != place
+            for mesh in usable
+            for axis, place in enumerate(mesh.get_coordinate() or ())
+        )
+        self._compare(digests, shuffled)
+        self.every_step = may_mix_weights(live, self._members)
+        self._digests = digests[:2]
+
+    def _compare(self, digests: list[int], shuffled: bool = False) -> None:
+        least, largest = collectives.bounds([*digests, shuffled], self.groups)
+        if largest[-1]:
+            raise ValueError("a mesh lists its ranks in another order than its process groups do. Sort them")
+        if differing := [name for name, a, b in zip(_SUBJECTS, least, largest, strict=False) if a != b]:
+            raise RuntimeError(
+                f"the ranks' optimizers differ in their {' and '.join(differing)}. Build the optimizer in "
+                "the same way on every rank, and give the same parameters gradients on all of them"
+            )

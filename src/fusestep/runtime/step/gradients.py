@@ -1,0 +1,154 @@
+"""Work on the gradients alone: making them usable, their norm, and scaling them in place."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ...backends.transfer import capturing, keep_for_replays, upload
+from ...formats.floats import REALS, read_float, write_float
+from ...rule import maths
+from ...rule.passes import Program, split
+from ...rule.trace import setting
+from ...rule.value import convert
+from ..launch.cache import Launches
+from ..launch.launch import Launch
+from ..launch.pointers import Arguments, Inputs
+from ..launch.task import GRAD, Task, label_of, make_task
+from ..launch.tensors import check_kind
+from ..members import Member
+from ..options import Settings
+from ..ranks.collectives import RankGroup
+from ..ranks.geometry import Geometry
+from ..ranks.gradients import check_local_shape
+from ..ranks.shards import Shard, local, shard_of
+from ..weights.definition import Live
+
+
+def in_memory(member: Member, grad: Tensor) -> Tensor:
+    """A gradient whose stored values are its values. Usually the gradient itself."""
+    check_local_shape(member, grad)
+    return grad.detach().resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
+
+
+def dense(live: Live, member: Member, grad: Tensor) -> Tensor:
+    if grad.layout != torch.strided:
+        live.definition.check_sparse(live.groups[member.group], member.label)
+        grad = grad.detach().to_dense()
+    return in_memory(member, grad)
+
+
+@functools.cache
+def _norm_program(order: float | None, dtype: torch.dtype) -> Program:
+    """The sum of |g|^order, or the largest |g|. None takes the order at run time."""
+    g = read_float("grad", dtype)
+    if order == 2:
+        result = maths.sum_of_squares(g)
+    elif order == math.inf:
+        result = maths.amax(abs(g))
+    else:
+        size = abs(convert(g, "f64"))
+        result = maths.total(size if order == 1 else size ** setting("order"))
+    return split((), (result._node,))
+
+
+@functools.cache
+def _scale_program(dtype: torch.dtype) -> Program:
+    scaled = convert(read_float("grad", dtype), REALS[dtype]) * setting("factor")
+    return split((write_float(scaled, "grad", dtype),))
+
+
+def _values(grad: Tensor) -> Tensor:
+    if grad.layout == torch.strided:
+        return local(grad)
+    return _torch.stored_values(grad) if grad.is_sparse else grad.values()
+
+
+class Gradients:
+    """The launches for one optimizer's gradients."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._launches: dict[Hashable, Launches] = defaultdict(lambda: Launches(settings.backend))
+        self._pieces: dict[Member, int] = {}  # how many each gradient has over all ranks
+        self._shares: tuple[Launch, Tensor] | None = None
+
+    def _prepare(
+        self,
+        purpose: Hashable,
+        program: Callable[[torch.dtype], Program],
+        members: list[Member],
+        grads: list[Tensor],
+        sharded: bool,
+    ) -> tuple[Launch, Arguments]:
+        nothing = [None] * len(members)
+        inputs = Inputs(nothing, list(map(_values, grads) if sharded else grads), nothing)
+
+        def renew(i: int) -> Task:
+            member, values = members[i], _values(grads[i])
+            check_kind(values, label_of(GRAD, member))
+            inputs.grads[i] = values
+            self._pieces[member] = shard_of(member.param, member.label).pieces
+            geometry = Geometry(Shard(tuple(values.shape)), "stack", values.is_complex())
+            return make_task(member, program(values.dtype), geometry, {GRAD: values})
+
+        return self._launches[purpose].prepare(members, inputs, renew)
+
+    def power_sum(
+        self, members: list[Member], grads: list[Tensor], groups: list[RankGroup], order: float = 2
+    ) -> Tensor:
+        """The sum of |g|^order over all gradients on all ranks, or for inf the largest |g|, in float64.
+
+        A rank that has no gradients takes part too.
+        """
+        total = self._own_sum(members, grads, groups, order) if members else _zero()
+        for ranks in groups:
+            total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
+        return total
+
+    def _own_sum(
+        self, members: list[Member], grads: list[Tensor], groups: list[RankGroup], order: float
+    ) -> Tensor:
+        if order != 2:
+            grads = [g.detach().abs() if g.is_complex() else g for g in grads]
+        kind = order if order in (1, 2, math.inf) else None
+        program = functools.partial(_norm_program, kind)
+        launch, arguments = self._prepare(kind, program, members, grads, bool(groups))
+        for device in launch.devices if len(members) < len(launch.members) else ():
+            device.results.zero_()
+        launch.run(arguments, settings={"order": order})
+        home = launch.devices[0].device
+        parts = torch.cat([each.results.to(home, non_blocking=home.type != "cpu") for each in launch.devices])
+        if order == math.inf:
+            return parts.amax()
+        if groups:
+            parts = parts * self._shares_of(launch, math.prod(ranks.size for ranks in groups), parts)
+        # In sequence, so that neither threads nor the zeros of absent gradients change a bit.
+        return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum()
+
+    def _shares_of(self, launch: Launch, ranks: int, like: Tensor) -> Tensor:
+        """The weight of each gradient's part in the total.
+
+        The total is the mean over all ranks of each part times the number of its tensor's pieces. So replicas
+        count once, and every rank gets the same answer even from gradients that should be equal and are not.
+        """
+        if self._shares is None or self._shares[0] is not launch:
+            shares = [self._pieces[member] / ranks for device in launch.devices for member in device.members]
+            self._shares = launch, upload(torch.tensor(shares, dtype=like.dtype, device="cpu"), like.device)
+        if capturing(like.device):
+            keep_for_replays(self._shares[1])
+        return self._shares[1]
+
+    def scale_(self, members: list[Member], grads: list[Tensor], factor: Tensor) -> None:
+        if members:
+            launch, arguments = self._prepare("scale", _scale_program, members, grads, sharded=True)
+            torch.autograd.graph.increment_version(grads)
+            launch.run(arguments, settings={"factor": factor}, skip=factor == 1)
+
+
+def _zero() -> Tensor:
+    return torch.zeros((), dtype=torch.float64, device="cpu")

@@ -1,0 +1,166 @@
+"""Takes steps, applies other rules and works on gradients, for one set of members."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...rule.trace import Rule
+from ..members import Groups, Member, Roster
+from ..options import Settings
+from ..ranks.gradients import is_split_otherwise, split_like_weights
+from ..weights.definition import Live
+from ..weights.program import Prologue
+from .agreement import Agreement
+from .gradients import Gradients, dense, in_memory
+from .scaling import UNSCALED, Scaling
+from .update import Record, Update, Updater
+
+
+@dataclass
+class Outcome:
+    """What users can ask about the last step."""
+
+    grad_norm: Tensor | None = None
+    skipped: Tensor | None = None
+
+
+class Stepper:
+    """When the groups' weights change, another takes its place."""
+
+    def __init__(self, groups: Groups, settings: Settings, outcome: Outcome) -> None:
+        self.roster = Roster(groups)
+        self.agreement = Agreement(self.roster.members)
+        self.outcome = outcome
+        self._settings = settings
+        self._gradients = Gradients(settings)
+        self._updaters: dict[tuple[Rule, str, Prologue], Updater] = {}
+
+    def step(
+        self,
+        live: Live,
+        members: list[Member],
+        grads: list[Tensor],
+        scaling: Scaling = UNSCALED,
+        rule: Rule | None = None,
+        record: Record | None = None,
+    ) -> None:
+        """Steps some members, by the definition's rule unless another is given. There may be no `grads`."""
+        settings = self._settings
+        self.agreement.check(live, members)
+        grads = self._split_like_weights(members, grads)
+        if grads and self._only_allocates(live, members, grads):
+            self._prepare(live, members, grads, rule, "", Prologue()).keep_state_only()
+            self._record(None, None, record, True)
+            return
+        live.definition.check_step()
+        clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
+        if not members:
+            if clips or checks:  # other ranks may have gradients, and wait for this one's share of the norm
+                self._gradients.power_sum([], [], self.agreement.groups)
+            self._record(None, None, record, True)
+            return
+
+        prologue = Prologue(scaling.inverse is not None and bool(grads), clips)
+        update = self._prepare(live, members, grads, rule, "", prologue)
+        numbers, norm, skip = self._numbers(scaling), None, scaling.skip
+        if clips or checks:
+            squares = self._gradients.power_sum(members, update.inputs.grads, self.agreement.groups)
+            numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, live.definition.clip_epsilon
+            norm = scaling.unscaled(squares.sqrt())
+            if checks:
+                skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
+        update.commit(numbers, skip, functools.partial(self._record, norm, skip, record))
+
+    def apply(
+        self,
+        live: Live,
+        rule: Rule,
+        purpose: str,
+        members: list[Member],
+        grads: list[Tensor],
+        record: Record,
+        scaling: Scaling = UNSCALED,
+    ) -> None:
+        """Applies a rule that is no step: it is not counted, clipped or skipped. There may be no `grads`."""
+        self.agreement.check_again(members)
+        grads = self._split_like_weights(members, grads)
+        if members:
+            update = self._prepare(live, members, grads, rule, purpose, Prologue(scaling.inverse is not None))
+            update.commit(self._numbers(scaling), None, record)
+        else:
+            record(True)
+
+    def _numbers(self, scaling: Scaling) -> dict[str, Any]:
+        seed, limit = self._settings.seed % 2**32, self._settings.max_grad_norm
+        return {"seed": seed, "max_grad_norm": limit, "inverse_scale": scaling.inverse}
+
+    def _record(self, norm: Tensor | None, skip: Tensor | None, more: Record | None, whole: bool) -> None:
+        self.outcome.grad_norm, self.outcome.skipped = norm, skip
+        if more is not None:
+            more(whole)
+
+    def _prepare(
+        self,
+        live: Live,
+        members: list[Member],
+        grads: Sequence[Tensor],
+        rule: Rule | None,
+        purpose: str,
+        prologue: Prologue,
+    ) -> Update:
+        key = rule or live.definition.rule, purpose, prologue
+        if key not in self._updaters:
+            self._updaters[key] = Updater(*key, self._settings.backend)
+        update = self._updaters[key].prepare(live, members, grads or [None] * len(members))
+        if update.launch.communicates:
+            self.agreement.before_mixing(members)
+        return update
+
+    def _split_like_weights(self, members: list[Member], grads: list[Tensor]) -> list[Tensor]:
+        if not (self.agreement.sharded and any(map(is_split_otherwise, members, grads))):
+            return grads
+        self.agreement.before_mixing(members)
+        return split_like_weights(members, grads)
+
+    def _only_allocates(self, live: Live, members: list[Member], grads: list[Tensor]) -> bool:
+        """Distributed Checkpoint creates state with a first step of lr 0 and zero gradients."""
+        if any(live.state.values()):
+            return False
+        rates = [group.get("lr") for group in live.groups]
+        if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
+            return False
+        return bool(self.sum_of_squares(live, members, grads) == 0)
+
+    def sum_of_squares(self, live: Live, members: list[Member], grads: list[Tensor]) -> Tensor:
+        """Of the gradients, as a step would see them."""
+        grads = split_like_weights(members, grads)
+        usable = [dense(live, member, grad) for member, grad in zip(members, grads, strict=True)]
+        return self._gradients.power_sum(members, usable, self.agreement.groups)
+
+    def _writable_gradients(self, live: Live) -> tuple[list[Member], list[Tensor]]:
+        """The members with gradients, each `.grad` now in a form that a kernel can write."""
+        members, grads = self.roster.with_gradients()
+        self.agreement.check(live, members)
+        for i, grad in enumerate(self._split_like_weights(members, grads)):
+            new = grad.detach().coalesce() if grad.is_sparse else in_memory(members[i], grad)
+            if new is not grads[i]:
+                members[i].param.grad = grads[i] = new
+        return members, grads
+
+    def clip_gradients(self, live: Live, max_norm: float, order: float) -> Tensor:
+        members, grads = self._writable_gradients(live)
+        total = self._gradients.power_sum(members, grads, self.agreement.groups, order)
+        norm = total if order == math.inf else total ** (1 / order)
+        self._gradients.scale_(members, grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def unscale_gradients(self, live: Live, inverse: Tensor) -> Tensor:
+        """Returns whether any is not finite."""
+        members, grads = self._writable_gradients(live)
+        self._gradients.scale_(members, grads, inverse)
+        # Afterwards, because a scale below 1 can itself make a gradient overflow.
+        return ~self._gradients.power_sum(members, grads, self.agreement.groups).isfinite()

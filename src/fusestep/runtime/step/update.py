@@ -1,0 +1,164 @@
+"""An update of some weights by one rule: checked and prepared aside, then written whole or not at all."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import Backend
+from ...backends.job import BEGUN, FINISHED
+from ...rule.trace import Rule
+from ..launch.cache import Launches
+from ..launch.device import Write
+from ..launch.launch import Launch, known_to_skip
+from ..launch.pointers import Arguments, Inputs
+from ..launch.task import GRAD, WEIGHT, Name, Task, make_sharded_task, make_task
+from ..launch.tensors import check_gradient
+from ..members import Member
+from ..ranks.rows import RowGather
+from ..ranks.shards import local
+from ..weights.definition import Live, StateDict
+from ..weights.flags import ReadFlags
+from ..weights.plan import Planner
+from ..weights.program import Prologue
+from ..weights.state import conformed
+from .gradients import dense
+from .interrupts import interrupts_put_off
+
+_PARAM = operator.attrgetter("param")
+_LISTED = 6  # weights named in a message
+
+# Bookkeeping that belongs to an update, told whether all of it was written. It may be called twice.
+Record = Callable[[bool], None]
+
+
+def listed(members: Sequence[Member]) -> str:
+    return ", ".join(member.label for member in members[:_LISTED]) + (", ..." if members[_LISTED:] else "")
+
+
+class Update(NamedTuple):
+    """Everything is checked, and nothing in the optimizer has changed."""
+
+    live: Live
+    members: list[Member]
+    inputs: Inputs  # with gradients that kernels can read
+    new_states: dict[Member, StateDict]
+    launch: Launch
+    arguments: Arguments
+
+    def commit(self, settings: Mapping[str, Any], skip: Tensor | None, record: Record) -> None:
+        """Writes it. After an exception at any point, the optimizer knows of whatever was written."""
+        if known_to_skip(skip):
+            self.launch.run(self.arguments, self.live.groups, settings, skip)
+            record(True)
+            return
+        gather = self._row_gather()
+        log: list[Write] = []
+        whole = False
+        with contextlib.nullcontext() if self.launch.atomic and not gather else interrupts_put_off():
+            try:
+                self.launch.run(self.arguments, self.live.groups, settings, skip, log)
+                if gather:
+                    gather.run()
+                whole = True
+                self._keep(self.members)
+                record(True)
+            except BaseException as error:
+                self._recover(error, log, record, shared=whole or not gather)
+                raise
+
+    def keep_state_only(self) -> None:
+        try:
+            self._install(self.members)
+        except BaseException:
+            self._install(self.members)
+            raise
+
+    def _row_gather(self) -> RowGather | None:
+        rows = [task.member.param for task in self.launch.sharded if task.geometry.shard.kind == "rows"]
+        mesh = self.live.settings.shard_state
+        return RowGather(rows, mesh) if rows and mesh is not None else None
+
+    def _install(self, members: list[Member]) -> None:
+        for member in members if self.new_states else ():
+            if member in self.new_states:
+                self.live.install(member.param, self.new_states[member])
+
+    def _keep(self, written: list[Member]) -> None:
+        self._install(written)
+        if self.launch.writes_weights:
+            # Kernels write behind autograd's back; this makes a graph that saved an old weight complain.
+            weights = self.inputs.weights if written is self.members else list(map(_PARAM, written))
+            pieces = [local(p) for p in weights if local(p) is not p] if self.launch.sharded else []
+            torch.autograd.graph.increment_version(weights + pieces if pieces else weights)
+
+    def _recover(self, error: BaseException, log: list[Write], record: Record, shared: bool) -> None:
+        """`shared` is whether the other ranks have this rank's rows, if they need them."""
+        present = set(self.members)
+        finished = [m for members, progress in log for m in members[: progress[FINISHED]] if m in present]
+        begun = [m for members, progress in log for m in members[progress[FINISHED] : progress[BEGUN]]]
+        unsure = [member for member in begun if member in present]
+        if not finished and not unsure:
+            return
+        whole = shared and len(finished) == len(present)
+        self._keep(finished + unsure)
+        record(whole)
+        if whole:
+            error.add_note("fusestep had completed this update before the exception.")
+            return
+        text = f"fusestep has updated {len(finished)} of {len(present)} weights"
+        text += f": {listed(finished)}." if finished else "."
+        text += f" It may have written part of {len(unsure)} more: {listed(unsure)}." if unsure else ""
+        text += "" if shared else " The other ranks may lack this rank's rows of them."
+        error.add_note(f"{text} Load a checkpoint to undo that.")
+
+
+class Updater:
+    """Prepares the updates by one rule. It plans each weight once, and again only if something changes."""
+
+    def __init__(self, rule: Rule, purpose: str, prologue: Prologue, backend: Backend) -> None:
+        """A `purpose` makes the update no step: it is not counted, and has rounding noise of its own."""
+        self._rule, self._purpose, self._prologue = rule, purpose, prologue
+        self._launches = Launches(backend)
+        self._flags: dict[int, ReadFlags] = {}
+
+    def prepare(self, live: Live, members: list[Member], grads: Sequence[Tensor | None]) -> Update:
+        """The gradients are split as their weights are, or all None."""
+        # Stepping in backward comes here for each weight, and must not read every group each time.
+        for group in [members[0].group] if len(members) == 1 else list(self._flags):
+            if group in self._flags and not self._flags[group].hold_for(live.groups[group]):
+                self._launches.forget_group(group)
+                del self._flags[group]
+        weights = list(map(_PARAM, members))
+        inputs = Inputs(weights, list(grads), list(map(live.state.get, weights)))
+        new_states: dict[Member, StateDict] = {}
+        renew = functools.partial(self._renew, live, Planner(live, self._rule), members, inputs, new_states)
+        return Update(live, members, inputs, new_states, *self._launches.prepare(members, inputs, renew))
+
+    def _renew(
+        self,
+        live: Live,
+        planner: Planner,
+        members: list[Member],
+        inputs: Inputs,
+        new_states: dict[Member, StateDict],
+        i: int,
+    ) -> Task:
+        member, grad = members[i], inputs.grads[i]
+        plan, group = planner.plan(member), live.groups[member.group]
+        tensors: dict[Name, Tensor] = {WEIGHT: member.param}
+        if grad is not None:
+            grad = tensors[GRAD] = inputs.grads[i] = dense(live, member, grad)
+            check_gradient(member.param, grad, member.label)
+        state = new_states[member] = inputs.states[i] = conformed(live, member, plan, inputs.states[i] or {})
+        for part, _ in plan.state:
+            tensors["state", part.key] = state[part.key]
+        flags = self._flags.get(member.group) or ReadFlags(group)
+        self._flags[member.group] = flags.widened(group, plan.trace.options)
+        program = plan.program(None if grad is None else grad.dtype, self._prologue, self._purpose)
+        make = make_task if plan.geometry.shard.mesh is None else make_sharded_task
+        return make(member, program, plan.geometry, tensors)

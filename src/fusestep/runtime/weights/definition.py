@@ -1,0 +1,67 @@
+"""What the runtime is told about an optimizer. It never gets the optimizer itself."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...rule.trace import Rule, Slot
+from ..options import Settings
+from ..ranks.geometry import View
+
+Group = Mapping[str, Any]
+StateDict = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MicroBatchRules:
+    """A rule in pieces, for an optimizer whose state can sum micro-batches in place of `.grad`.
+
+    Args:
+        first: takes the first micro-batch, and returns the weight as it is.
+        next: takes one more, and returns the weight as it is.
+        last: takes one more, and moves the weight.
+        move: moves the weight, with no gradient.
+        options: the names of the options that `first` and `next` read.
+    """
+
+    first: Rule
+    next: Rule
+    last: Rule
+    move: Rule
+    options: tuple[str, ...]
+
+
+class Definition(NamedTuple):
+    """An optimizer's rule, slots and checks. `fusestep.Optimizer` describes each."""
+
+    name: str
+    rule: Rule
+    matrix_view: View
+    counts_steps: bool
+    clip_epsilon: float
+    slots_for: Callable[[Group], Mapping[str, Slot]]
+    check_weight: Callable[[Tensor, Group, str], None]
+    check_sparse: Callable[[Group, str], None]
+    check_step: Callable[[], None]
+    micro_batch_rules: Callable[[Group], MicroBatchRules | None]
+    state_from_peer: Callable[[StateDict, Group], StateDict]
+
+
+class Live(NamedTuple):
+    """An optimizer as it is now. Users replace its groups and state, so this is made anew for each call."""
+
+    definition: Definition
+    settings: Settings
+    defaults: Group
+    groups: list[dict[str, Any]]
+    state: MutableMapping[Tensor, StateDict]
+
+    def install(self, param: Tensor, state: StateDict) -> None:
+        """Replaces a weight's state, in the dictionary that others may be holding."""
+        if state or param in self.state:
+            held = self.state.setdefault(param, {})
+            held.update(state)
+            for key in held.keys() - state.keys():
+                del held[key]

@@ -1,0 +1,79 @@
+"""A group's flags: all about its options that selects code. Its numbers select none."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any, get_args
+
+from torch import Tensor
+
+from ...rule.ir import DType
+from ...rule.trace import Rule, Trace, shape_of, trace
+from ..options import one_of
+from ..ranks.geometry import View
+from .definition import Definition, Group
+from .program import STEP
+
+# The runtime reads these itself, so a change of one needs new plans as a change of a rule's flag does.
+_RUNTIME_FLAGS = {
+    "weight_format": False,
+    "state_format": False,
+    "matrix_view": False,
+    "lr_multiplier": False,
+    "maximize": False,
+}
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_stand_in, value))
+    return 1.0 if isinstance(value, Tensor) else value
+
+
+class Flags:
+    """A rule with one group's options, equal to any other that gives the same plans."""
+
+    def __init__(self, definition: Definition, rule: Rule, group: Group) -> None:
+        self.rule, self.counts_steps = rule, definition.counts_steps
+        self.slots = {**definition.slots_for(group), "step": STEP}
+        self.view: View = group.get("matrix_view", definition.matrix_view)
+        one_of("matrix_view", self.view, get_args(View))
+        self.maximize = bool(group.get("maximize"))
+        # Caches hold on to this, so it must not hold the user's tensors.
+        self.options = {
+            name: _stand_in(x) for name, x in group.items() if name not in ("params", "param_names")
+        }
+        shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
+        self._key = rule, self.counts_steps, tuple(self.slots.items()), self.view, self.maximize, shapes
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Flags) and self._key == other._key
+
+
+@functools.lru_cache(maxsize=1024)
+def traced(flags: Flags, real: DType, ndim: int) -> Trace:
+    return trace(flags.rule, flags.slots, flags.options, real, ndim)
+
+
+class ReadFlags:
+    """The flags of one group that some plans rest on, to tell quickly whether they still hold."""
+
+    def __init__(self, group: Group, tested: Mapping[str, bool] = _RUNTIME_FLAGS) -> None:
+        self._tested = tested  # for each option, whether it matters if it is zero
+        self._shapes = self._read(group)
+
+    def _read(self, group: Group) -> list[Hashable]:
+        return [shape_of(group.get(name), tested) for name, tested in self._tested.items()]
+
+    def hold_for(self, group: Group) -> bool:
+        return self._read(group) == self._shapes
+
+    def widened(self, group: Group, options: Mapping[str, bool]) -> "ReadFlags":
+        """With those that one more trace has read."""
+        if options.items() <= self._tested.items():
+            return self
+        both = {name: tested or self._tested.get(name, False) for name, tested in options.items()}
+        return ReadFlags(group, {**self._tested, **both})

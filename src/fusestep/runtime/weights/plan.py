@@ -1,0 +1,167 @@
+"""A plan: how one kind of weight is updated, and the form that its state takes."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ...backends.reference import widest_float
+from ...formats import state as formats
+from ...formats.floats import HALVES, REALS
+from ...formats.state import BLOCK_FORMATS, Blocked, Codec, Part
+from ...formats.weights import WeightCodec
+from ...rule import ir
+from ...rule.ir import BLOCK_SIZE, Level
+from ...rule.passes import Program
+from ...rule.trace import Rule, StateFormat, Trace
+from ..launch.tensors import check_kind
+from ..members import Member
+from ..options import check_common_options
+from ..ranks.geometry import Geometry
+from ..ranks.shards import Shard, local, shard_of
+from .definition import Live
+from .flags import Flags, traced
+from .program import Prologue, update_program
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    trace: Trace
+    weight: WeightCodec
+    codecs: Mapping[str, Codec]  # of every declared slot
+    used: tuple[Codec, ...]  # of the slots in use
+    maximize: bool
+    geometry: Geometry
+    device: torch.device
+    _programs: dict[Hashable, Program] = field(default_factory=dict)
+
+    def program(self, grad: torch.dtype | None, prologue: Prologue, purpose: str = "") -> Program:
+        key = grad, prologue, purpose
+        if key not in self._programs:
+            own = self.trace, self.weight, self.used, self.geometry.indexing, self.maximize
+            self._programs[key] = update_program(*own, grad, prologue, purpose)
+        return self._programs[key]
+
+    @functools.cached_property
+    def in_blocks(self) -> bool:
+        return any(isinstance(each, Blocked) for each in self.used)
+
+    def shards_of(self, codec: Codec) -> list[tuple[Part, Shard]]:
+        """The tensors that hold a slot in any format, with their shapes and splits."""
+        return [(part, self.geometry.state_shard(part.buffer, codec.slot.keepdim)) for part in codec.parts]
+
+    @functools.cached_property
+    def slot_tensors(self) -> dict[str, list[tuple[Part, Shard]]]:
+        return {codec.name: self.shards_of(codec) for codec in self.used}
+
+    @functools.cached_property
+    def low_bits(self) -> tuple[Part, Shard] | None:
+        """The tensor that holds the rest of a 16-bit weight, if its format has one."""
+        remainder = self.weight.remainder
+        if remainder is None:
+            return None
+        return Part(remainder.buffer, remainder.dtype), self.geometry.state_shard(remainder.buffer)
+
+    @functools.cached_property
+    def state(self) -> list[tuple[Part, Shard]]:
+        """Every tensor of the state that is in use."""
+        slots = [each for tensors in self.slot_tensors.values() for each in tensors]
+        return slots if self.low_bits is None else [*slots, self.low_bits]
+
+    @property
+    def state_bytes(self) -> int:
+        """On this rank."""
+        return sum(math.prod(shard.piece()[1]) * part.dtype.itemsize for part, shard in self.state)
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_matrices(trace: Trace) -> bool:
+    nodes = ir.walk([trace.weight, *trace.state.values()])
+    return any(x.level not in (Level.TENSOR, Level.ELEMENT) or x.op == "orthogonalize" for x in nodes)
+
+
+def _rounds_at_random(weight: WeightCodec, codecs: list[Codec]) -> bool:
+    narrow = any(isinstance(each, Blocked) or each.parts[0].dtype in HALVES for each in codecs)
+    return narrow or (weight.dtype in HALVES and weight.format in ("stochastic", "master24"))
+
+
+def _make_plan(flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.device) -> Plan:
+    trace = traced(flags, REALS[dtype], len(shard.shape))
+    by_rows = _needs_matrices(trace)
+    wanted: StateFormat = (
+        "fp32" if dtype.is_complex else formats.format_for_shape(flags.options["state_format"], shard.shape)
+    )
+    if wanted in BLOCK_FORMATS and by_rows and flags.view == "stack" and len(shard.shape) > 2:
+        wanted = "bf16"  # the rule's rows are not the rows that hold the blocks
+    codecs = {}
+    for name, slot in flags.slots.items():
+        wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
+        codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
+
+    weight = WeightCodec(dtype, flags.options["weight_format"])
+    used = [codec for name, codec in codecs.items() if name in trace.state and name != "step"]
+    for codec in used:
+        for part in codec.parts:
+            if part.key != codec.name and part.key in codecs:
+                raise ValueError(
+                    f"a slot cannot be named {part.key!r}: {codec.name!r} is stored under that key"
+                )
+    if flags.counts_steps or "step" in trace.state or _rounds_at_random(weight, used):
+        used.append(codecs["step"])
+    geometry = Geometry(shard, flags.view, dtype.is_complex, by_rows)
+    if not by_rows and any(isinstance(each, Blocked) for each in used):
+        geometry = replace(block_geometry(shard), rule_view=flags.view)
+    return Plan(trace, weight, codecs, tuple(used), flags.maximize, geometry, device)
+
+
+# Optimizers share the plans of whole weights. That of a sharded one would keep its mesh alive.
+_shared_plan = functools.lru_cache(maxsize=4096)(_make_plan)
+
+
+class Planner:
+    """Makes plans for the groups as they are now. Weights that are alike share one."""
+
+    def __init__(self, live: Live, rule: Rule | None = None) -> None:
+        self._live = live
+        self._rule = rule or live.definition.rule
+        self._flags: dict[int, Flags] = {}
+        self._plans: dict[Hashable, Plan] = {}
+
+    def flags(self, group: int) -> Flags:
+        if group not in self._flags:
+            check_common_options(self._live.groups[group], self._live.settings)
+            self._flags[group] = Flags(self._live.definition, self._rule, self._live.groups[group])
+        return self._flags[group]
+
+    def plan(self, member: Member) -> Plan:
+        param, settings, definition = member.param, self._live.settings, self._live.definition
+        check_kind(param, member.label)
+        flags = self.flags(member.group)
+        shard = shard_of(param, member.label, settings.shard_state, settings.shard_min_bytes)
+        definition.check_weight(param, self._live.groups[member.group], member.label)
+        key = flags, shard, param.dtype, local(param).device
+        if (plan := self._plans.get(key)) is None:
+            plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
+            if param.is_complex() and plan.geometry.by_rows:
+                raise RuntimeError(
+                    f"{definition.name} does not support complex parameters, such as {member.label}"
+                )
+            if plan.in_blocks:
+                check_blocks(plan.geometry, member.label)
+            self._plans[key] = plan
+        return plan
+
+
+def block_geometry(shard: Shard) -> Geometry:
+    """Blocks lie within the rows of `w.flatten(1)`. Rows of whole blocks may be run as one."""
+    return Geometry(shard, "flatten", by_rows=math.prod(shard.shape[1:]) % BLOCK_SIZE != 0)
+
+
+def check_blocks(geometry: Geometry, label: str) -> None:
+    if geometry.cuts_a_block():
+        raise ValueError(
+            f"{label} is split as {geometry.shard.placements}, which cuts through the "
+            f'{BLOCK_SIZE}-element blocks of its state format. Use state_format="bf16" for it'
+        )

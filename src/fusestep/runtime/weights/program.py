@@ -1,0 +1,72 @@
+"""Joins a traced rule, the gradient's prologue and the formats into one program."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ...formats.floats import REALS, read_float
+from ...formats.noise import Indexing, Noise
+from ...formats.state import Codec
+from ...formats.weights import WeightCodec
+from ...rule import ir
+from ...rule.maths import minimum, sqrt
+from ...rule.passes import Program, split
+from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
+from ...rule.value import Value, convert
+
+STEP = Slot(per="tensor")
+
+
+class Prologue(NamedTuple):
+    """What happens to a gradient before the rule sees it."""
+
+    unscale: bool = False
+    clip: bool = False
+
+    def apply(self, g: Value) -> Value:
+        factor = setting("inverse_scale") if self.unscale else None
+        if self.clip:
+            norm = sqrt(setting("grad_square_sum")) * (1 if factor is None else factor)
+            clipping = minimum(setting("max_grad_norm") / (norm + setting("clip_epsilon")), 1)
+            factor = clipping if factor is None else clipping * factor
+        return g if factor is None else g * factor
+
+
+@functools.lru_cache(maxsize=1024)
+def update_program(
+    trace: Trace,
+    weight: WeightCodec,
+    codecs: tuple[Codec, ...],
+    indexing: Indexing,
+    maximize: bool,
+    grad: torch.dtype | None,
+    prologue: Prologue,
+    purpose: str,
+) -> Program:
+    """A step, or with a `purpose` some other update, which is not counted as one."""
+    real = REALS[weight.dtype]
+    old = {weight_input("weight", real): weight.decode()}
+    old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
+    if grad is not None:
+        g = prologue.apply(convert(read_float("grad", grad), real))
+        old[weight_input("grad", real)] = -g if maximize else g
+
+    stores: ir.Stores = ()
+    step = old.get(slot_input("step", STEP, real), Value(ir.const(0, "f64")))
+    counter = next((each for each in codecs if each.name == "step"), None)
+    if counter is not None and not purpose:
+        step = old[slot_input("step", STEP, real)] = step + 1
+        stores += counter.encode(step, Noise(step, indexing))
+    noise = Noise(step, indexing, purpose)
+
+    inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
+    moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
+    new = dict(zip(trace.state, values, strict=True))
+    for each in codecs:
+        unchanged = slot_input(each.name, each.slot, real)
+        if trace.state.get(each.name, unchanged) is not unchanged:
+            stores += each.encode(new[each.name], noise)
+    if trace.weight is not weight_input("weight", real):
+        stores += weight.encode(moved, noise)
+    return split(stores)
