@@ -11,7 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,14 +59,37 @@ class OptimizerBase(torch.optim.Optimizer):
             self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
 
 
+def _hook_test() -> Callable[[torch.optim.Optimizer], bool]:
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    before, after = (getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+
+    def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+        """Whether torch would call any hook around this optimizer's step. True if that cannot be told."""
+        own_before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        return bool(before or after or own_before or getattr(optimizer, "_optimizer_step_post_hooks", True))
+
+    return has_step_hooks
+
+
+has_step_hooks = _hook_test()
+_is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+
 def with_step_hooks(step: _Function) -> _Function:
-    """For the one `step` of an `OptimizerBase` that calls the hooks."""
+    """For the one `step` of an `OptimizerBase` that calls the hooks and shows in a profile."""
     if not hasattr(torch.optim.Optimizer, "profile_hook_step"):
         return step
-    wrapped: Any = torch.optim.Optimizer.profile_hook_step(step)
-    wrapped.hooked = True
-    hooked: _Function = wrapped
-    return hooked
+    observed: Any = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # torch's wrapper takes a third of a small network's step, even when nobody is watching.
+        if torch.compiler.is_compiling() or has_step_hooks(optimizer) or _is_profiling():
+            return observed(optimizer, *args, **kwargs)
+        return step(optimizer, *args, **kwargs)
+
+    vars(choose)["hooked"] = True
+    return cast(_Function, choose)
 
 
 @functools.cache

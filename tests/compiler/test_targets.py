@@ -2,6 +2,8 @@
 
 import platform
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -33,7 +35,7 @@ CASES = [
 
 def called_symbols(assembly):
     names = re.findall(r"^\s+(?:callq?|jmpq?|bl?)\s+\*?([A-Za-z_]\w*)", assembly, re.MULTILINE)
-    return set(names)
+    return {*names, *re.findall(r"movabsq\s+\$([A-Za-z]\w*)", assembly)}  # Windows calls through a register
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -45,6 +47,39 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
         program = plan.program(dtype, Prologue())
         called |= called_symbols(jit.assembly(render(program, 0, TARGETS[target]), TARGETS[target]))
     assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
+
+
+FAR_APART = """
+import ctypes, mmap, os, sys, torch, fusestep
+from fusestep.backends.llvm import jit
+if sys.argv[1] == "as on Windows":
+    jit._links_in_one_piece = lambda target: False
+torch.set_num_threads(1)
+def step(cls, dtype):
+    w = torch.ones(64, 128, dtype=dtype)
+    w.grad = torch.ones_like(w)
+    cls([w], lr=0.1, backend="llvm").step()
+def address(memory):
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+step(fusestep.SGD, torch.float32)
+wall, above = mmap.mmap(-1, 3 << 30, flags=mmap.MAP_PRIVATE), []
+while address(page := mmap.mmap(-1, mmap.PAGESIZE)) > address(wall):
+    above.append(page)
+for free_pages in range(5):  # so that some of a kernel's sections fit above the wall, and the rest below
+    if not (child := os.fork()):
+        for page in sorted(above, key=address)[:free_pages]:
+            page.close()
+        step(fusestep.AdamW, torch.bfloat16)
+        os._exit(0)
+    print(os.waitpid(child, 0)[1], end=" ", flush=True)
+"""
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="arranges Linux's address space")
+@pytest.mark.parametrize("way", ["as here", "as on Windows"])
+def test_free_memory_that_lies_gigabytes_apart_does_not_abort_the_linker(way):
+    result = subprocess.run([sys.executable, "-c", FAR_APART, way], capture_output=True, text=True)
+    assert result.stdout.split() == ["0"] * 5, result.stderr
 
 
 def test_an_unresolved_symbol_is_an_exception(capfd):

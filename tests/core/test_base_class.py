@@ -118,6 +118,13 @@ def test_each_hook_fires_once_around_the_update(cls, copied):
     assert calls == [("all pre", False), ("pre", False), ("post", True), ("all post", True)]
 
 
+def test_a_profile_shows_the_step():
+    params = weights(SHAPES)
+    with torch.profiler.profile() as profile:
+        train(fusestep.AdamW(params), params, 1)
+    assert "Optimizer.step#AdamW.step" in {event.name for event in profile.events()}
+
+
 def test_checkpoint_hooks_fire_once_and_may_replace_it():
     optimizer, calls = fusestep.AdamW(weights(SHAPES)), []
     optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))

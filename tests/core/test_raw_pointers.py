@@ -1,6 +1,8 @@
 """Tensors that could make a kernel write in the wrong place. Layouts are in test_every_optimizer.py."""
 
+import contextlib
 import mmap
+import random
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ from helpers import movement_error, raw, set_gradients, snapshot, train, weights
 from torch import nn
 
 import fusestep
+from fusestep.runtime.launch import pointers, task
 
 SHAPES = [(37,), (43, 17)]
 
@@ -16,6 +19,16 @@ SHAPES = [(37,), (43, 17)]
 @pytest.fixture(params=["llvm", "reference"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, params=["native checks", "Python checks"])
+def checks(request, monkeypatch):
+    if request.param == "native checks":
+        assert pointers.native() is not None
+    else:
+        monkeypatch.setattr(pointers, "native", lambda: None)
+        monkeypatch.setattr(task, "native", lambda: None)
+        monkeypatch.setattr(task, "_signature", task.Signature)
 
 
 def adamw_pair(backend, make=lambda: weights(SHAPES)):
@@ -104,6 +117,7 @@ def test_strides_beyond_32_bits():
 
 
 @needs_memory
+@pytest.mark.parametrize("checks", ["native checks"], indirect=True)
 def test_more_than_two_to_the_31_elements():
     count = 2**31 + 77
     mappings = [mmap.mmap(-1, 2 * count, flags=mmap.MAP_PRIVATE) for _ in range(2)]
@@ -262,6 +276,8 @@ FAULTS = {
     "freed gradient": (lambda p, *_: free(p.grad), "freed"),
     "freed state": (lambda p, _, optimizer: free(optimizer.state[p]["exp_avg"]), "freed"),
     "shrunk weight": (lambda p, *_: p.untyped_storage().resize_(8), "too small"),
+    "shrunk state": (lambda p, _, o: o.state[p]["exp_avg"].untyped_storage().resize_(92), "too small"),
+    "negated weight": (lambda p, *_: setattr(p, "data", torch._neg_view(p.data)), "negated"),
     "resized weight": (lambda p, *_: p.set_(torch.ones(7, 4)), "gradient"),
     "resized gradient": (lambda p, *_: p.grad.set_(torch.ones(5)), "gradient"),
     "short state": (set_state("exp_avg", lambda *_: torch.ones(3)), "shape"),
@@ -311,6 +327,52 @@ def test_a_bad_lr_assigned_later_is_named_and_nothing_is_written(value, backend)
     with pytest.raises((TypeError, ValueError), match=r"\blr\b|learning rate"):
         optimizer.step()
     assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("which", ["weight", "grad", "exp_avg"])
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_storage_that_shrinks_at_the_same_address(which, offset):
+    params = weights([(8,)])
+    optimizer = fusestep.AdamW(params)
+    train(optimizer, params, 1)
+    tensor = {"weight": params[0], "grad": params[0].grad, **optimizer.state[params[0]]}[which]
+    memory = bytearray(4 * (8 + offset))
+    storage = torch.frombuffer(memory, dtype=torch.float32).untyped_storage()
+    with torch.no_grad():
+        tensor.set_(storage, offset, (8,))
+    optimizer.step()
+    address = tensor.data_ptr()
+    storage._swap_data_ptr_(torch.UntypedStorage(0))
+    shorter = torch.frombuffer(memory, dtype=torch.float32, count=7 + offset).untyped_storage()
+    storage._swap_data_ptr_(shorter)
+    assert tensor.data_ptr() == address
+    before = bytes(memory)
+    with pytest.raises(ValueError, match="too small"):
+        optimizer.step()
+    assert bytes(memory) == before
+
+
+def test_a_gradient_that_turns_into_a_negated_view_is_resolved():
+    runs = adamw_pair("llvm")
+    for optimizer, params in runs:
+        train(optimizer, params, 1)
+        params[0].grad = torch._neg_view(params[0].grad)
+        optimizer.step()
+    assert movement_error(runs[0][1], runs[1][1], weights(SHAPES)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gradient_is_refused_exactly_when_it_reaches_into_a_weight(seed):
+    rng, memory = random.Random(seed), torch.zeros(400)
+    starts = rng.sample(range(0, 400, 20), rng.randint(2, 9))
+    params = [nn.Parameter(memory[start : start + 5]) for start in starts]
+    optimizer = fusestep.SGD(params)
+    train(optimizer, params, 1)
+    for start in range(396):
+        params[0].grad = memory[start : start + 5]
+        overlaps = start != starts[0] and any(abs(start - each) < 5 for each in starts)
+        with pytest.raises(ValueError, match="share memory") if overlaps else contextlib.nullcontext():
+            optimizer.step()
 
 
 def test_a_named_backend_does_not_fall_back():

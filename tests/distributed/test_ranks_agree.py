@@ -300,7 +300,7 @@ def partial_gradients(mesh):
     set_gradients(3, 3)
     with collectives() as calls:
         twins.ours.step()
-    assert calls == [("all-reduce", SENT_BYTES), ("all-reduce", 3 * 15 * 4)]
+    assert calls == [("all-reduce", SENT_BYTES)] * mesh.ndim + [("all-reduce", 3 * 15 * 4)]
 
 
 def test_gradients_that_are_partial_or_split_in_another_way(ranks):

@@ -1,6 +1,7 @@
 """Imports run one way, and nothing is public by accident."""
 
 import ast
+import graphlib
 import importlib.util
 import inspect
 from pathlib import Path
@@ -10,38 +11,140 @@ import pytest
 import fusestep
 
 ROOT = Path(fusestep.__file__).parent
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FILES.items()}
 BELOW = {
+    "_torch": set(),
     "rule": set(),
     "formats": {"rule"},
-    "backends": {"rule"},
-    "runtime": {"rule", "formats", "backends"},
-    "optimizers": {"rule", "runtime"},
+    "backends": {"_torch", "rule"},
+    "runtime": {"_torch", "rule", "formats", "backends"},
+    "extend": {"runtime"},
+    "optimizers": {"rule", "extend"},
     "registry": {"runtime"},
-    "amp": {"formats", "backends", "runtime"},
-    "compat": {"rule", "runtime", "optimizers", "registry", "amp"},
+    "amp": {"_torch", "formats", "runtime"},
+    "compat": {"extend", "runtime", "optimizers", "registry", "amp"},
 }
+# The rooms of `runtime/`, from the bottom up. Its other files are above them all.
+ROOMS = [("options", "members"), ("ranks",), ("launch",), ("weights",), ("step",), ("in_backward",)]
+DOORS = {f"runtime.{name}" for name in ("optimizer", "hosts", "recast", "streaming")}
 
 
-def imported_layers(path):
-    package = ".".join(("fusestep", *path.relative_to(ROOT).parts[:-1]))
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def inside(part):
+    return [name for name in FILES if name.split(".")[0] == part]
+
+
+def imports(name):
+    """Each (module, name) that a file imports of ours, also in functions and under `TYPE_CHECKING`."""
+    package = ".".join(("fusestep", *FILES[name].relative_to(ROOT).parts[:-1]))
+    for node in ast.walk(TREES[name]):
         if isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
+            paths = [f"{module}.{alias.name}" for alias in node.names]
         else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("fusestep."))
+            paths = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for path in (each.removeprefix("fusestep.") for each in paths if each.startswith("fusestep.")):
+            module, _, member = path.rpartition(".")
+            yield (path, None) if path in FILES else (module or "__init__", member)
+
+
+def modules(name):
+    return {module for module, _ in imports(name)}
+
+
+def attributes(name):
+    return [node for node in ast.walk(TREES[name]) if isinstance(node, ast.Attribute)]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
 
 
 def test_every_part_of_the_package_has_a_layer():
-    parts = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")}
-    assert parts == {*BELOW, "cli", "__init__", "__main__"}
+    assert {name.split(".")[0] for name in FILES} == {*BELOW, "cli", "__init__", "__main__"}
 
 
 @pytest.mark.parametrize("layer", BELOW)
 def test_a_layer_imports_only_those_below_it(layer):
-    for path in [*ROOT.glob(f"{layer}.py"), *(ROOT / layer).rglob("*.py")]:
-        assert set(imported_layers(path)) <= BELOW[layer] | {layer}, path
+    for name in inside(layer):
+        assert {module.split(".")[0] for module in modules(name)} <= BELOW[layer] | {layer}, name
+
+
+def test_a_room_of_the_runtime_imports_only_those_below_it():
+    def floor(module):
+        room = [*module.split("."), ""][1]
+        return next((i for i, rooms in enumerate(ROOMS) if room in rooms), len(ROOMS))
+
+    for name in inside("runtime"):
+        assert all(floor(module) <= floor(name) for module in modules(name) if "runtime" in module), name
+    folders = {path.name for path in (ROOT / "runtime").iterdir() if (path / "__init__.py").exists()}
+    assert folders == {rooms[0] for rooms in ROOMS[1:]}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {name: modules(name) for name in FILES}
+    assert "runtime.engine" in graph["runtime.optimizer"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_top_of_the_runtime_touches_the_engine():
+    for name in FILES:
+        if {node.attr for node in attributes(name)} & {"_engine", "_live"} - own_names(name):
+            assert name in DOORS, name
+        if not name.startswith("runtime") and name not in ("extend", "__init__"):
+            assert {module for module in modules(name) if module.startswith("runtime")} <= DOORS, name
+
+
+def test_the_optimizers_use_only_public_names():
+    for name in inside("optimizers"):
+        for module, member in imports(name):
+            assert module.startswith("optimizers") or member in getattr(fusestep, module).__all__, name
+        assert not {node.attr for node in attributes(name) if is_private(node.attr)} - own_names(name), name
+        methods = {node.name for node in ast.walk(TREES[name]) if isinstance(node, ast.FunctionDef)}
+        assert not set(filter(is_private, methods)) & set(dir(fusestep.Optimizer)), name
+
+
+def own_names(name):
+    """What a file defines or assigns."""
+    found = set()
+    for node in ast.walk(TREES[name]):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.add(node.name)
+        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            found.add(node.attr if isinstance(node, ast.Attribute) else node.id)
+    return found
+
+
+def test_private_names_of_torch_are_in_one_module():
+    others = [name for name in FILES if name != "_torch"]
+    ours = set().union(*map(own_names, others), {"_replace", "_fields", "_getframe"})
+    # These hosts' private names are not torch's.
+    for name in set(others) - {"compat.transformers", "compat.lightning", "backends.triton.interpreter"}:
+        used = [node.attr for node in attributes(name)]
+        for node in ast.walk(TREES[name]):
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                used += [*node.module.split("."), *(alias.name for alias in node.names)]
+            elif isinstance(node, ast.Import):
+                used += [part for alias in node.names for part in alias.name.split(".")]
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+                used += [node.args[1].value] if isinstance(node.args[1], ast.Constant) else []
+        assert not set(filter(is_private, used)) - ours, name
+
+
+def test_no_exception_serves_as_control_flow():
+    """Every handler ends by raising. `check` is exempt: it reports failures."""
+    for name in FILES.keys() - {"cli.check"}:
+        assert "suppress" not in {node.attr for node in attributes(name)}, name
+        for node in ast.walk(TREES[name]):
+            if isinstance(node, ast.ExceptHandler):
+                last = node.body[-1]
+                assert isinstance(last, ast.Raise) or "_point_at_rule(" in ast.unparse(last), (
+                    name,
+                    node.lineno,
+                )
 
 
 def test_the_public_names_are_these():
@@ -50,16 +153,26 @@ def test_the_public_names_are_these():
     )
     optimizers += " AdamP SGDP RMSpropTF Lion CAME BertAdam AdEMAMix ScheduleFreeAdamW"
     assert fusestep.names() == sorted(optimizers.split())
-    others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "amp"}
+    others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
     assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),
         *("grad_norm", "step_skipped", "clip_grad_norm_", "minimize", "master_weight", "explain"),
         *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad"),
+        *(
+            "apply_rule",
+            "check_group",
+            "check_weight",
+            "check_sparse",
+            "check_step",
+            "slots_for",
+            "rule_name",
+        ),
+        *("micro_batch_rules", "group_from_peer", "state_from_peer", "to_peer"),
     }
 
 
-@pytest.mark.parametrize("module", ["", ".rule", ".amp", ".compat.torch_npu"])
+@pytest.mark.parametrize("module", ["", ".rule", ".extend", ".amp", ".compat.torch_npu"])
 def test_every_public_name_has_a_docstring(module):
     module = importlib.import_module(f"fusestep{module}")
     for name in module.__all__:

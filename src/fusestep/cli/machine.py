@@ -12,10 +12,8 @@ from ..backends.llvm.target import host
 
 
 def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+    found = importlib.metadata.distributions(name=package)
+    return next((each.version for each in found), "not installed")
 
 
 @functools.cache

@@ -350,7 +350,7 @@ class Optimizer(_torch.OptimizerBase):
         """Refuses a step that the optimizer is not ready for."""
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
-        """A group's slots. They may depend on any flag that the rule reads."""
+        """A group's slots. They may depend on its flags, and on whether a number is zero."""
         return self.slots
 
     def rule_name(self, group: Mapping[str, Any]) -> str:

@@ -50,7 +50,7 @@ def streaming_step(optimizer: Optimizer, mask: int = 0) -> Callable[[], None]:
         named |= {("state", part.key): live.state[member.param][part.key] for part, _ in plan.state}
         tensors.append(named)
         tasks.append(make_task(member, _stream(plan.program(grad.dtype, Prologue())), plan.geometry, named))
-    launch, arguments = Launches(live.settings.backend).prepare(
+    launch, arguments = Launches(live.settings.backend, len(members)).prepare(
         members, Inputs.of(tensors), tasks.__getitem__
     )
     return lambda: launch.run(arguments, settings={"mask": mask})

@@ -2,8 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -12,8 +11,7 @@ OVERRIDE = "FUSESTEP_CPU"
 _NEEDS = {"x86-64": "sse2", "x86-64-v2": "sse4.2", "x86-64-v3": "avx2", "x86-64-v4": "avx512vl"}
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     triple: str
     cpu: str
     features: str = ""

@@ -14,17 +14,20 @@ from .launch import Launch
 from .pointers import Arguments, Inputs
 from .task import Name, Task, make_task
 
+_LAUNCH_COST = 32  # what building a launch costs beyond its tasks, in tasks
+
 
 class Launches:
     """For one kind of work on an optimizer's members, such as its step or its gradients' norm."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, count: int) -> None:
+        """`count` is how many members there are to come."""
+        self._backend, self._count = backend, count
         self._tasks: dict[Member, Task] = {}
         self._singles: dict[Member, Launch] = {}  # stepping in backward takes the members one by one
         self._wide: Launch | None = None  # of every member that had a task then; it serves any subset
         self._recent: Launch | None = None  # of just some members
-        self._built = 0  # tasks put into launches since the wide one
+        self._built = 0  # the cost of the launches built since the wide one
 
     def prepare(
         self, members: list[Member], inputs: Inputs, renew: Callable[[int], Task]
@@ -45,7 +48,7 @@ class Launches:
             arguments, misfits = launch.pointers.collect(chosen, inputs)
             for i in misfits:
                 launch.pointers.explain_misfit(chosen, inputs, i)
-        launch.pointers.check_overlap(arguments.addresses)
+        launch.pointers.check_overlap(chosen, arguments.addresses)
         return launch, arguments
 
     def forget(self, members: Iterable[Member]) -> None:
@@ -81,13 +84,15 @@ class Launches:
         """Builds for just these members, until that has cost as much as one launch of all members would.
 
         So members that keep arriving cost time in proportion to their number, and not to its square.
+        Once all have arrived, there is nothing to wait for.
         """
         tasks = [self._tasks[member] for member in members]
         if len(members) == 1:
             launch = self._singles[members[0]] = Launch(tasks, self._backend)
             return launch, launch.everything
-        self._built += len(members)
-        if self._built < len(self._tasks) or any(task.spread is not None for task in self._tasks.values()):
+        self._built += len(members) + _LAUNCH_COST
+        early = self._built < len(self._tasks) < self._count
+        if early or any(task.spread is not None for task in self._tasks.values()):
             launch = self._recent = Launch(tasks, self._backend)
             return launch, launch.everything
         launch = Launch(sorted(self._tasks.values(), key=lambda task: task.member.index), self._backend)
@@ -105,5 +110,5 @@ def run_once(
 ) -> None:
     """Runs a program with no reductions on this rank's pieces of some tensors."""
     task = make_task(member, program, geometry, pieces)
-    launch, arguments = Launches(backend).prepare([member], Inputs.of([pieces]), lambda _: task)
+    launch, arguments = Launches(backend, 1).prepare([member], Inputs.of([pieces]), lambda _: task)
     launch.run(arguments, settings=settings)

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 # A task's record is its number of operands, then each one's length and these fields, then its sizes and
 # its strides. `source` picks among the weight, the gradient and the state; `key` is a string's address.
-_FIELDS = "source key type keys dtype device_type device_index itemsize span dim".split()  # noqa: SIM905
+_FIELDS = "source key type keys dtype device_index itemsize span dim".split()  # noqa: SIM905
 _SOURCES = {"weight": 0, "grad": 1, "state": 2}
-_CODES = ("dtype", "device_type", "device_index")
+_CODES = ("dtype", "device_index")  # the dispatch keys tell the type of device
 _QUESTIONS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
 _PYTHON = {
     "PyList_GetItem": "declare i64* @PyList_GetItem(i64*, i64)",
@@ -111,21 +111,23 @@ def _write_collect(f: "Function") -> None:
 
 def _write_suspect(f: "Function") -> None:
     """Sets the verdict, unless the tensors that have moved are only read and touch no written stretch."""
-    with f.loop(0, "%count") as i:
-        address, span = _word(f, "%addresses", i), _word(f, "%spans", i)
-        moved = f.let(f"icmp ne i64 {address}, {_word(f, '%known', i)}")
+    count, depth, *lists = (_word(f, "%record", i) for i in range(7))
+    known, starts, ends, spans, writes = (_pointer(f, each) for each in lists)
+    with f.loop(0, count) as i:
+        address, span = _word(f, "%addresses", i), _word(f, spans, i)
+        moved = f.let(f"icmp ne i64 {address}, {_word(f, known, i)}")
         with f.when(f.let(f"and i1 {moved}, {f.let(f'icmp sgt i64 {address}, 0')}")):
             # A binary search for the first stretch that ends after this tensor starts.
-            search = [("i64", "0"), ("i64", f.index("shl", 1, "%depth"))]
-            with f.loop(0, "%depth", carried=search):
+            search = [("i64", "0"), ("i64", f.index("shl", 1, depth))]
+            with f.loop(0, depth, carried=search):
                 (_, low), (_, width) = search
                 half = f.index("lshr", width, 1)
                 high = f.index("add", low, half)
-                before = f.let(f"icmp sle i64 {_word(f, '%ends', f.index('sub', high, 1))}, {address}")
+                before = f.let(f"icmp sle i64 {_word(f, ends, f.index('sub', high, 1))}, {address}")
                 search[:] = ("i64", f.let(f"select i1 {before}, i64 {high}, i64 {low}")), ("i64", half)
             end = f.index("add", address, span)
-            touches = f.let(f"icmp slt i64 {_word(f, '%starts', search[0][1])}, {end}")
-            written = f.let(f"icmp ne i64 {_word(f, '%written', i)}, 0")
+            touches = f.let(f"icmp slt i64 {_word(f, starts, search[0][1])}, {end}")
+            written = f.let(f"icmp ne i64 {_word(f, writes, i)}, 0")
             with f.when(f.let(f"or i1 {touches}, {written}")):
                 f.store("i64", "%verdict", "1")
 
@@ -138,10 +140,7 @@ def module_text(layout: _torch.TensorLayout) -> str:
         "@collect(i64 %count, i64* %chosen, i64* %tasks, i64* %addresses, i8* %misfits, "
         "i64* %inputs, i64* %tensors)"
     )
-    suspect = Function(
-        "@suspect(i64 %count, i64 %depth, i64* %addresses, i64* %known, i64* %spans, i64* %written, "
-        "i64* %starts, i64* %ends, i64* %verdict)"
-    )
+    suspect = Function("@suspect(i64* %record, i64* %addresses, i64* %verdict)")
     _write_address(address, layout)
     _write_collect(collect)
     _write_suspect(suspect)
@@ -162,7 +161,7 @@ class Native:
         found = jit.link(module_text(layout), ["collect", "suspect"], target.host(), imports)
         count, words, python = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
         collect = ctypes.PYFUNCTYPE(None, count, *[words] * 4, python, python)
-        suspect = ctypes.PYFUNCTYPE(None, count, count, *[words] * 7)
+        suspect = ctypes.PYFUNCTYPE(None, *[words] * 3)
         self.collect: Callable[..., None] = collect(found["collect"])
         self.suspect: Callable[..., None] = suspect(found["suspect"])
         self._codes: dict[tuple[torch.dtype, torch.device], list[int]] = {}

@@ -1,5 +1,6 @@
 """Proves, before every run, that the live tensors are safe to hand to kernels as raw pointers."""
 
+import operator
 from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,7 @@ class _Cleared(NamedTuple):
     addresses: "array[int]"
     starts: "array[int]"
     ends: "array[int]"
+    record: "array[int]"  # what native code needs to compare new addresses with these
 
 
 def _at(words: "array[int]") -> int:
@@ -77,7 +79,7 @@ class Pointers:
             self._written += task.signature.written
         self.count = len(self._spans)
         self._absent = array("q", [ABSENT]) * (self.count + spare)
-        self._cleared = _Cleared(self._absent, array("q", [_BEYOND_MEMORY]), array("q", [_BEYOND_MEMORY]))
+        self._cleared = self._remember(self._absent, [], [])
 
     def collect(self, chosen: "array[int]", inputs: Inputs) -> tuple[Arguments, list[int]]:
         """The arguments of the chosen tasks, and the places among those of any that no longer fit.
@@ -122,33 +124,39 @@ class Pointers:
             check_storage(pieces.tensor(i, operand.name), label_of(operand.name, task.member))
         raise RuntimeError(f"the tensors of {task.member.label} changed while they were being checked")
 
-    def check_overlap(self, addresses: "array[int]") -> None:
+    def check_overlap(self, chosen: "array[int]", addresses: "array[int]") -> None:
         """Raises if the result would depend on the order of writes."""
         cleared, checks = self._cleared, native()
         if checks is None:
             suspect = addresses != cleared.addresses
         else:
-            verdict, depth = array("q", [0]), len(cleared.ends).bit_length() - 1
-            lists = addresses, cleared.addresses, self._spans, self._written, cleared.starts, cleared.ends
-            checks.suspect(self.count, depth, *map(_at, lists), _at(verdict))
+            verdict = array("q", [0])
+            checks.suspect(_at(cleared.record), _at(addresses), _at(verdict))
             suspect = bool(verdict[0])
         if suspect:
-            self._cleared = self._clear(addresses)
+            self._cleared = self._clear(chosen, addresses)
 
-    def _clear(self, addresses: "array[int]") -> _Cleared:
+    def _clear(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
         regions = [
             overlap.Region(addresses[place], addresses[place] + span, form, written, place)
-            for task, first in zip(self._tasks, self.firsts, strict=True)
-            if addresses[first] != ABSENT
-            for place, (_, form, span, written) in enumerate(task.signature.operands, first)
+            for i in chosen
+            for place, (_, form, span, written) in enumerate(
+                self._tasks[i].signature.operands, self.firsts[i]
+            )
             if span
         ]
-        regions.sort(key=lambda region: region.start)
+        regions.sort(key=operator.attrgetter("start"))
         for pair in overlap.collisions(regions):
             self._refuse(*pair)
-        starts, ends = overlap.written_stretches(regions)
-        padding = [_BEYOND_MEMORY] * (2 ** len(ends).bit_length() - len(ends))
-        return _Cleared(addresses[:], array("q", starts + padding), array("q", ends + padding))
+        return self._remember(addresses, *overlap.written_stretches(regions))
+
+    def _remember(self, addresses: "array[int]", starts: list[int], ends: list[int]) -> _Cleared:
+        depth = len(ends).bit_length()
+        padding = [_BEYOND_MEMORY] * (2**depth - len(ends))
+        kept = addresses[:], array("q", starts + padding), array("q", ends + padding)
+        return _Cleared(
+            *kept, array("q", [self.count, depth, *map(_at, (*kept, self._spans, self._written))])
+        )
 
     def _owner(self, place: int) -> tuple[Task, Name]:
         index = bisect_right(self.firsts, place) - 1

@@ -21,7 +21,6 @@ from ..launch.pointers import Arguments, Inputs
 from ..launch.task import GRAD, Task, label_of, make_task
 from ..launch.tensors import check_kind
 from ..members import Member
-from ..options import Settings
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
 from ..ranks.gradients import check_local_shape
@@ -71,9 +70,8 @@ def _values(grad: Tensor) -> Tensor:
 class Gradients:
     """The launches for one optimizer's gradients."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._launches: dict[Hashable, Launches] = defaultdict(lambda: Launches(settings.backend))
+    def __init__(self, new_launches: Callable[[], Launches]) -> None:
+        self._launches: dict[Hashable, Launches] = defaultdict(new_launches)
         self._pieces: dict[Member, int] = {}  # how many each gradient has over all ranks
         self._shares: tuple[Launch, Tensor] | None = None
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...rule.trace import Rule
+from ..launch.cache import Launches
 from ..members import Groups, Member, Roster
 from ..options import Settings
 from ..ranks.gradients import is_split_otherwise, split_like_weights
@@ -36,7 +37,8 @@ class Stepper:
         self.agreement = Agreement(self.roster.members)
         self.outcome = outcome
         self._settings = settings
-        self._gradients = Gradients(settings)
+        self._new_launches = functools.partial(Launches, settings.backend, len(self.roster.members))
+        self._gradients = Gradients(self._new_launches)
         self._updaters: dict[tuple[Rule, str, Prologue], Updater] = {}
 
     def step(
@@ -114,7 +116,7 @@ class Stepper:
     ) -> Update:
         key = rule or live.definition.rule, purpose, prologue
         if key not in self._updaters:
-            self._updaters[key] = Updater(*key, self._settings.backend)
+            self._updaters[key] = Updater(*key, self._new_launches())
         update = self._updaters[key].prepare(live, members, grads or [None] * len(members))
         if update.launch.communicates:
             self.agreement.before_mixing(members)

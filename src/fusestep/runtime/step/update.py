@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends import Backend
 from ...backends.job import BEGUN, FINISHED
 from ...rule.trace import Rule
 from ..launch.cache import Launches
@@ -120,10 +119,10 @@ class Update(NamedTuple):
 class Updater:
     """Prepares the updates by one rule. It plans each weight once, and again only if something changes."""
 
-    def __init__(self, rule: Rule, purpose: str, prologue: Prologue, backend: Backend) -> None:
+    def __init__(self, rule: Rule, purpose: str, prologue: Prologue, launches: Launches) -> None:
         """A `purpose` makes the update no step: it is not counted, and has rounding noise of its own."""
         self._rule, self._purpose, self._prologue = rule, purpose, prologue
-        self._launches = Launches(backend)
+        self._launches = launches
         self._flags: dict[int, ReadFlags] = {}
 
     def prepare(self, live: Live, members: list[Member], grads: Sequence[Tensor | None]) -> Update:
@@ -158,7 +157,9 @@ class Updater:
         for part, _ in plan.state:
             tensors["state", part.key] = state[part.key]
         flags = self._flags.get(member.group) or ReadFlags(group)
-        self._flags[member.group] = flags.widened(group, plan.trace.options)
+        self._flags[member.group] = flags.widened(
+            group, {**plan.trace.options, **planner.flags(member.group).read_for_slots}
+        )
         program = plan.program(None if grad is None else grad.dtype, self._prologue, self._purpose)
         make = make_task if plan.geometry.shard.mesh is None else make_sharded_task
         return make(member, program, plan.geometry, tensors)

@@ -1,7 +1,7 @@
 """A group's flags: all about its options that selects code. Its numbers select none."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, get_args
 
 from torch import Tensor
@@ -21,6 +21,7 @@ _RUNTIME_FLAGS = {
     "lr_multiplier": False,
     "maximize": False,
 }
+_CHANGEABLE = object()  # stands for a value that can change and yet stay the same object
 
 
 def _stand_in(value: Any) -> Any:
@@ -29,12 +30,31 @@ def _stand_in(value: Any) -> Any:
     return 1.0 if isinstance(value, Tensor) else value
 
 
+class _Reading(Mapping[str, Any]):
+    """A group that notes which of its options are asked for."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.names: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.names.add(name)
+        return self._group[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group)
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+
 class Flags:
     """A rule with one group's options, equal to any other that gives the same plans."""
 
     def __init__(self, definition: Definition, rule: Rule, group: Group) -> None:
         self.rule, self.counts_steps = rule, definition.counts_steps
-        self.slots = {**definition.slots_for(group), "step": STEP}
+        self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
+        self.read_for_slots = dict.fromkeys(reading.names - {"params", "param_names"}, True)
         self.view: View = group.get("matrix_view", definition.matrix_view)
         one_of("matrix_view", self.view, get_args(View))
         self.maximize = bool(group.get("maximize"))
@@ -58,22 +78,34 @@ def traced(flags: Flags, real: DType, ndim: int) -> Trace:
     return trace(flags.rule, flags.slots, flags.options, real, ndim)
 
 
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
 class ReadFlags:
     """The flags of one group that some plans rest on, to tell quickly whether they still hold."""
 
     def __init__(self, group: Group, tested: Mapping[str, bool] = _RUNTIME_FLAGS) -> None:
         self._tested = tested  # for each option, whether it matters if it is zero
-        self._shapes = self._read(group)
-
-    def _read(self, group: Group) -> list[Hashable]:
-        return [shape_of(group.get(name), tested) for name, tested in self._tested.items()]
+        self._seen: list[tuple[str, object, Hashable]] = []
+        for name in tested:
+            value = group.get(name)
+            self._seen.append(
+                (name, value if _is_constant(value) else _CHANGEABLE, shape_of(value, tested[name]))
+            )
 
     def hold_for(self, group: Group) -> bool:
-        return self._read(group) == self._shapes
+        for name, constant, shape in self._seen:
+            value = group.get(name)
+            if value is not constant and shape_of(value, self._tested[name]) != shape:
+                return False
+        return True
 
     def widened(self, group: Group, options: Mapping[str, bool]) -> "ReadFlags":
-        """With those that one more trace has read."""
-        if options.items() <= self._tested.items():
+        """With some more options, each with whether it matters if it is zero."""
+        if all(self._tested.get(name, -1) >= tested for name, tested in options.items()):
             return self
         both = {name: tested or self._tested.get(name, False) for name, tested in options.items()}
         return ReadFlags(group, {**self._tested, **both})

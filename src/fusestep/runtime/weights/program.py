@@ -13,7 +13,7 @@ from ...rule import ir
 from ...rule.maths import minimum, sqrt
 from ...rule.passes import Program, split
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
-from ...rule.value import Value, convert
+from ...rule.value import RuleError, Value, convert
 
 STEP = Slot(per="tensor")
 
@@ -60,6 +60,8 @@ def update_program(
         stores += counter.encode(step, Noise(step, indexing))
     noise = Noise(step, indexing, purpose)
 
+    if grad is None and weight_input("grad", real) in ir.walk([trace.weight, *trace.state.values()]):
+        raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
     new = dict(zip(trace.state, values, strict=True))
