@@ -142,11 +142,13 @@ def has_bf16_instructions() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-# Options on a device, sparse gradients and checkpoints.
+# Lists of tensors, sparse gradients and checkpoints.
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    _imported("torch:_foreach_copy_", "An option that is a tensor on a GPU")(targets, sources, True)
+def foreach(name: str, feature: str) -> Callable[..., Any]:
+    """An operation on lists of tensors, such as "copy_"."""
+    operation: Callable[..., Any] = _imported(f"torch:_foreach_{name}", feature)
+    return operation
 
 
 def stored_values(sparse: Tensor) -> Tensor:

@@ -322,6 +322,8 @@ def resumed(make, source, params, checkpoint, steps):
 @pytest.mark.parametrize("steps", [0, 6])
 @pytest.mark.parametrize("name", WITH_PEER)
 def test_checkpoints_go_both_ways(name, steps):
+    if (name, steps) == ("Adagrad", 0) and torch.__version__ < "2.12":
+        pytest.skip("this Adagrad of torch's needs state for every weight")
     shapes, options = usable(name, [(37,), (43, 17)]), VARIANTS[name][0]
     (optimizer, ours), (other, theirs) = pair(name, lambda: weights(shapes), options)
     train(optimizer, ours, steps)

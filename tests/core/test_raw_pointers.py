@@ -329,6 +329,7 @@ def test_a_bad_lr_assigned_later_is_named_and_nothing_is_written(value, backend)
     assert snapshot(optimizer) == before
 
 
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="cannot swap memory")
 @pytest.mark.parametrize("which", ["weight", "grad", "exp_avg"])
 @pytest.mark.parametrize("offset", [0, 3])
 def test_a_storage_that_shrinks_at_the_same_address(which, offset):

@@ -54,6 +54,9 @@ class Engine:
         if self.backward is not None:
             self.backward.check_between_steps(action)
 
+    def before_zero_grad(self, set_to_none: bool) -> None:
+        self.check_between_steps("zero_grad()")
+
     def step(self, live: Live) -> None:
         with self.lock:
             stepper = self.stepper(live)

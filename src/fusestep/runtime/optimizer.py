@@ -225,7 +225,7 @@ class Optimizer(_torch.OptimizerBase):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients, as torch does."""
-        self._engine.check_between_steps("zero_grad()")
+        self._engine.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def master_weight(self, param: Tensor) -> Tensor:

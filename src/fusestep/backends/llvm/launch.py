@@ -22,6 +22,7 @@ _TILE = 1 << 16
 # With column sums, a tile keeps its part in the L1 cache, and is tall enough to keep the parts small.
 _COLUMN_TILE = (128, 4096)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
+_HANDOVER = 1024  # elements' worth of time that a tensor loses on another core than the checks' (Zen 3)
 _WAVE_TILES_PER_THREAD = 4
 _WHOLE = (1 << 62,) * 3
 
@@ -93,7 +94,8 @@ class Launcher:
         self._scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
         self._zeros = array("q", [0]) * len(jobs)
         self._counters = self._zeros[:]
-        self._useful_threads = max(1, sum(math.prod(job.extents) for job in jobs) // _ELEMENTS_PER_THREAD)
+        shared = sum(max(0, math.prod(job.extents) - _HANDOVER) for job in jobs)
+        self._useful_threads = max(1, shared // _ELEMENTS_PER_THREAD)
         self._queues: dict[tuple[int | None, int], array[int]] = {}
 
     def _waves(self, threads: int) -> Iterator[list[int]]:

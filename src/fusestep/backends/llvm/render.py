@@ -221,8 +221,7 @@ class _Loops(_Kernel):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             here = self.f.let(f"bitcast {scalar}* {self.pointer(buffer)} to i8*")
             for line in range(0, self.width * size, 64):
-                ahead = self.f.at("i8", here, distance * size + line)
-                self.f.call("prefetch.p0i8", "void", ("i8*", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+                self.f.prefetch(self.f.at("i8", here, distance * size + line))
 
     def staged_body(self, scope: Scope, sums: list[tuple[str, str]], count: str) -> None:
         f, width = self.f, self.width

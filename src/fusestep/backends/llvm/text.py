@@ -102,6 +102,9 @@ class Function:
         self.do(instruction)
         return ""
 
+    def prefetch(self, pointer: str) -> None:
+        self.call("prefetch.p0i8", "void", ("i8*", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+
     def index(self, op: str, x: str | int, y: str | int) -> str:
         """Arithmetic on i64."""
         if op in ("smin", "smax"):

@@ -3,11 +3,12 @@
 Python would take about a microsecond for each tensor, which for small ones is longer than the kernel.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,6 +27,7 @@ _FIELDS = "source key type keys dtype device_index itemsize span dim".split()  #
 _SOURCES = {"weight": 0, "grad": 1, "state": 2}
 _CODES = ("dtype", "device_index")  # the dispatch keys tell the type of device
 _QUESTIONS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
+_TASKS_AHEAD = 8
 _PYTHON = {
     "PyList_GetItem": "declare i64* @PyList_GetItem(i64*, i64)",
     "PyList_SetItem": "declare i32 @PyList_SetItem(i64*, i64, i64*)",
@@ -61,8 +63,7 @@ def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
 
     field = functools.partial(_field, f, "%operand")
     f.return_unless(f.let("icmp ne i64* %object, null"))
-    # These two come first: they prove that it is an ordinary tensor, of which the rest can be asked.
-    require("eq", _word(f, "%object", layout.type), field("type"))
+    # The keys come first: they prove that it is an ordinary tensor, of which the rest can be asked.
     handle = f.at("i64", "%object", layout.handle)
     require("eq", _word(f, _pointer(f, f.load("i64", handle)), layout.keys), field("keys"))
     for question in (*_CODES, "dim"):
@@ -83,30 +84,58 @@ def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
     f.store("i64", "%address", address)
 
 
-def _write_collect(f: "Function") -> None:
-    """Fills in the tensors and addresses of the chosen tasks, and marks the tasks that have a misfit."""
-    with f.loop(0, "%count") as i:
+@contextlib.contextmanager
+def _each_operand(f: "Function", start: str, stop: str) -> Iterator[tuple[str, str, str]]:
+    """A loop over the operands of some chosen tasks: the task's number, the operand and its place."""
+    with f.loop(start, stop) as i:
         task = f.at("i64", "%tasks", f.index("mul", _word(f, "%chosen", i), 2))
         record, first = _pointer(f, _word(f, task, 0)), _word(f, task, 1)
-        next_operand = [("i64*", f.at("i64", record, 1))]
-        with f.loop(first, f.index("add", first, _word(f, record, 0)), carried=next_operand) as place:
-            operand = next_operand[0][1]
-            source = _field(f, operand, "source")
-            inputs = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {source})")
-            tensor = f.local("i64*")
-            f.store("i64*", tensor, f.let(f"call i64* @PyList_GetItem(i64* {inputs}, i64 {i})"))
-            with f.when(f.let(f"icmp eq i64 {source}, {_SOURCES['state']}")):
-                state, key = f.load("i64*", tensor), _pointer(f, _field(f, operand, "key"))
-                f.store("i64*", tensor, f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {key})"))
-            found, address = f.load("i64*", tensor), f.at("i64", "%addresses", place)
-            f.do(f"call void @address(i64* {found}, i64* {operand}, i64* {address})")
-            misfit = f.let(f"icmp eq i64 {f.load('i64', address)}, {ABSENT}")
-            with f.when(misfit):
+        carried = [("i64*", f.at("i64", record, 1))]
+        with f.loop(first, f.index("add", first, _word(f, record, 0)), carried=carried) as place:
+            operand = carried[0][1]
+            yield i, operand, place
+            carried[0] = "i64*", f.at("i64", operand, _word(f, operand, 0))
+
+
+def _write_find(f: "Function", layout: _torch.TensorLayout) -> None:
+    """Puts a task's object into the list if it has its operand's type, and starts to fetch its insides."""
+    source = _field(f, "%operand", "source")
+    inputs = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {source})")
+    kept = f.local("i64*")
+    f.store("i64*", kept, f.let(f"call i64* @PyList_GetItem(i64* {inputs}, i64 %task)"))
+    with f.when(f.let(f"icmp eq i64 {source}, {_SOURCES['state']}")):
+        state, key = f.load("i64*", kept), _pointer(f, _field(f, "%operand", "key"))
+        f.store("i64*", kept, f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {key})"))
+    found = f.load("i64*", kept)
+    f.return_unless(f.let(f"icmp ne i64* {found}, null"))
+    f.return_unless(f.let(f"icmp eq i64 {_word(f, found, layout.type)}, {_field(f, '%operand', 'type')}"))
+    inner = f.let(f"inttoptr i64 {_word(f, found, layout.handle)} to i8*")
+    for byte in range(0, 8 * layout.keys + 64, 64):
+        f.prefetch(f.at("i8", inner, byte))
+    f.do(f"call void @Py_IncRef(i64* {found})")
+    f.let(f"call i32 @PyList_SetItem(i64* %tensors, i64 %place, i64* {found})")
+    f.store("i64*", "%found", found)
+
+
+def _write_collect(f: "Function") -> None:
+    """Fills in the tensors and addresses of the chosen tasks, and marks the tasks that have a misfit.
+
+    The time goes into cache misses, so it finds some tasks' tensors before it checks any of them.
+    """
+    with f.loop(0, "%count", _TASKS_AHEAD) as start:
+        stop = f.index("smin", f.index("add", start, _TASKS_AHEAD), "%count")
+        objects = f.let("bitcast i64* %addresses to i64**")  # each address is its tensor's for a moment
+        with _each_operand(f, start, stop) as (i, operand, place):
+            found = f.at("i64*", objects, place)
+            f.store("i64*", found, "null")
+            lists = "i64* %inputs, i64* %tensors"
+            f.do(f"call void @find(i64* {operand}, i64 {i}, i64 {place}, {lists}, i64** {found})")
+        with _each_operand(f, start, stop) as (i, operand, place):
+            tensor, address = f.load("i64*", f.at("i64*", objects, place)), f.at("i64", "%addresses", place)
+            f.store("i64", address, str(ABSENT))
+            f.do(f"call void @address(i64* {tensor}, i64* {operand}, i64* {address})")
+            with f.when(f.let(f"icmp eq i64 {f.load('i64', address)}, {ABSENT}")):
                 f.store("i8", f.at("i8", "%misfits", i), "1")
-            with f.when(f.let(f"xor i1 {misfit}, true")):
-                f.do(f"call void @Py_IncRef(i64* {found})")
-                f.let(f"call i32 @PyList_SetItem(i64* %tensors, i64 {place}, i64* {found})")
-            next_operand[0] = "i64*", f.at("i64", operand, _word(f, operand, 0))
 
 
 def _write_suspect(f: "Function") -> None:
@@ -135,17 +164,20 @@ def _write_suspect(f: "Function") -> None:
 def module_text(layout: _torch.TensorLayout) -> str:
     from ...backends.llvm.text import Function
 
+    find = Function("@find(i64* %operand, i64 %task, i64 %place, i64* %inputs, i64* %tensors, i64** %found)")
     address = Function("@address(i64* %object, i64* %operand, i64* %address)")
     collect = Function(
         "@collect(i64 %count, i64* %chosen, i64* %tasks, i64* %addresses, i8* %misfits, "
         "i64* %inputs, i64* %tensors)"
     )
     suspect = Function("@suspect(i64* %record, i64* %addresses, i64* %verdict)")
+    _write_find(find, layout)
     _write_address(address, layout)
     _write_collect(collect)
     _write_suspect(suspect)
     declarations = [f"declare i32 @aoti_torch_get_{question}(i64*, i64*)" for question in _QUESTIONS]
-    functions = [each.text() for each in (address, collect, suspect)]
+    declarations += find.declarations | collect.declarations
+    functions = [each.text() for each in (find, address, collect, suspect)]
     return "\n".join([*functions, *declarations, *_PYTHON.values(), "attributes #0 = { nounwind }"])
 
 

@@ -41,4 +41,5 @@ class Numbers:
         self._mirror.send(values)
         if on_device:
             targets = [self.tensor[index] for index, _ in on_device]
-            _torch.copy_each(targets, [value.reshape(()) for _, value in on_device])
+            copy_each = _torch.foreach("copy_", "An option that is a tensor on a GPU")
+            copy_each(targets, [value.reshape(()) for _, value in on_device], non_blocking=True)
