@@ -29,13 +29,13 @@ __all__ = [
 
 def check_pair(group: Mapping[str, Any], name: str) -> None:
     """Refuses an option that is not two values."""
-    if not isinstance(group[name], tuple | list) or len(group[name]) != 2:
+    if not isinstance(group[name], tuple | list | Tensor) or len(group[name]) != 2:
         raise ValueError(f"Invalid {name}: {group[name]!r}. It holds two numbers")
 
 
 def check_betas(group: Mapping[str, Any], count: int = 2, name: str = "betas", closed: bool = False) -> None:
     """Refuses an option that is not `count` numbers from 0 to below 1, or with `closed` up to 1."""
-    betas = group[name]
+    betas = tuple(group[name]) if isinstance(group[name], Tensor) and group[name].ndim == 1 else group[name]
     if not isinstance(betas, tuple | list) or len(betas) != count:
         raise ValueError(f"Invalid {name}: {betas!r}. It holds {count} numbers")
     if len({isinstance(beta, Tensor) for beta in betas}) > 1:

@@ -23,7 +23,7 @@ def step_some(optimizer, params, step):
 @pytest.fixture
 def plans_made(monkeypatch):
     made, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda planner, member: made.append(member) or plan(planner, member))
+    monkeypatch.setattr(Planner, "plan", lambda self, each, *x: made.append(each) or plan(self, each, *x))
     return made
 
 

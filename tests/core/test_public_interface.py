@@ -1,7 +1,5 @@
 """What a user's class can do beyond its rule, and the names that it may use."""
 
-import copy
-
 import pytest
 import torch
 from helpers import raw, set_gradients, snapshot, train, weights
@@ -70,7 +68,7 @@ def test_the_shared_maths_is_adamw_and_sparse_gradients_can_be_taken():
 def test_the_checks_see_defaults_groups_checkpoints_and_weights():
     params = weights([(2,), (2, 2, 2)])
     optimizer = Anchored(params[:1])
-    saved = copy.deepcopy(optimizer.state_dict())
+    saved = optimizer.torch_state_dict()
     saved["param_groups"][0]["betas"] = (0.9, 1.5)
     for refused in (
         lambda: Anchored(params, betas=(0.9, 1.5)),

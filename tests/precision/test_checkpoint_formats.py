@@ -37,15 +37,19 @@ def test_either_load_order_is_exact_and_shares_no_memory(weights_first):
     assert contents(advance(*resumed, range(3, 6))) == contents(advance(*run, range(3, 6)))
 
 
+LIMITS = [1e-5, 0.01, 0.05, 0.5, 0.5, 0.01]  # for `every_format.PAIRS`
+
+
 def test_a_file_of_version_1_loads_whole_and_goes_on_as_recorded():
     saved = torch.load(Path(__file__).with_name("checkpoint_v1.pt"), weights_only=True)
     assert {group["fusestep_version"] for group in saved["optimizer"]["param_groups"]} == {1}
     run = restore(saved)
     assert contents(advance(*run, ())) == contents(saved)
+    start = samples(*run)
     advance(*run, range(3, 6))
-    # Another processor may round a last bit differently, which now and then tips a random rounding.
-    close = (samples(*run) - saved["after_three_more_steps"]).abs() < 1e-6
-    assert (close.float().mean(1) > 0.98).all()
+    # The roundings may differ from those of the release, so each pair of formats has its own error.
+    error = (samples(*run) - saved["after_three_more_steps"]).abs().mean(1)
+    assert (error / (saved["after_three_more_steps"] - start).abs().mean(1) < torch.tensor(LIMITS)).all()
 
 
 # The largest error of a first moment, as a share of the largest value.
@@ -91,7 +95,7 @@ DAMAGE = {
     "number of parameter groups": lambda s: s["param_groups"].pop(),
     "doesn't match the size": lambda s: s["param_groups"][5]["params"].append(9),
     "in none of its groups": lambda s: s["state"].update({9: {}}),
-    "Upgrade fusestep": lambda s: s["param_groups"][5].update(fusestep_version=2),
+    "Upgrade fusestep": lambda s: s["param_groups"][5].update(fusestep_version=3),
     "no fusestep has written": lambda s: s["param_groups"][5].update(fusestep_version="1"),
     "another optimizer's": lambda s: s["param_groups"][5].update(fusestep_optimizer="Lamb"),
     "Invalid learning rate": lambda s: s["param_groups"][5].update(lr=-1.0),

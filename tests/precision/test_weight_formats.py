@@ -57,15 +57,23 @@ def test_nearest_is_torchs_cast(dtype):
 
 def test_master32_holds_every_fp32_value_beside_bf16():
     values = hard_floats(torch.bfloat16)
-    assert raw(store(values, torch.bfloat16, "master32")[1]) == raw(values)
+    weight, master = store(values, torch.bfloat16, "master32")
+    # Beside a weight of zero or infinity, the master is that weight.
+    extreme = (values.abs() < 2.0**-134) | (values.abs().double() >= 2.0**128 - 2.0**119)
+    assert raw(master[~extreme]) == raw(values[~extreme]) and raw(master[extreme]) == raw(
+        weight[extreme].float()
+    )
 
 
 def test_master32_holds_the_normal_range_of_fp16():
     values = hard_floats(torch.float16)
     master = store(values, torch.float16, "master32")[1]
-    normal, small = (values.abs() >= 2**-14) & (values.abs() < 65536), values.abs() < 2**-14
+    normal, small = (values.abs() >= 2**-14) & (values.abs() < 65520), values.abs() < 2**-14
     assert raw(master[normal]) == raw(values[normal])
-    assert (master[small] - values[small]).abs().max() <= 2**-38
+    zero = values.abs() < 2**-25 - 2**-38
+    assert (master - values)[small & (values.abs() >= 2**-25)].abs().max() <= 2**-38 and not master[
+        zero
+    ].any()
     assert torch.equal(master[~normal & ~small], values[~normal & ~small] * INF)
 
 
@@ -83,7 +91,8 @@ def test_a_masters_weight_is_the_nearest_with_ties_away_from_zero(dtype):
 def test_random_rounding_picks_a_neighbour(dtype, format, share):
     values = hard_floats(dtype)
     values = values[values.abs() <= torch.finfo(dtype).max]
-    master = store(values, dtype, format)[1]
+    weight, master = store(values, dtype, format)
+    share = torch.where(weight == 0, max(share, 0.5), share)  # a weight of zero has no low bits
     assert ((master.double() - values).abs() < share * spacing(values, dtype)).all()
 
 

@@ -29,7 +29,15 @@ BELOW = {
     "compat": {"extend", "runtime", "optimizers", "registry", "amp"},
 }
 # The rooms of `runtime/`, from the bottom up. Its other files are above them all.
-ROOMS = [("options", "members"), ("ranks",), ("launch",), ("weights",), ("step",), ("in_backward",)]
+ROOMS = [
+    ("options", "members"),
+    ("ranks",),
+    ("launch",),
+    ("weights",),
+    ("step",),
+    ("in_backward",),
+    ("checkpoint",),
+]
 DOORS = {f"runtime.{name}" for name in ("optimizer", "hosts", "recast", "streaming")}
 
 
@@ -168,7 +176,13 @@ def test_the_public_names_are_these():
             "slots_for",
             "rule_name",
         ),
-        *("micro_batch_rules", "group_from_peer", "state_from_peer", "to_peer"),
+        *(
+            "micro_batch_rules",
+            "group_from_peer",
+            "state_from_peer",
+            "to_peer",
+            "load_distributed_checkpoint",
+        ),
     }
 
 

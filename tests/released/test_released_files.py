@@ -13,7 +13,9 @@ V1 = Path(__file__).with_name("v1")
 OUTCOMES = torch.load(V1 / "outcomes.pt", weights_only=True)
 PICKLED = [name for name in OUTCOMES if name not in (*samples.FOLDERS, "decorated")]
 # Muon iterates in bf16, and a model's bf16 products differ between processors.
-LIMITS = {"Muon": 2**-6, "muon_experts": 2**-6, "decorated": 2**-6}
+LIMITS = {"Muon": 2**-6, "decorated": 2**-6}
+# Random roundings may differ from the release's, so narrow state is held to its format's error.
+LIMITS |= {"int8": 0.05, "adamax": 0.05, "narrow": 0.05, "muon_experts": 0.05, "int4_amsgrad": 0.5}
 
 
 def assert_as_recorded(name, optimizer, go_on=lambda optimizer: samples.advance(optimizer, samples.AFTER)):

@@ -54,6 +54,14 @@ def _fp16_value(word: Value) -> Value:
     return from_bits(where(code < 1 << 23, subnormal, normal) | (word & SIGN))
 
 
+def _bf16_is_zero_or_infinite(word: Value) -> Value:
+    return from_bits(word) + from_bits(word) == from_bits(word)
+
+
+def _fp16_is_zero_or_infinite(word: Value) -> Value:
+    return ((word & MAGNITUDE) == 0) | ((word & MAGNITUDE) == 0x7C00_0000)
+
+
 def _integer(number: int) -> Value:
     return Value(ir.const(number, "i32"))
 
@@ -64,6 +72,7 @@ class Half:
 
     word: Callable[[Value], Value]
     value: Callable[[Value], Value]
+    is_zero_or_infinite: Callable[[Value], Value]  # of a word
 
     def decode(self, code: Value) -> Value:
         return self.value(code << 16)
@@ -82,8 +91,8 @@ class Half:
         return where(abs(x) < _FP16_TINY, subnormal, code)
 
 
-BF16 = Half(bits_of, from_bits)
-FP16 = Half(_fp16_word, _fp16_value)
+BF16 = Half(bits_of, from_bits, _bf16_is_zero_or_infinite)
+FP16 = Half(_fp16_word, _fp16_value, _fp16_is_zero_or_infinite)
 HALVES = {torch.bfloat16: BF16, torch.float16: FP16}
 REALS: dict[torch.dtype, ir.DType] = {
     torch.bfloat16: "f32",

@@ -2,15 +2,20 @@
 
 The bits of element i are hash(i // 32) ^ hash(i % 32), under two keys that change every step. That is
 tabulation hashing: any three elements are independent, and a kernel pays one xor for each.
+
+The step count starts again when users clear the state or rebuild the optimizer. The same noise, again and
+again, would push each weight one way. So a weight's noise also depends on its gradient's bits.
 """
 
 import zlib
 from dataclasses import dataclass
+from typing import Protocol
 
 from ..rule import ir
 from ..rule.ir import BLOCK_SIZE, Level
 from ..rule.trace import setting
 from ..rule.value import Value, arithmetic, convert
+from .floats import bits_of
 
 _LANE_BITS = BLOCK_SIZE.bit_length() - 1
 
@@ -42,17 +47,37 @@ class Indexing:
         return index + local * _fact("index_stride0")
 
 
+class Rounding(Protocol):
+    def bits(self, slot: str, count: int) -> Value:
+        """For each element, what to add to the `count` bits that are about to be dropped."""
+
+    def weight_bits(self, count: int) -> Value:
+        """The same, for the weight."""
+
+
+class Nearest:
+    """For a conversion, whose error does not add up. It never rounds a value to more than twice its size."""
+
+    def bits(self, slot: str, count: int) -> Value:
+        return Value(ir.const(1 << count - 1, "i32"))
+
+    def weight_bits(self, count: int) -> Value:
+        return self.bits("weight", count)
+
+
 @dataclass(frozen=True, eq=False)
 class Noise:
     step: Value
     indexing: Indexing
     purpose: str = ""  # tells apart the programs that run at one step count
+    grad: Value | None = None
 
-    def bits(self, slot: str, count: int) -> Value:
-        """`count` uniform bits for each element."""
-        key = Value(ir.const(zlib.crc32(f"{self.purpose}/{slot}".encode()), "i32"))
+    def _hashes(self, slot: str) -> tuple[Value, Value]:
+        """Of each element's block, and of its lane."""
+        key = Value(ir.const(zlib.crc32(self.purpose.encode()), "i32"))
         for part in (setting("seed"), _fact("parameter"), self.step):
             key = _mix(key + convert(convert(part, "i64"), "i32"))
+        own = _mix(key ^ zlib.crc32(slot.encode()))
         start = Value(ir.node("start", dtype="i64", level=Level.BLOCK))
         lane = Value(ir.node("lane", dtype="i32", level=Level.LANE_AXIS))
         if self.indexing.aligned:
@@ -61,5 +86,16 @@ class Noise:
             index = self.indexing.global_index(start + lane)
             lane = convert(index, "i32") & (BLOCK_SIZE - 1)
         block = convert(index >> _LANE_BITS, "i32")
-        spare = 32 - count
-        return (_mix(block + key) >> spare) ^ (_mix(lane + _mix(~key)) >> spare)
+        # Slots share the blocks' costly hash, and each scrambles it with an odd factor of its own.
+        return _mix(block + key) * (own | 1), _mix(lane + own)
+
+    def bits(self, slot: str, count: int) -> Value:
+        block, lane = self._hashes(slot)
+        return (block >> 32 - count) ^ (lane >> 32 - count)
+
+    def weight_bits(self, count: int) -> Value:
+        if self.grad is None:
+            return self.bits("weight", count)
+        block, lane = self._hashes("weight")
+        # An odd factor keeps the bits uniform, and carries all of the gradient's into the top ones.
+        return ((lane ^ bits_of(self.grad)) * (block | 1)) >> 32 - count

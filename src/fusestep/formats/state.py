@@ -28,10 +28,11 @@ from .floats import (
     write,
     write_float,
 )
-from .noise import Noise
+from .noise import Rounding
 
 STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
 BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
+INTEGERS: dict[torch.dtype, Storage] = {torch.int32: "i32", torch.int64: "i64"}
 SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensitive ones
 
 
@@ -60,7 +61,13 @@ class Codec(ABC):
     def decode(self) -> Value: ...
 
     @abstractmethod
-    def encode(self, x: Value, noise: Noise) -> Stores: ...
+    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
+        """Where a block's codes lie further apart than `limit`, `x` is rounded towards zero."""
+
+    @property
+    def least(self) -> float:
+        """The smallest second moment that random rounding never turns into zero, if it may turn any."""
+        return 0.0
 
 
 @dataclass(frozen=True)
@@ -73,18 +80,33 @@ class Plain(Codec):
     def parts(self) -> tuple[Part, ...]:
         return (Part(float_buffer("state", self.dtype, self.name, LEVELS[self.slot.per]), self.dtype),)
 
+    @property
+    def least(self) -> float:
+        return 2.0**-133 if self.dtype == torch.bfloat16 else 0.0
+
     def decode(self) -> Value:
         return read_float("state", self.dtype, self.name, LEVELS[self.slot.per])
 
-    def encode(self, x: Value, noise: Noise) -> Stores:
+    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
         if self.dtype == torch.bfloat16:  # stochastic rounding takes an idle average all the way to zero
             x = convert(x, "f32")
             return (write(self.parts[0].buffer, BF16.nudged(x, noise.bits(self.name, 16)) >> 16),)
-        if self.slot.per == "element":
-            # An idle average would decay to a subnormal and stick there; many processors crawl on those.
-            tiny = torch.finfo(self.dtype).tiny
-            x = where(abs(x) < tiny, 0, x)
         return (write_float(x, "state", self.dtype, self.name, LEVELS[self.slot.per]),)
+
+
+@dataclass(frozen=True)
+class Count(Plain):
+    """A step count that the user keeps in a tensor of integers."""
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(Buffer("state", self.name, INTEGERS[self.dtype], Level.TENSOR), self.dtype),)
+
+    def decode(self) -> Value:
+        return convert(read(self.parts[0].buffer), "f64")
+
+    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
+        return (write(self.parts[0].buffer, x),)
 
 
 def _block_max(x: Value) -> Value:
@@ -119,15 +141,15 @@ class Blocked(Codec):
     def decode(self) -> Value:
         return self.from_codes(*(read(part.buffer) for part in self.parts))
 
-    def encode(self, x: Value, noise: Noise) -> Stores:
-        codes = self.to_codes(convert(x, "f32"), noise)
+    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
+        codes = self.to_codes(convert(x, "f32"), noise, limit)
         return tuple(write(part.buffer, code) for part, code in zip(self.parts, codes, strict=True))
 
     @abstractmethod
     def from_codes(self, code: Value, scale: Value) -> Value: ...
 
     @abstractmethod
-    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]: ...
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]: ...
 
 
 class ScaledHalf(Blocked):
@@ -136,7 +158,7 @@ class ScaledHalf(Blocked):
     def from_codes(self, code: Value, scale: Value) -> Value:
         return FP16.decode(code) * BF16.decode(scale)
 
-    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         exponent = _clamp((_block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
         code = FP16.nudged(x * from_bits((254 - exponent) << 23), noise.bits(self.name, 16)) >> 16
         if self.slot.kind == "square":
@@ -158,12 +180,16 @@ class Linear(Blocked):
     def from_codes(self, code: Value, scale: Value) -> Value:
         return convert(code - self._zero, "f32") * BF16.decode(scale)
 
-    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         step = from_bits(_block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
         # Rounded up, so no code overflows; kept from 2**-102 to NaN, so the reciprocal is finite.
         scale = _clamp((bits_of(step) >> 16) + 1, 25 << 7, 0x7FC0)
         fixed_point = convert(x * (65536 / BF16.decode(scale)), "i32")
-        return bitwise("sar", fixed_point + noise.bits(self.name, 16), 16) + self._zero, scale
+        nudge = noise.bits(self.name, 16)
+        if limit is not None:
+            # The high half is nearly all ones for a negative value, and nearly all zeros for a positive one.
+            nudge = where(BF16.decode(scale) > limit, fixed_point >> 16, nudge)
+        return bitwise("sar", fixed_point + nudge, 16) + self._zero, scale
 
 
 class Logarithmic(Blocked):
@@ -181,11 +207,15 @@ class Logarithmic(Blocked):
     def _dropped(self) -> int:
         return 19 if self.format == "int8" else 22
 
+    @property
+    def least(self) -> float:
+        return 2.0 ** (self._dropped - 149)
+
     def from_codes(self, code: Value, scale: Value) -> Value:
         base = (scale >> (self._dropped - 16)) - self._largest
         return from_bits(where(code == 0, 0, (code + base) << self._dropped))
 
-    def to_codes(self, x: Value, noise: Noise) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         # The limit keeps a NaN of any sign and payload a NaN.
         bits = arithmetic("min", bits_of(x) & MAGNITUDE, 0x7FC0_0000)
         rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped

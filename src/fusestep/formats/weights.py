@@ -1,5 +1,6 @@
 """Weight formats: how a 16-bit weight keeps updates that are smaller than its own step."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ from ..rule.ir import Buffer, Level, Stores
 from ..rule.maths import where
 from ..rule.value import Value
 from .floats import HALVES, float_buffer, read, read_float, write, write_float
-from .noise import Noise
+from .noise import Rounding
 
 WeightFormat = Literal["master32", "master24", "stochastic", "nearest"]
 
@@ -43,19 +44,23 @@ class WeightCodec:
             return read_float("weight", self.dtype)
         word = read(float_buffer("weight", self.dtype)) << 16
         exact = word + (read(self.remainder.buffer) << self.remainder.dropped)
-        # A stale negative remainder beside a weight that the user set to zero would borrow from the sign.
-        return HALVES[self.dtype].value(where((exact ^ word) < 0, word, exact))
+        # Users prune and mask weights, and know nothing of the remainder that they leave behind.
+        half = HALVES[self.dtype]
+        return half.value(where(half.is_zero_or_infinite(word), word, exact))
 
-    def encode(self, x: Value, noise: Noise) -> Stores:
+    def encode(self, x: Value, noise: Rounding) -> Stores:
         if self.dtype not in HALVES or self.format == "nearest":
             return (write_float(x, "weight", self.dtype),)
         half, weight = HALVES[self.dtype], float_buffer("weight", self.dtype)
         if self.remainder is None:
-            return (write(weight, half.nudged(x, noise.bits("weight", 16)) >> 16),)
+            return (write(weight, half.nudged(x, noise.weight_bits(16)) >> 16),)
         dropped = self.remainder.dropped
         # Ties round away from zero: a signed remainder can hold -1/2 of a step, but not +1/2.
-        word = half.nudged(x, noise.bits("weight", dropped) + 0x8000 if dropped else 0x8000)
-        return write(weight, word >> 16), write(self.remainder.buffer, (word ^ 0x8000) >> dropped)
+        if not dropped:
+            word = half.nudged(x, 0x8000)
+            return write(weight, word >> 16), write(self.remainder.buffer, word ^ 0x8000)
+        word = half.word(where(x == x, x, math.nan)) + noise.weight_bits(dropped)  # this NaN never carries
+        return write(weight, (word + 0x8000) >> 16), write(self.remainder.buffer, word >> dropped)
 
 
 def convert_remainder(values: torch.Tensor, old: Remainder, new: Remainder) -> torch.Tensor:

@@ -22,6 +22,7 @@ from ..rule import (
     debias,
     decay,
     ema,
+    limit_rounding,
     maximum,
     moments,
     sqrt,
@@ -31,6 +32,9 @@ from .signatures import (
     Betas,
     OptionsAfterForeach,
 )
+
+_FINE_SQUARE = Slot("square", narrowest="bf16", flush="eps")
+_NOISE = 0.25  # the share of a full step that one rounding of m may add
 
 
 class AdamLike(Optimizer, non_negative=("eps", "weight_decay")):
@@ -50,7 +54,7 @@ class Adam(AdamLike, family="Adam"):
     the largest v so far. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
     """
 
-    slots = {**MOMENTS, "max_exp_avg_sq": Slot("square", narrowest="bf16")}
+    slots = {**MOMENTS, "max_exp_avg_sq": _FINE_SQUARE}
 
     def __init__(
         self,
@@ -85,15 +89,14 @@ class Adam(AdamLike, family="Adam"):
         m, v = moments(g, state, beta1, beta2)
         if h.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
+            limit_rounding(state, "exp_avg", _NOISE * debias(beta1, state) * sqrt(v / debias(beta2, state)))
         if not h.bias_correction:
             return decayed - h.lr * m / (sqrt(v) + h.eps)
         return decayed - adam_update(m, v, state, h.lr, h.betas, h.eps)
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # A running maximum would keep every upward error of a coarse v.
-        return (
-            {**self.slots, "exp_avg_sq": Slot("square", narrowest="bf16")} if group["amsgrad"] else self.slots
-        )
+        return {**self.slots, "exp_avg_sq": _FINE_SQUARE} if group["amsgrad"] else self.slots
 
 
 class AdamW(Adam):
@@ -143,7 +146,7 @@ class Adamax(AdamLike, family="Adamax"):
     """
 
     # u is a running maximum: in a coarse format it would drift at random between the peaks that set it.
-    slots = {"exp_avg": Slot("signed", narrowest="int8"), "exp_inf": Slot("square", narrowest="bf16")}
+    slots = {"exp_avg": Slot("signed", narrowest="int8", flush="eps"), "exp_inf": _FINE_SQUARE}
 
     def __init__(
         self,
@@ -174,6 +177,7 @@ class Adamax(AdamLike, family="Adamax"):
         decayed, g = decay(w, g, h, h.decoupled_weight_decay)
         m = state.exp_avg = ema(state.exp_avg, g, beta1)
         u = state.exp_inf = maximum(beta2 * state.exp_inf, abs(g) + h.eps)
+        limit_rounding(state, "exp_avg", _NOISE * debias(beta1, state) * u)
         return decayed - h.lr / debias(beta1, state) * m / u
 
 

@@ -19,6 +19,7 @@ from ..rule import (
     cautious,
     decay,
     ema,
+    ema_of_square,
     sqrt,
     where,
 )
@@ -90,7 +91,10 @@ class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay"
     Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
     """
 
-    slots = {"square_avg": Slot("square", narrowest="int8"), "acc_delta": Slot("square", narrowest="int8")}
+    slots = {
+        "square_avg": Slot("square", narrowest="int8", flush="eps"),
+        "acc_delta": Slot("square", narrowest="int8", flush="eps"),
+    }
 
     def __init__(
         self,
@@ -119,9 +123,9 @@ class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay"
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         if not h.decoupled_weight_decay:
             _, g = decay(w, g, h, decoupled=False)
-        v = state.square_avg = ema(state.square_avg, g * g, h.rho)
+        v = state.square_avg = ema_of_square(state.square_avg, g, h.rho)
         delta = sqrt(state.acc_delta + h.eps) / sqrt(v + h.eps) * g
-        state.acc_delta = ema(state.acc_delta, delta * delta, h.rho)
+        state.acc_delta = ema_of_square(state.acc_delta, delta, h.rho)
         if h.decoupled_weight_decay:  # Δ is so small that rounding w twice would show beside it
             _, delta = decay(w, delta, h, decoupled=False)
         return w - h.lr * delta
@@ -133,7 +137,7 @@ class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay"
 
 
 def _variance(g: Value, state: State, h: Options) -> Value:
-    v = state.square_avg = ema(state.square_avg, g * g, h.alpha)
+    v = state.square_avg = ema_of_square(state.square_avg, g, h.alpha)
     if not h.centered:
         return v
     state.grad_avg = ema(state.grad_avg, g, h.alpha)
@@ -159,9 +163,9 @@ class RMSprop(_RMSpropLike, family="RMSprop"):
     """
 
     slots = {
-        "square_avg": Slot("square"),
-        "momentum_buffer": Slot("signed"),
-        "grad_avg": Slot(narrowest="fp32"),
+        "square_avg": Slot("square", flush="eps"),
+        "momentum_buffer": Slot("signed", flush=True),
+        "grad_avg": Slot(narrowest="fp32", flush=True),
     }
 
     def __init__(
@@ -214,7 +218,7 @@ class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
     entries of b that disagree with g.
     """
 
-    slots = {**RMSprop.slots, "square_avg": Slot("square", init=1.0)}
+    slots = {**RMSprop.slots, "square_avg": Slot("square", init=1.0, flush="eps")}
 
     def __init__(
         self,

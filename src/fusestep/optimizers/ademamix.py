@@ -48,7 +48,7 @@ class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay"
     """
 
     # Over the slow average's 10,000 steps, a block format's noise would outgrow its value.
-    slots = {**MOMENTS, "exp_avg_slow": Slot("signed", narrowest="bf16")}
+    slots = {**MOMENTS, "exp_avg_slow": Slot("signed", narrowest="bf16", flush="eps")}
 
     def __init__(
         self,

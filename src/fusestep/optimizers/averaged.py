@@ -18,7 +18,7 @@ from ..rule import (
     Weight,
     debias,
     decay,
-    ema,
+    ema_of_square,
     lerp,
     maximum,
     minimum,
@@ -99,7 +99,7 @@ class ScheduleFreeAdamW(
 
     slots = {
         "z": Slot(narrowest="fp32"),
-        "exp_avg_sq": Slot("square"),
+        "exp_avg_sq": Slot("square", flush="eps"),
         "weight_sum": Slot(per="tensor"),
         "lr_max": Slot(per="tensor", init=-1.0),
     }
@@ -137,7 +137,7 @@ class ScheduleFreeAdamW(
         weight = state.step**h.r * state.lr_max**h.weight_lr_power
         state.weight_sum = state.weight_sum + weight
         c = where(state.weight_sum == 0, 0, weight / state.weight_sum)
-        v = state.exp_avg_sq = ema(state.exp_avg_sq, g * g, beta2)
+        v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
         _, update = decay(w, g / (sqrt(v / debias(beta2, state)) + h.eps), h, decoupled=False)
         z = where(state.step == 1, w, state.z)
         state.z = z - lr * update

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
 from typing import Any, Literal, Unpack, get_args
 
 from torch import Tensor
@@ -51,12 +53,12 @@ class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay"))
     it 1. Gradients are clipped to a norm of `max_grad_norm`, unless that is None or at most 0.
     """
 
-    slots = MOMENTS
+    slots = {name: replace(slot, flush="e") for name, slot in MOMENTS.items()}
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor,
+        lr: float | Tensor | None = None,
         warmup: float = -1,
         t_total: int = -1,
         schedule: Schedule = "warmup_linear",
@@ -77,7 +79,7 @@ class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay"))
             e=e,
             weight_decay=weight_decay,
         )
-        off = isinstance(max_grad_norm, int | float) and max_grad_norm <= 0
+        off = isinstance(max_grad_norm, float | Real) and max_grad_norm <= 0
         super().__init__(params, defaults, max_grad_norm=None if off else max_grad_norm, **options)
 
     @staticmethod

@@ -1,7 +1,5 @@
 """timm's `corrected_weight_decay`."""
 
-from numbers import Real
-
 from torch import Tensor
 
 from ..rule import Options, Value, where
@@ -15,7 +13,7 @@ def decay_rate(h: Options) -> Value:
 
 
 def peak_lr(lr: float | Tensor, corrected_weight_decay: bool) -> float:
-    if not isinstance(lr, float | Real | Tensor):
+    if not hasattr(lr, "__float__"):
         raise TypeError(f"lr is {lr!r}, where a number is needed")
     if isinstance(lr, Tensor) and lr.numel() != 1:
         raise ValueError("Tensor lr must be 1-element")

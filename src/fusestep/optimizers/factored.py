@@ -124,7 +124,7 @@ class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
     """
 
     slots = {
-        "exp_avg": Slot("signed", narrowest="int8"),
+        "exp_avg": Slot("signed", narrowest="int8", flush=True),
         "exp_avg_sq": Slot("square"),
         "exp_avg_sq_row": Slot("square", per="row"),
         "exp_avg_sq_col": Slot("square", per="column"),

@@ -17,7 +17,8 @@ from ..rule import (
     cautious,
     debias,
     decay,
-    ema,
+    ema_of_square,
+    limit_rounding,
     minimum,
     norm,
     scaled,
@@ -86,7 +87,9 @@ class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
         m = state.exp_avg = beta1 * state.exp_avg + ((1 - beta1) * g if h.grad_averaging else g)
-        v = state.exp_avg_sq = ema(state.exp_avg_sq, g * g, beta2)
+        v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
+        # After a spike, the trust ratio would scale up whatever noise its block is left with.
+        limit_rounding(state, "exp_avg", 2 * abs(m) + 0.25 * abs(g))
         if h.bias_correction:
             update = m / debias(beta1, state) / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps)
         else:

@@ -1,6 +1,7 @@
 """Momentum orthogonalised by Newton-Schulz."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
@@ -37,12 +38,15 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b), or with `nesterov` NS(μb + (1 − μ)g)
 
     NS is `ns_steps` of the Newton-Schulz iteration, in bf16. For an A×B matrix, s is √max(1, A / B), or
-    0.2·√max(A, B) with `adjust_lr_fn="match_rms_adamw"`. A weight of more than two dimensions is one
-    matrix (`matrix_view="flatten"`) or a stack of them (`"stack"`). Groups with `use_muon=False` run
-    AdamW, with `adamw_betas` and `adamw_eps`; `muon_groups` builds them.
+    0.2·√max(A, B) with `adjust_lr_fn="match_rms_adamw"`, or √(A / B) with `"spectral_unclamped"`. A weight
+    of more than two dimensions is one matrix (`matrix_view="flatten"`) or a stack of them (`"stack"`).
+    Groups with `use_muon=False` run AdamW, with `adamw_betas` and `adamw_eps`; `muon_groups` builds them.
     """
 
-    slots = {"momentum_buffer": Slot("signed", narrowest="int8"), **MOMENTS}
+    slots = {
+        "momentum_buffer": Slot("signed", narrowest="int8", flush="eps"),
+        **{name: replace(slot, flush="adamw_eps") for name, slot in MOMENTS.items()},
+    }
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
-        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
         *,
         matrix_view: Literal["flatten", "stack"] = "flatten",
         use_muon: bool = True,
@@ -92,6 +96,8 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         rows, columns = count(w, "column"), count(w, "row")
         if h.adjust_lr_fn == "match_rms_adamw":
             scale = 0.2 * sqrt(maximum(rows, columns))
+        elif h.adjust_lr_fn == "spectral_unclamped":
+            scale = sqrt(rows / columns)
         else:
             scale = sqrt(maximum(1, rows / columns))
         return decayed - h.lr * scale * orthogonalize(update)
@@ -102,7 +108,7 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         for name in ("momentum", "weight_decay", "eps", "adamw_eps"):
             if not group[name] >= 0:
                 raise ValueError(f"{name} should be >= 0 but is: {group[name]}")
-        if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
+        if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported")
         if len(group["ns_coefficients"]) != 3:
             raise ValueError(f"Invalid ns_coefficients: {group['ns_coefficients']}. It holds three numbers")

@@ -125,13 +125,13 @@ class SGDP(Optimizer, family="SGDP", counts_steps=False, non_negative=("momentum
     μ is `momentum` and d `dampening`; `nesterov` uses g + μv for v. `AdamP` describes Π and ρ.
     """
 
-    slots = {"momentum": Slot("signed")}
+    slots = {"momentum": Slot("signed", flush=True)}
     matrix_view = "flatten"
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor,
+        lr: float | Tensor | None = None,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,

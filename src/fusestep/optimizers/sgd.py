@@ -81,7 +81,7 @@ _SGD1 = MicroBatchRules(
 
 
 class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight_decay")):
-    slots = {"momentum_buffer": Slot("signed"), "first_step": Slot(per="tensor", init=1.0)}
+    slots = {"momentum_buffer": Slot("signed", flush=True), "first_step": Slot(per="tensor", init=1.0)}
 
     def __init__(self, params: Params, defaults: dict[str, Any], **options: Unpack[CommonOptions]) -> None:
         if defaults["nesterov"] and (defaults["momentum"] <= 0 or defaults["dampening"] != 0):
@@ -90,7 +90,11 @@ class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         started = any(key.startswith("momentum_buffer") and x is not None for key, x in state.items())
-        return {"first_step": 0.0, **state} if started and group.get("dampening") else state
+        if (
+            not started or state.get("momentum_buffer", 0) is None
+        ):  # as in torch, the next step starts it anew
+            return {key: x for key, x in state.items() if key != "first_step"}
+        return {"first_step": 0.0, **state} if group.get("dampening") else state
 
     def to_peer(
         self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]

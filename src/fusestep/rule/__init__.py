@@ -6,6 +6,7 @@ from .maths import (
     cos,
     count,
     ema,
+    ema_of_square,
     exp,
     lerp,
     log,
@@ -20,7 +21,7 @@ from .maths import (
     total,
     where,
 )
-from .trace import Options, Slot, State, Weight
+from .trace import Options, Slot, State, Weight, limit_rounding
 from .value import RuleError, Value
 
 __all__ = [
@@ -39,8 +40,10 @@ __all__ = [
     "debias",
     "decay",
     "ema",
+    "ema_of_square",
     "exp",
     "lerp",
+    "limit_rounding",
     "log",
     "maximum",
     "mean",

@@ -1,10 +1,10 @@
 """The maths that many optimizers have in common."""
 
-from .maths import ema, maximum, mean, sqrt, where
-from .trace import Options, Slot, State
+from .maths import ema, ema_of_square, maximum, mean, sqrt, where
+from .trace import Options, Slot, State, limit_rounding
 from .value import Value
 
-MOMENTS = {"exp_avg": Slot("signed"), "exp_avg_sq": Slot("square")}
+MOMENTS = {"exp_avg": Slot("signed", flush="eps"), "exp_avg_sq": Slot("square", flush="eps")}
 
 
 def scaled(factor: Value, w: Value) -> Value:
@@ -24,7 +24,8 @@ def decay(
 def moments(g: Value, state: State, beta1: Value, beta2: Value) -> tuple[Value, Value]:
     """Updates and returns Adam's two moving averages, in the slots that `MOMENTS` declares."""
     state.exp_avg = ema(state.exp_avg, g, beta1)
-    state.exp_avg_sq = ema(state.exp_avg_sq, g * g, beta2)
+    state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
+    limit_rounding(state, "exp_avg", sqrt(state.exp_avg_sq) / sqrt(debias(beta2, state)))
     return state.exp_avg, state.exp_avg_sq
 
 

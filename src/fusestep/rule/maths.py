@@ -80,6 +80,11 @@ def ema(average: Value, sample: Operand, beta: Operand) -> Value:
     return beta * average + (1 - beta) * sample
 
 
+def ema_of_square(average: Value, sample: Value, beta: Operand) -> Value:
+    """`ema` of `sample ** 2`. It scales before it squares, as torch does, and so overflows as late."""
+    return beta * average + (1 - beta) * sample * sample
+
+
 def _level(per: Per) -> Level:
     if per not in LEVELS or LEVELS[per] == Level.ELEMENT:
         raise RuleError(f"per={per!r} is not one of 'tensor', 'matrix', 'row' and 'column'.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
@@ -15,11 +15,13 @@ import torch
 from . import ir
 from .ir import DType, Level, Node
 from .maths import LEVELS
+from .option_values import shape_of
 from .value import Operand, RuleError, Value, lift
 
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
 # The optimizer itself gives these keys of a group a meaning, so they cannot be a rule's options.
 _TAKEN_OPTIONS = ("params", "param_names", "seed", "max_grad_norm")
+_HIDES_SUBNORMALS = 1e-10  # beside it, the root of even 1e5 flushed values is lost in rounding
 _ORTHOGONALIZE_OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
 
@@ -34,6 +36,9 @@ class Slot:
         init: the starting value, or the name of the option that holds it.
         narrowest: the narrowest `state_format` that this slot can bear.
         keepdim: whether a row or column slot keeps the other dimensions, with size 1.
+        flush: whether subnormal values are stored as zero. An idle average would otherwise stay subnormal
+            for good, which many processors are slow at. The name of an epsilon does so only while that
+            option is at least 1e-10, and so hides such values.
     """
 
     kind: Literal["signed", "square"] = "signed"
@@ -41,6 +46,7 @@ class Slot:
     init: float | str = 0.0
     narrowest: StateFormat = "int4"
     keepdim: bool = False
+    flush: bool | str = False
 
     def __post_init__(self) -> None:
         choices = {"kind": ("signed", "square"), "per": tuple(LEVELS), "narrowest": get_args(StateFormat)}
@@ -67,21 +73,6 @@ def setting(name: str) -> Value:
 
 def _option(name: str, indices: tuple[int, ...], real: DType) -> Value:
     return Value(ir.load(ir.Buffer("option", name, "f64", Level.TENSOR, indices)), real)
-
-
-def shape_of(option: Any, tested: bool) -> Hashable:
-    """All that compiled code can depend on: a flag's value, and whether a tested number is zero."""
-    if type(option) is float and not tested:  # the usual case, at every step
-        return float
-    if option is None or isinstance(option, bool | str):
-        return option
-    if isinstance(option, tuple | list):
-        return tuple([shape_of(each, tested) for each in option])
-    if isinstance(option, float | numbers.Real):
-        return (float, bool(option)) if tested else float
-    if isinstance(option, torch.Tensor):  # reading it could wait for a device, so it counts as set
-        return (float, True) if tested else float
-    return (type(option).__name__,)
 
 
 class Weight(Value):
@@ -119,9 +110,10 @@ class State(_Attributes):
     _slots: Mapping[str, Slot]
     _real: DType
     _values: dict[str, Value]
+    _limits: dict[str, Value]
 
     def __init__(self, slots: Mapping[str, Slot], real: DType) -> None:
-        vars(self).update(_slots=slots, _real=real, _values={})
+        vars(self).update(_slots=slots, _real=real, _values={}, _limits={})
 
     def _slot(self, name: str) -> Slot:
         if name not in self._slots:
@@ -148,6 +140,16 @@ class State(_Attributes):
         if wide.level != old.level:
             wide = ir.node("select", ir.const(True, "bool"), wide, wide, level=old.level)
         self._values[name] = Value(wide, self._real)
+
+
+def limit_rounding(state: State, name: str, limit: Value) -> None:
+    """Keeps a block format from rounding a signed slot up by more than `limit`, for each element.
+
+    A rule needs it if it divides that slot by a second moment. One spike would otherwise set the error of
+    its whole block, and give the other weights there steps that are far too long.
+    """
+    state._slot(name)
+    state._limits[name] = lift(limit)
 
 
 class _Option(Value):
@@ -240,6 +242,9 @@ class Trace:
     weight: Node
     state: Mapping[str, Node]  # the final value of each slot that was read or written
     options: Mapping[str, bool]  # each option read, and whether the rule asked if it is zero
+    limits: Mapping[str, Node]  # from `limit_rounding`
+    flushes: Mapping[str, Value | bool]  # for each slot that may be flushed, when
+    unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
 
 
 def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real: DType, ndim: int) -> Trace:
@@ -262,7 +267,16 @@ def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real:
         _refuse(rule, "A rule may orthogonalize() only one value.")
     if iterations and (missing := [name for name in _ORTHOGONALIZE_OPTIONS if name not in group]):
         _refuse(rule, f"orthogonalize() needs the options {missing}. Add them to the defaults.")
-    return Trace(ir.cast(weight._node, real), values, options.tested)
+    limits = {name: ir.cast(limit._node, real) for name, limit in state._limits.items()}
+    flushes: dict[str, Value | bool] = {}
+    unguarded = {name for name in values if slots[name].kind == "square"}
+    for name in values:
+        if (flush := slots[name].flush) is True:
+            flushes[name] = True
+        elif flush and shape_of(group.get(flush), False) is float and (epsilon := options(flush)):
+            flushes[name] = epsilon >= _HIDES_SUBNORMALS
+            unguarded.discard(name)
+    return Trace(ir.cast(weight._node, real), values, options.tested, limits, flushes, frozenset(unguarded))
 
 
 def _refuse(rule: Rule, reason: str) -> NoReturn:

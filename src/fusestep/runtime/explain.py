@@ -13,6 +13,7 @@ from ..formats.state import Blocked, Codec
 from ..rule.ir import Level
 from ..rule.passes import Program
 from .launch.task import GRAD, WEIGHT, addressing
+from .launch.tensors import is_passive
 from .members import Member
 from .ranks.shards import local
 from .traffic import traffic
@@ -77,7 +78,7 @@ class _Row:
 
 def plans_of(live: Live, members: Sequence[Member]) -> list[tuple[Member, Plan]]:
     planner = Planner(live)
-    return [(member, planner.plan(member)) for member in members]
+    return [(member, planner.plan(member)) for member in members if not is_passive(member.param)]
 
 
 def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], str]) -> Explanation:
@@ -104,7 +105,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
         row.state_bytes += plan.state_bytes
         found = _slow_paths(live, member, plan, program)
         if reason:
-            found.append(f"reference backend, because {reason}")
+            found.append(f"{backend} backend, because {reason}")
         for note in found + _state_notes(plan, group["state_format"]):
             notes[note].append(member.label)
 

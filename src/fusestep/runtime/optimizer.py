@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
 
@@ -10,23 +12,32 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..formats.state import BLOCK_FORMATS
+from ..rule.option_values import plain
 from ..rule.trace import Options, Rule, Slot, State, Weight
 from ..rule.value import Value
-from . import checkpoint
+from .checkpoint import distributed, folders, loading, saving
+from .checkpoint.layout import FORMAT_VERSION, Translation
 from .engine import Engine
 from .explain import explain
 from .in_backward.driver import Access
 from .in_backward.handle import StepInBackward as StepInBackward
+from .launch.tensors import is_passive
 from .options import (
+    FAMILY_KEY,
     GROUP_DEFAULTS,
+    SETTING_NAMES,
+    VERSION_KEY,
     CommonOptions,
     check_common_options,
     check_non_negative,
     check_number,
     split_options,
 )
+from .weights.coded_state import CodedState
 from .weights.definition import Definition, Live, MicroBatchRules
-from .weights.master import join_master
+from .weights.install import make_codes_readable
+from .weights.master import join_master, widened
 from .weights.plan import Planner
 from .weights.state import LOW_BITS, StateConverter
 
@@ -46,6 +57,7 @@ class Optimizer(_torch.OptimizerBase):
             `"stochastic"` or `"nearest"`. Per group.
         state_format: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, `"int8"` or `"int4"`. Per group.
         lr_multiplier: multiplies a group's lr; schedulers leave it alone. Per group.
+        apply_lr_multiplier: false leaves that key to a training loop that applies it itself.
         max_grad_norm: clips by the norm of all gradients, inside the step. `.grad` is not written.
         skip_nonfinite: a step with an inf or NaN gradient changes nothing.
         seed: of stochastic rounding; 0 by default.
@@ -104,12 +116,19 @@ class Optimizer(_torch.OptimizerBase):
             if name in ("step", *LOW_BITS) or name.startswith("_"):
                 raise ValueError(f"a slot cannot be named {name!r}: fusestep uses that name")
         defaults |= {
-            checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION,
-            checkpoint.FAMILY_KEY: self.__find_family(),
+            VERSION_KEY: FORMAT_VERSION,
+            FAMILY_KEY: self.__find_family(),
         }
         self._engine = Engine(settings)
-        self._check_options(defaults)
+        # A class whose peer needs no default lr leaves it to the groups.
+        self._check_options(defaults | {"lr": 0.0} if defaults.get("lr", 0) is None else defaults)
         super().__init__(params, defaults)
+        self.__set_up()
+
+    def __set_up(self) -> None:
+        self.register_state_dict_post_hook(_complete_state_dict, prepend=True)  # before users' hooks see it
+        if any(group["state_format"] in BLOCK_FORMATS for group in self.param_groups):
+            self.state.default_factory = CodedState
 
     def __find_family(self) -> str:
         for cls in type(self).__mro__:
@@ -233,6 +252,8 @@ class Optimizer(_torch.OptimizerBase):
         live = self._live()
         for member in self._engine.members(live):
             if member.param is param:
+                if is_passive(param):
+                    return widened(param)
                 converter = StateConverter(member, Planner(live).plan(member), live.settings)
                 return join_master(converter, self.state.get(param, {}))
         raise ValueError("master_weight() takes one of this optimizer's parameters")
@@ -244,24 +265,26 @@ class Optimizer(_torch.OptimizerBase):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, as torch does, after checking its options."""
-        if isinstance(param_group, dict):
-            self._check_options(self.defaults | param_group)
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # for torch's error
+        self._check_options(self.defaults | param_group)
+        settings = [name for name in SETTING_NAMES if name not in param_group]
         super().add_param_group(param_group)
+        for name in settings:  # they hold for the whole optimizer, and are in no checkpoint
+            param_group.pop(name, None)
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
         self._engine.check_between_steps("state_dict()")
-        saved, live = super().state_dict(), self._live()
-        checkpoint.fill_for_distributed_checkpoint(live, self._engine.members(live), saved)
-        return saved
+        return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name."""
         live = self._live()
-        return checkpoint.for_peer(live, self._engine.members(live), self._translation(), self.state_dict())
+        return saving.for_peer(live, self._engine.members(live), self._translation(), self.state_dict())
 
-    def _translation(self) -> checkpoint.Translation:
-        return checkpoint.Translation(self._check_options, self.group_from_peer, self.to_peer)
+    def _translation(self) -> Translation:
+        return Translation(self._check_options, self.group_from_peer, self.to_peer)
 
     @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -277,25 +300,53 @@ class Optimizer(_torch.OptimizerBase):
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
             live = self._live()
-            checkpoint.load(live, self._engine.members(live), self._translation(), state_dict)
+            members, request = self._engine.members(live), distributed.current_request()
+            loading.load(live, members, self._translation(), state_dict, request)
             if self._engine.backward is not None:
                 self._engine.backward.forget_step()
         for after in _torch.load_hooks(self, "post"):
             after(self)
 
+    def load_distributed_checkpoint(
+        self,
+        model: torch.nn.Module,
+        folder: str | os.PathLike[str],
+        key: str = "optimizer",
+        process_group: Any = None,
+    ) -> None:
+        """Loads a Distributed Checkpoint folder, whichever class and formats it was saved with.
+
+        Args:
+            model: the one whose weights this optimizer has. Their names find their state.
+            folder: as `dcp.save` has written it, with the result of `get_state_dict`.
+            key: under which that result was saved; "app.optimizer" for a nested one, or "" for none.
+            process_group: as for `dcp.load`. All of its ranks make this call.
+        """
+        live = self._live()
+        names = folders.names_of(model, live)
+        members = self._engine.members(live)
+        self.load_state_dict(folders.read_folder(live, members, names, folder, key, process_group))
+
     def __getstate__(self) -> dict[str, Any]:
         self._engine.check_between_steps("a copy of the optimizer")
-        return super().__getstate__() | {"_settings": self._engine.settings}
+        state = super().__getstate__() | {"_settings": self._engine.settings}
+        return state | {"state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if "_settings" in state:
-            self._engine = Engine(state.pop("_settings"))
+        if "_settings" not in state:  # a host is replacing the state or the groups
+            return super().__setstate__(state)
+        self._engine = Engine(state.pop("_settings"))
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):  # an older pickle lacks the newer options
             group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
+            group[VERSION_KEY] = FORMAT_VERSION
+        self.__set_up()
+        live = self._live()
+        make_codes_readable(live, self._engine.members(live))
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
+        group = {name: x if name in ("params", "param_names") else plain(x) for name, x in group.items()}
         for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
             check_number(name, group.get(name))
         check_common_options(group, self._engine.settings)
@@ -363,7 +414,7 @@ class Optimizer(_torch.OptimizerBase):
 
     def _is_count(self, group: Mapping[str, Any]) -> bool:
         """Whether the group's `step` is a peer's count of steps, and not somebody's option."""
-        return "step" in group and "step" not in self.defaults and checkpoint.FAMILY_KEY not in group
+        return "step" in group and "step" not in self.defaults and FAMILY_KEY not in group
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
         """The options in a checkpoint's group, ours or the peer's, without what we keep for each weight."""
@@ -380,6 +431,16 @@ class Optimizer(_torch.OptimizerBase):
 
         `settings` are the options of the whole optimizer, such as `max_grad_norm`.
         """
+
+
+def _complete_state_dict(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    live, request = optimizer._live(), distributed.current_request()
+    members = optimizer._engine.members(live)
+    if saved.keys() >= {"state", "param_groups"}:
+        if request is not None and request.loading and request.whole:
+            return distributed.blank_template(members, saved, request)
+        saving.complete(live, members, request, saved)
+    return saved
 
 
 Optimizer.step = _torch.with_step_hooks(Optimizer.step)  # type: ignore[method-assign]

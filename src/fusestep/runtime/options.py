@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..formats.weights import WeightFormat
+from ..rule.option_values import plain
 from ..rule.trace import StateFormat
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class OwnOptions(TypedDict, total=False):
     weight_format: WeightFormat
     state_format: StateFormat
     lr_multiplier: float
+    apply_lr_multiplier: bool
     skip_nonfinite: bool
     seed: int
     backend: Backend
@@ -44,6 +46,7 @@ class CommonOptions(OwnOptions, total=False):
     differentiable: bool
 
 
+VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
 GROUP_DEFAULTS = {
     "weight_format": "master32",
     "state_format": "fp32",
@@ -80,10 +83,12 @@ class Settings:
     backend: Backend = "auto"
     shard_state: DeviceMesh | None = None
     shard_min_bytes: int = 65536
+    apply_lr_multiplier: bool = True
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, get_args(Backend))
-        one_of("skip_nonfinite", self.skip_nonfinite, (False, True))
+        for name in ("skip_nonfinite", "apply_lr_multiplier"):
+            one_of(name, getattr(self, name), (False, True))
         check_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ValueError(
@@ -104,7 +109,7 @@ def split_options(
     owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings]:
     """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
-    for name in options.keys() - GROUP_DEFAULTS.keys() - set(SETTING_NAMES):
+    for name in options.keys() - GROUP_DEFAULTS.keys() - {*SETTING_NAMES, VERSION_KEY, FAMILY_KEY}:
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     if own.get("lr_multiplier", 1) != 1:
         raise ValueError(
@@ -114,13 +119,15 @@ def split_options(
     defaults = {**own, **common}
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-    return defaults, Settings(**{name: options[name] for name in SETTING_NAMES if name in options})
+    given = {name: plain(options[name]) for name in SETTING_NAMES if name in options}
+    # They are among the defaults too, so that `type(optimizer)(params, **optimizer.defaults)` keeps them.
+    return given | defaults, Settings(**given)
 
 
 def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
     one_of("weight_format", group["weight_format"], get_args(WeightFormat))
     one_of("state_format", group["state_format"], get_args(StateFormat))
-    if not group["lr_multiplier"] >= 0:
+    if settings.apply_lr_multiplier and not group["lr_multiplier"] >= 0:
         raise ValueError(f"Invalid lr_multiplier: {group['lr_multiplier']}")
     if group["differentiable"]:
         raise RuntimeError(

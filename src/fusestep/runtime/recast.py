@@ -6,11 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .launch.tensors import is_passive
 from .optimizer import Optimizer
 from .weights.definition import StateDict
+from .weights.install import conformed, install
 from .weights.master import join_master, split_master
 from .weights.plan import Planner
-from .weights.state import StateConverter, conformed
+from .weights.state import StateConverter
 
 
 class Recast:
@@ -23,6 +25,8 @@ class Recast:
         self._states: dict[Tensor, StateDict] = {}
         for member in optimizer._engine.members(live):
             param = member.param
+            if is_passive(param):
+                continue
             state = live.state.get(param, {})
             if dtypes.get(param, param.dtype) != param.dtype:
                 master = param.detach()
@@ -40,4 +44,4 @@ class Recast:
 
     def install(self) -> None:
         for param, state in self._states.items():
-            self._live.install(param, state)
+            install(self._live, param, state)

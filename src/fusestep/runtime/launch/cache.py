@@ -92,7 +92,7 @@ class Launches:
             return launch, launch.everything
         self._built += len(members) + _LAUNCH_COST
         early = self._built < len(self._tasks) < self._count
-        if early or any(task.spread is not None for task in self._tasks.values()):
+        if early or any(task.sharded for task in self._tasks.values()):
             launch = self._recent = Launch(tasks, self._backend)
             return launch, launch.everything
         launch = Launch(sorted(self._tasks.values(), key=lambda task: task.member.index), self._backend)

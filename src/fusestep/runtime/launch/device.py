@@ -61,13 +61,13 @@ class Device:
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
         self.matrix_groups = {task.member.group for task, _ in pairs if MATRIX in task.program.written}
 
-        sharded = [(task, job) for task, job in pairs if task.spread is not None]
+        sharded = [(task, job) for task, job in pairs if task.sharded]
         self._joins, self._exchanges = self._find_joins(sharded), self._find_exchanges(sharded)
         backend = backends.choose(wanted, device)[0]
         together: _Pairs = []
         self._solos: list[_Solo] = []
         for task, job in pairs:
-            if MATRIX in task.program.written and task.spread is None:
+            if MATRIX in task.program.written and not task.sharded:
                 job = job._replace(matrix=(job.matrix[0], self._shard_size))  # after the sharded pieces
                 self._solos.append(_Solo(task, job, backends.prepare(backend, [job], device)))
             else:
@@ -99,7 +99,7 @@ class Device:
             matrix=(self._shared + 2, self._shard_size),
         )
         self._result_size += result_starts(program, job.extents)[-1]
-        if task.spread is not None and MATRIX in program.written:
+        if task.sharded and MATRIX in program.written:
             self._shard_size += -(-job.size(Level.ELEMENT) // 8) * 8
         return job
 

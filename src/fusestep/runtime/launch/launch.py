@@ -29,7 +29,8 @@ class Launch:
         self.members = [task.member for task in tasks]
         self.places = {member: i for i, member in enumerate(self.members)}
         self.everything = array("q", range(len(tasks)))
-        self.sharded = [task for task in tasks if task.spread is not None]
+        self.sharded = [task for task in tasks if task.sharded]
+        self.indirect = any(task.spread is not None for task in tasks)
         self.writes_weights = any(task.signature.writes_weight for task in tasks)
         self.pointers = Pointers(tasks, SHARED_TENSORS * len({task.signature.device for task in tasks}))
         by_device = defaultdict(list)

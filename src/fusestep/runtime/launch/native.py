@@ -21,8 +21,9 @@ from .tensors import Form
 if TYPE_CHECKING:
     from ...backends.llvm.text import Function
 
-# A task's record is its number of operands, then each one's length and these fields, then its sizes and
-# its strides. `source` picks among the weight, the gradient and the state; `key` is a string's address.
+# A task's record is its number of operands; the number of keys that its state must lack, and those keys;
+# then each operand's length, these fields, its sizes and its strides.
+# `source` picks among the weight, the gradient and the state; `key` is a string's address.
 _FIELDS = "source key type keys dtype device_index itemsize span dim".split()  # noqa: SIM905
 _SOURCES = {"weight": 0, "grad": 1, "state": 2}
 _CODES = ("dtype", "device_index")  # the dispatch keys tell the type of device
@@ -84,13 +85,18 @@ def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
     f.store("i64", "%address", address)
 
 
+def _task(f: "Function", i: str) -> tuple[str, str]:
+    """The record of a chosen task, and its first place."""
+    task = f.at("i64", "%tasks", f.index("mul", _word(f, "%chosen", i), 2))
+    return _pointer(f, _word(f, task, 0)), _word(f, task, 1)
+
+
 @contextlib.contextmanager
 def _each_operand(f: "Function", start: str, stop: str) -> Iterator[tuple[str, str, str]]:
     """A loop over the operands of some chosen tasks: the task's number, the operand and its place."""
     with f.loop(start, stop) as i:
-        task = f.at("i64", "%tasks", f.index("mul", _word(f, "%chosen", i), 2))
-        record, first = _pointer(f, _word(f, task, 0)), _word(f, task, 1)
-        carried = [("i64*", f.at("i64", record, 1))]
+        record, first = _task(f, i)
+        carried = [("i64*", f.at("i64", record, f.index("add", _word(f, record, 1), 2)))]
         with f.loop(first, f.index("add", first, _word(f, record, 0)), carried=carried) as place:
             operand = carried[0][1]
             yield i, operand, place
@@ -122,6 +128,14 @@ def _write_collect(f: "Function") -> None:
 
     The time goes into cache misses, so it finds some tasks' tensors before it checks any of them.
     """
+    states = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {_SOURCES['state']})")
+    with f.loop(0, "%count") as i:
+        record, _ = _task(f, i)
+        with f.loop(2, f.index("add", _word(f, record, 1), 2)) as k:
+            state = f.let(f"call i64* @PyList_GetItem(i64* {states}, i64 {i})")
+            found = f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {_pointer(f, _word(f, record, k))})")
+            with f.when(f.let(f"icmp ne i64* {found}, null")):
+                f.store("i8", f.at("i8", "%misfits", i), "1")
     with f.loop(0, "%count", _TASKS_AHEAD) as start:
         stop = f.index("smin", f.index("add", start, _TASKS_AHEAD), "%count")
         objects = f.let("bitcast i64* %addresses to i64**")  # each address is its tensor's for a moment

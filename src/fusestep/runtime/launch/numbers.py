@@ -27,7 +27,8 @@ class Numbers:
         values = array("d")
         on_device: list[tuple[int, Tensor]] = []
         for group, buffer in self._wanted:
-            value = (settings if buffer.role == "setting" else groups[group])[buffer.name]
+            is_option = buffer.role == "option"
+            value = (groups[group] if is_option else settings)[buffer.name]
             for index in buffer.indices:
                 value = value[index]
             if type(value) is not float and isinstance(value, Tensor):
@@ -36,8 +37,11 @@ class Numbers:
                 value = value.detach()
                 if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
                     on_device.append((len(values), value))
-                    value = math.nan  # not a number that the entry could go back to unnoticed
-            values.append(float(value))
+                    values.append(math.nan)  # not a number that the entry could go back to unnoticed
+                    continue
+            values.append(value := float(value))
+            if is_option and value != value:
+                raise ValueError(f"Invalid {buffer.name} in group {group}: nan")
         self._mirror.send(values)
         if on_device:
             targets = [self.tensor[index] for index, _ in on_device]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ...rule.option_values import plain
+from ..options import check_number
 from ..ranks.geometry import View, extents_of
 
 
@@ -27,7 +29,10 @@ class Iteration(NamedTuple):
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Iteration":
-        coefficients, steps, eps = tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
+        coefficients, steps, eps = (plain(group[name]) for name in ("ns_coefficients", "ns_steps", "eps"))
+        coefficients = tuple(coefficients)
+        check_number("ns_coefficients", coefficients)
+        check_number("eps", eps)
         if len(coefficients) != 3 or not all(isinstance(x, numbers.Real | Tensor) for x in coefficients):
             raise ValueError(f"Invalid ns_coefficients: {coefficients}. It holds three numbers")
         if not hasattr(steps, "__index__"):

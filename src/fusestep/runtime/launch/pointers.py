@@ -31,6 +31,9 @@ class Inputs(NamedTuple):
             return self.weights[i] if name == WEIGHT else self.grads[i]
         return self.states[i].get(name[1]) if isinstance(self.states[i], Mapping) else None
 
+    def has_any(self, i: int, keys: Sequence[str]) -> bool:
+        return isinstance(self.states[i], Mapping) and not self.states[i].keys().isdisjoint(keys)
+
     def put(self, i: int, tensors: Mapping[Name, Tensor]) -> None:
         self.weights[i], self.grads[i] = tensors.get(WEIGHT), tensors.get(GRAD)
         self.states[i] = {key: x for (role, key), x in tensors.items() if role == "state"}
@@ -69,7 +72,7 @@ class Pointers:
     def __init__(self, tasks: Sequence[Task], spare: int) -> None:
         """The arguments get `spare` more places, after the tasks' own."""
         self._tasks = tasks
-        self._sharded = any(task.spread is not None for task in tasks)
+        self._indirect = any(task.spread is not None for task in tasks)
         self._records, self._spans, self._written = array("q"), array("q"), array("q")
         self.firsts: list[int] = []
         for task in tasks:
@@ -86,7 +89,7 @@ class Pointers:
 
         A tensor fits if its type, dtype, device, shape and strides are as planned, and its storage holds it.
         """
-        inputs = self._pieces(chosen, inputs) if self._sharded else inputs
+        inputs = self._pieces(chosen, inputs) if self._indirect else inputs
         arguments = Arguments([_NO_TENSOR] * len(self._absent), self._absent[:])
         checks = native()
         if checks is None:
@@ -99,6 +102,8 @@ class Pointers:
         return arguments, [i for i, misfit in enumerate(misfits) if misfit] if 1 in bytes(misfits) else []
 
     def _collect_one(self, task: int, inputs: Inputs, i: int, arguments: Arguments) -> bool:
+        if inputs.has_any(i, self._tasks[task].signature.absent):
+            return False
         for place, operand in enumerate(self._tasks[task].signature.operands, self.firsts[task]):
             tensor = inputs.tensor(i, operand.name)
             if not (operand.form.describes(tensor) and fits_its_storage(tensor, operand.span)):
@@ -113,7 +118,7 @@ class Pointers:
         for i, task in enumerate(map(self._tasks.__getitem__, chosen)):
             if task.spread is not None:
                 tensors = {name: inputs.tensor(i, name) for name in task.spread}
-                same = spread_of(tensors) == task.spread
+                same = spread_of(tensors) == task.spread and not inputs.has_any(i, task.signature.absent)
                 pieces.put(i, pieces_of(task.member, task.geometry.shard, tensors) if same else {})
         return pieces
 

@@ -14,6 +14,7 @@ from ...rule.passes import MATRIX, Program
 from ..members import Member
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shape, Shard, contiguous_strides, is_dtensor, local
+from ..ranks.wrappers import inside, is_wrapper, shows_what_it_holds
 from .native import native
 from .overlap import collide
 from .tensors import Form, check_storage, reach
@@ -52,12 +53,17 @@ class Signature:
     """What the tasks of weights that are alike have in common. The program's own tensors come first."""
 
     def __init__(
-        self, program: Program, geometry: Geometry, tensors: tuple[tuple[Name, Form, int], ...]
+        self,
+        program: Program,
+        geometry: Geometry,
+        tensors: tuple[tuple[Name, Form, int], ...],
+        absent: tuple[str, ...],
     ) -> None:
         forms = {name: form for name, form, _ in tensors}
         written = {(buffer.role, buffer.name) for buffer in program.written}
         names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *forms])
         self.operands = [Operand(name, forms[name], forms[name].span, name in written) for name in names]
+        self.absent = absent
         self.device = self.operands[0].form.device
         self.writes_weight = WEIGHT in written
         self.spans = array("q", [each.span for each in self.operands])
@@ -65,7 +71,7 @@ class Signature:
         self.extents = geometry.flat_extents if program.flat else geometry.extents
         self.ndim, self.facts = addressing(program, geometry, {name: forms[name].strides for name in forms})
         self.faults = [(each.name, fault) for each in self.operands if (fault := _fault(each))]
-        self.record = array("q", [len(self.operands)])
+        self.record = array("q", [len(self.operands), len(absent), *map(id, absent)])
         if (checks := native()) is not None and not self.faults:
             dispatch_keys = {name: keys for name, _, keys in tensors}
             for name, form, *_ in self.operands:
@@ -89,25 +95,47 @@ class Task(NamedTuple):
     program: Program
     geometry: Geometry
     signature: Signature
-    # If the tensors are spread over ranks: what their local pieces do not show.
+    # If the user's tensors are not those that kernels get, but hold them: what those pieces do not show.
     spread: dict[Name, object] | None = None
 
+    @property
+    def sharded(self) -> bool:
+        return self.spread is not None and self.geometry.shard.mesh is not None
 
-def make_task(member: Member, program: Program, geometry: Geometry, pieces: Mapping[Name, Tensor]) -> Task:
-    """For dense tensors that are this rank's own. Those that the program does not use are checked too."""
+
+def make_task(
+    member: Member,
+    program: Program,
+    geometry: Geometry,
+    pieces: Mapping[Name, Tensor],
+    absent: tuple[str, ...] = (),
+) -> Task:
+    """For dense tensors that are this rank's own. Those that the program does not use are checked too.
+
+    `absent` are keys that the state must not have.
+    """
     checks = native()
     described = [(name, Form.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()]
-    signature = _signature(program, geometry.alone, tuple(described))
+    signature = _signature(program, geometry.alone, tuple(described), absent)
     for name, fault in signature.faults:
         raise ValueError(f"{label_of(name, member)} {fault}")
     return Task(member, program, geometry, signature)
 
 
-def make_sharded_task(
-    member: Member, program: Program, geometry: Geometry, tensors: Mapping[Name, Tensor]
+def make_indirect_task(
+    member: Member,
+    program: Program,
+    geometry: Geometry,
+    tensors: Mapping[Name, Tensor],
+    absent: tuple[str, ...],
 ) -> Task:
-    """For the tensors as the user holds them, of a weight that is spread over ranks."""
-    task = make_task(member, program, geometry, pieces_of(member, geometry.shard, tensors))
+    """For the tensors as the user holds them, of a weight that is wrapped or spread over ranks."""
+    weight = local(tensors[WEIGHT])
+    if is_wrapper(weight) and not shows_what_it_holds(weight):
+        raise TypeError(
+            f"{member.label} is a {type(weight).__name__}, whose values are not those that it holds"
+        )
+    task = make_task(member, program, geometry, pieces_of(member, geometry.shard, tensors), absent)
     return task._replace(spread=spread_of(tensors))
 
 
@@ -115,13 +143,14 @@ def spread_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
     return {
         name: _torch.dtensor_spec(x)
         if is_dtensor(x)
-        else (getattr(x, "shape", None), getattr(x, "layout", None))
+        else (getattr(x, "shape", None), getattr(x, "layout", None), isinstance(x, Tensor) and is_wrapper(x))
         for name, x in tensors.items()
     }
 
 
 def pieces_of(member: Member, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
     pieces = {name: local(x) for name, x in tensors.items()}
+    pieces[WEIGHT] = inside(pieces[WEIGHT])
     for name in pieces.keys() & {WEIGHT, GRAD} if shard.kind == "rows" else ():
         check_storage(pieces[name], label_of(name, member))  # the other ranks' rows are written too
         pieces[name] = shard.select(pieces[name].detach())

@@ -8,26 +8,28 @@ from torch import Tensor
 
 from ...formats.floats import REALS
 from ..ranks.shards import is_dtensor, local
+from ..ranks.wrappers import inside, is_wrapper
 
 _ADDRESSABLE = ("cpu", "cuda")
 
 
-def check_kind(tensor: Tensor, label: str) -> None:
-    """Refuses whatever is not an ordinary dense tensor of floats. It may be on the meta device."""
-    piece = local(tensor)
-    # A subclass that leaves dispatch alone, such as Parameter, keeps its values where a plain tensor does.
-    if type(piece).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(piece):
-        raise TypeError(f"{label} is a {type(piece).__name__}; fusestep updates plain tensors and DTensors")
+def kind_fault(tensor: Tensor) -> str | None:
+    """Why it is neither a dense tensor of floats nor a wrapper of one. The meta device is no fault here."""
+    piece = inside(local(tensor))
+    if is_wrapper(piece) or torch.nn.parameter.is_lazy(piece):
+        return f"is a {type(piece).__name__}; fusestep updates plain tensors, wrappers of one, and DTensors"
     if piece.layout != torch.strided or piece.is_nested:
-        raise TypeError(
-            f"{label} is {'nested' if piece.is_nested else piece.layout}; fusestep needs a dense tensor"
-        )
+        return f"is {'nested' if piece.is_nested else piece.layout}; fusestep needs a dense tensor"
     if piece.dtype not in REALS:
-        raise TypeError(f"{label} has dtype {piece.dtype}; fusestep takes {', '.join(map(str, REALS))}")
+        return f"has dtype {piece.dtype}; fusestep takes {', '.join(map(str, REALS))}"
     if piece.is_conj() or piece.is_neg():
-        raise TypeError(
-            f"{label} is a lazily conjugated or negated view. Use resolve_conj() and resolve_neg()"
-        )
+        return "is a lazily conjugated or negated view. Use resolve_conj() and resolve_neg()"
+    return None
+
+
+def check_kind(tensor: Tensor, label: str) -> None:
+    if fault := kind_fault(tensor):
+        raise TypeError(f"{label} {fault}")
 
 
 def check_gradient(param: Tensor, grad: Tensor, label: str) -> None:
@@ -87,3 +89,8 @@ def fits_its_storage(tensor: Tensor, span: int) -> bool:
 def check_storage(tensor: Tensor, label: str) -> None:
     if not fits_its_storage(tensor, Form.of(tensor).span):
         raise ValueError(f"the storage of {label} has been freed or is too small for it")
+
+
+def is_passive(param: Tensor) -> bool:
+    """Whether it is a frozen weight that we could not step, such as a quantised one. It is left alone."""
+    return not param.requires_grad and param.grad is None and kind_fault(param) is not None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import collectives
 from .collectives import RankGroup
+from .wrappers import inside
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -42,7 +43,7 @@ class RowGather:
     def __init__(self, weights: Sequence[Tensor], mesh: DeviceMesh) -> None:
         self._ranks, self._rank = RankGroup.of(mesh), mesh.get_local_rank()
         count = self._ranks.size
-        self._buckets = list(buckets([each.data for each in weights], count)) if count > 1 else []
+        self._buckets = list(buckets([inside(each).data for each in weights], count)) if count > 1 else []
         staged = [sum(sizes) for bucket, sizes in self._buckets if not self._in_place(bucket)]
         device = self._ranks.device_for(weights[0].device)
         self._staging = torch.empty(count * max(staged, default=0), dtype=torch.uint8, device=device)

@@ -132,7 +132,7 @@ class Shard:
                 self.mesh,
                 self.placements,
             )
-        return same and tuple(tensor.shape) == self.shape
+        return same and (tuple(tensor.shape) == self.shape or (not self.shape and tensor.numel() == 1))
 
     def unwrap(self, tensor: Any) -> Tensor:
         """This rank's piece of a plain tensor, or of a DTensor that is spread in any way."""

@@ -9,7 +9,9 @@ from torch import Tensor
 from ...backends.transfer import capturing
 from ...formats.floats import REALS
 from ...rule import ir
+from ...rule.option_values import plain
 from ..members import Member
+from ..options import SETTING_NAMES
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
 from ..weights.definition import Live
@@ -25,14 +27,20 @@ def _spread(param: Any) -> tuple[Any, Any]:
 
 
 def _plain(value: Any) -> Any:
+    value = plain(value)
     if isinstance(value, tuple | list):
         return [_plain(each) for each in value]
-    return float(value) if isinstance(value, Tensor) else value
+    return value.tolist() if isinstance(value, Tensor) else value
 
 
 def _options(live: Live) -> object:
-    settings = {name: x for name, x in vars(live.settings).items() if name not in ("shard_state", "backend")}
-    return settings, [[(name, _plain(group[name])) for name in live.defaults] for group in live.groups]
+    settings = [
+        getattr(live.settings, name) for name in SETTING_NAMES if name not in ("shard_state", "backend")
+    ]
+    return settings, [
+        [(name, _plain(group[name])) for name in live.defaults if name not in SETTING_NAMES]
+        for group in live.groups
+    ]
 
 
 def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:

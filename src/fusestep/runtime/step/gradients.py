@@ -19,18 +19,35 @@ from ..launch.cache import Launches
 from ..launch.launch import Launch
 from ..launch.pointers import Arguments, Inputs
 from ..launch.task import GRAD, Task, label_of, make_task
-from ..launch.tensors import check_kind
+from ..launch.tensors import Form, check_kind
 from ..members import Member
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
 from ..ranks.gradients import check_local_shape
 from ..ranks.shards import Shard, local, shard_of
+from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import Live
+
+
+def _is_autograds_zero(grad: Tensor) -> bool:
+    """Some derivatives, such as that of `sgn`, are a tensor that claims a storage and has none."""
+    return (
+        not grad.is_nested
+        and bool(Form.of(grad).span)
+        and not grad.data_ptr()
+        and grad.untyped_storage().nbytes() > 0
+    )
 
 
 def in_memory(member: Member, grad: Tensor) -> Tensor:
     """A gradient whose stored values are its values. Usually the gradient itself."""
     check_local_shape(member, grad)
+    piece = local(grad)
+    if piece.layout == torch.strided and (is_wrapper(piece) or _is_autograds_zero(piece)):
+        if is_wrapper(piece) and inside(piece) is piece:
+            check_kind(piece, label_of(GRAD, member))
+        copy = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece.detach())
+        return copy if piece is grad else shard_of(grad, member.label).wrap(copy)
     return grad.detach().resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...rule.trace import Rule
@@ -17,6 +18,7 @@ from ..weights.definition import Live
 from ..weights.program import Prologue
 from .agreement import Agreement
 from .gradients import Gradients, dense, in_memory
+from .multipliers import warn_if_applied_twice
 from .scaling import UNSCALED, Scaling
 from .update import Record, Update, Updater
 
@@ -37,6 +39,7 @@ class Stepper:
         self.agreement = Agreement(self.roster.members)
         self.outcome = outcome
         self._settings = settings
+        self._watch_multipliers = settings.apply_lr_multiplier
         self._new_launches = functools.partial(Launches, settings.backend, len(self.roster.members))
         self._gradients = Gradients(self._new_launches)
         self._updaters: dict[tuple[Rule, str, Prologue], Updater] = {}
@@ -59,6 +62,9 @@ class Stepper:
             self._record(None, None, record, True)
             return
         live.definition.check_step()
+        # Stepping in backward comes here for each weight, and once more with the rest.
+        if self._watch_multipliers and len(live.groups) > 1 and (record is None or len(members) != 1):
+            self._watch_multipliers = not warn_if_applied_twice(live.groups)
         clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
         if not members:
             if clips or checks:  # other ranks may have gradients, and wait for this one's share of the norm
@@ -149,6 +155,10 @@ class Stepper:
         self.agreement.check(live, members)
         for i, grad in enumerate(self._split_like_weights(members, grads)):
             new = grad.detach().coalesce() if grad.is_sparse else in_memory(members[i], grad)
+            if (
+                new.layout == torch.strided and not new.is_nested and 0 in new.stride()
+            ):  # expanded by autograd
+                new = new.contiguous()
             if new is not grads[i]:
                 members[i].param.grad = grads[i] = new
         return members, grads

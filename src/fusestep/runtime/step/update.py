@@ -15,16 +15,18 @@ from ..launch.cache import Launches
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
 from ..launch.pointers import Arguments, Inputs
-from ..launch.task import GRAD, WEIGHT, Name, Task, make_sharded_task, make_task
+from ..launch.task import GRAD, WEIGHT, Name, Task, make_indirect_task, make_task
 from ..launch.tensors import check_gradient
 from ..members import Member
 from ..ranks.rows import RowGather
 from ..ranks.shards import local
+from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import Live, StateDict
 from ..weights.flags import ReadFlags
+from ..weights.install import conformed, install
 from ..weights.plan import Planner
 from ..weights.program import Prologue
-from ..weights.state import conformed
+from ..weights.state import shared_dtypes
 from .gradients import dense
 from .interrupts import interrupts_put_off
 
@@ -52,7 +54,7 @@ class Update(NamedTuple):
     def commit(self, settings: Mapping[str, Any], skip: Tensor | None, record: Record) -> None:
         """Writes it. After an exception at any point, the optimizer knows of whatever was written."""
         if known_to_skip(skip):
-            self.launch.run(self.arguments, self.live.groups, settings, skip)
+            self.launch.run(self.arguments, self.live.applied_groups, settings, skip)
             record(True)
             return
         gather = self._row_gather()
@@ -60,7 +62,7 @@ class Update(NamedTuple):
         whole = False
         with contextlib.nullcontext() if self.launch.atomic and not gather else interrupts_put_off():
             try:
-                self.launch.run(self.arguments, self.live.groups, settings, skip, log)
+                self.launch.run(self.arguments, self.live.applied_groups, settings, skip, log)
                 if gather:
                     gather.run()
                 whole = True
@@ -85,14 +87,16 @@ class Update(NamedTuple):
     def _install(self, members: list[Member]) -> None:
         for member in members if self.new_states else ():
             if member in self.new_states:
-                self.live.install(member.param, self.new_states[member])
+                install(self.live, member.param, self.new_states[member])
 
     def _keep(self, written: list[Member]) -> None:
         self._install(written)
         if self.launch.writes_weights:
             # Kernels write behind autograd's back; this makes a graph that saved an old weight complain.
             weights = self.inputs.weights if written is self.members else list(map(_PARAM, written))
-            pieces = [local(p) for p in weights if local(p) is not p] if self.launch.sharded else []
+            pieces = (
+                [x for p in weights for x in (local(p), inside(local(p)))] if self.launch.indirect else []
+            )
             torch.autograd.graph.increment_version(weights + pieces if pieces else weights)
 
     def _recover(self, error: BaseException, log: list[Write], record: Record, shared: bool) -> None:
@@ -148,12 +152,13 @@ class Updater:
         i: int,
     ) -> Task:
         member, grad = members[i], inputs.grads[i]
-        plan, group = planner.plan(member), live.groups[member.group]
+        held = inputs.states[i] or {}
+        plan, group = planner.plan(member, shared_dtypes(held)), live.groups[member.group]
         tensors: dict[Name, Tensor] = {WEIGHT: member.param}
         if grad is not None:
             grad = tensors[GRAD] = inputs.grads[i] = dense(live, member, grad)
             check_gradient(member.param, grad, member.label)
-        state = new_states[member] = inputs.states[i] = conformed(live, member, plan, inputs.states[i] or {})
+        state = new_states[member] = inputs.states[i] = conformed(live, member, plan, held)
         for part, _ in plan.state:
             tensors["state", part.key] = state[part.key]
         flags = self._flags.get(member.group) or ReadFlags(group)
@@ -161,5 +166,7 @@ class Updater:
             group, {**plan.trace.options, **planner.flags(member.group).read_for_slots}
         )
         program = plan.program(None if grad is None else grad.dtype, self._prologue, self._purpose)
-        make = make_task if plan.geometry.shard.mesh is None else make_sharded_task
-        return make(member, program, plan.geometry, tensors)
+        direct = plan.geometry.shard.mesh is None and not is_wrapper(member.param)
+        return (make_task if direct else make_indirect_task)(
+            member, program, plan.geometry, tensors, plan.decoded_keys
+        )

@@ -56,12 +56,11 @@ class Live(NamedTuple):
     settings: Settings
     defaults: Group
     groups: list[dict[str, Any]]
-    state: MutableMapping[Tensor, StateDict]
+    state: MutableMapping[Any, StateDict]
 
-    def install(self, param: Tensor, state: StateDict) -> None:
-        """Replaces a weight's state, in the dictionary that others may be holding."""
-        if state or param in self.state:
-            held = self.state.setdefault(param, {})
-            held.update(state)
-            for key in held.keys() - state.keys():
-                del held[key]
+    @property
+    def applied_groups(self) -> list[dict[str, Any]]:
+        """The groups as rules see them."""
+        if self.settings.apply_lr_multiplier:
+            return self.groups
+        return [group | {"lr_multiplier": 1.0} for group in self.groups]

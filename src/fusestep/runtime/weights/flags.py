@@ -4,10 +4,9 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, get_args
 
-from torch import Tensor
-
 from ...rule.ir import DType
-from ...rule.trace import Rule, Trace, shape_of, trace
+from ...rule.option_values import shape_of, stand_in
+from ...rule.trace import Rule, Trace, trace
 from ..options import one_of
 from ..ranks.geometry import View
 from .definition import Definition, Group
@@ -19,15 +18,9 @@ _RUNTIME_FLAGS = {
     "state_format": False,
     "matrix_view": False,
     "lr_multiplier": False,
-    "maximize": False,
+    "maximize": True,
 }
 _CHANGEABLE = object()  # stands for a value that can change and yet stay the same object
-
-
-def _stand_in(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_stand_in, value))
-    return 1.0 if isinstance(value, Tensor) else value
 
 
 class _Reading(Mapping[str, Any]):
@@ -60,7 +53,7 @@ class Flags:
         self.maximize = bool(group.get("maximize"))
         # Caches hold on to this, so it must not hold the user's tensors.
         self.options = {
-            name: _stand_in(x) for name, x in group.items() if name not in ("params", "param_names")
+            name: stand_in(x) for name, x in group.items() if name not in ("params", "param_names")
         }
         shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
         self._key = rule, self.counts_steps, tuple(self.slots.items()), self.view, self.maximize, shapes

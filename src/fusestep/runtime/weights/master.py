@@ -12,7 +12,8 @@ from ...rule import ir
 from ...rule.value import Value
 from ..launch.task import WEIGHT, Name
 from ..ranks.geometry import Geometry
-from ..ranks.shards import Shard, local
+from ..ranks.shards import Shard, is_dtensor, local
+from ..ranks.wrappers import inside
 from .definition import StateDict
 from .memory import zeros
 from .state import LOW_BITS, StateConverter
@@ -20,10 +21,17 @@ from .state import LOW_BITS, StateConverter
 _MASTER: Name = ("state", "master")
 
 
+def widened(param: Tensor) -> Tensor:
+    """A copy in at least fp32, of a tensor of any dtype."""
+    wide = param.dtype.is_complex or param.dtype == torch.float64
+    values: Tensor = (param if is_dtensor(param) else inside(param)).detach()
+    return values.to(torch.promote_types(param.dtype, torch.float32) if wide else torch.float32, copy=True)
+
+
 def join_master(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
     param, plan = converter.member.param, converter.plan
     if plan.low_bits is None or not state.keys() & LOW_BITS.keys():
-        return param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
+        return widened(param)
     shard = plan.geometry.shard
     master = torch.empty(shard.piece()[1], dtype=torch.float32, device=plan.device)
     pieces = {WEIGHT: converter.weight_piece(), _MASTER: master}

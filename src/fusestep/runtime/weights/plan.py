@@ -10,12 +10,12 @@ import torch
 from ...backends.reference import widest_float
 from ...formats import state as formats
 from ...formats.floats import HALVES, REALS
-from ...formats.state import BLOCK_FORMATS, Blocked, Codec, Part
-from ...formats.weights import WeightCodec
+from ...formats.state import BLOCK_FORMATS, INTEGERS, Blocked, Codec, Count, Part, Plain
+from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
 from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
-from ...rule.trace import Rule, StateFormat, Trace
+from ...rule.trace import Rule, Slot, StateFormat, Trace
 from ..launch.tensors import check_kind
 from ..members import Member
 from ..options import check_common_options
@@ -25,6 +25,8 @@ from .definition import Live
 from .flags import Flags, traced
 from .program import Prologue, update_program
 
+SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -32,6 +34,7 @@ class Plan:
     weight: WeightCodec
     codecs: Mapping[str, Codec]  # of every declared slot
     used: tuple[Codec, ...]  # of the slots in use
+    counts_steps: bool
     maximize: bool
     geometry: Geometry
     device: torch.device
@@ -51,6 +54,39 @@ class Plan:
     def shards_of(self, codec: Codec) -> list[tuple[Part, Shard]]:
         """The tensors that hold a slot in any format, with their shapes and splits."""
         return [(part, self.geometry.state_shard(part.buffer, codec.slot.keepdim)) for part in codec.parts]
+
+    @functools.cached_property
+    def decoded_keys(self) -> tuple[str, ...]:
+        """The slots that are stored as codes. A tensor under such a key is a user's, read or assigned."""
+        return tuple(each.name for each in self.used if isinstance(each, Blocked))
+
+    @functools.cached_property
+    def block_codecs(self) -> dict[str, list[Codec]]:
+        """Each slot's block formats, but for those whose keys are other slots' names."""
+        every = {
+            name: [formats.codec(name, own.slot, format, torch.float32) for format in BLOCK_FORMATS]
+            for name, own in self.codecs.items()
+        }
+        return {
+            name: [each for each in codecs if not any(part.key in self.codecs for part in each.parts)]
+            for name, codecs in every.items()
+        }
+
+    @functools.cached_property
+    def own_keys(self) -> set[str]:
+        """Every key that we may store anything under, in any format."""
+        codes = {part.key for codecs in self.block_codecs.values() for each in codecs for part in each.parts}
+        return {*self.codecs, *codes, *(each.buffer.name for each in REMAINDERS.values())}
+
+    @functools.cached_property
+    def shards_by_key(self) -> dict[str, Shard]:
+        """The shapes and splits of those that a checkpoint can be read into piece by piece."""
+        shards = {each.buffer.name: self.geometry.state_shard(each.buffer) for each in REMAINDERS.values()}
+        blocks = len(self.geometry.shard.shape) > 1 and not block_geometry(self.geometry.shard).cuts_a_block()
+        for name, own in self.codecs.items():
+            for codec in (Plain(name, own.slot, torch.float32), *(self.block_codecs[name] if blocks else ())):
+                shards |= {part.key: shard for part, shard in self.shards_of(codec)}
+        return shards
 
     @functools.cached_property
     def slot_tensors(self) -> dict[str, list[tuple[Part, Shard]]]:
@@ -87,7 +123,17 @@ def _rounds_at_random(weight: WeightCodec, codecs: list[Codec]) -> bool:
     return narrow or (weight.dtype in HALVES and weight.format in ("stochastic", "master24"))
 
 
-def _make_plan(flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.device) -> Plan:
+def _kept_codec(name: str, slot: Slot, dtype: torch.dtype, usual: Codec) -> Codec:
+    """Other processes use this very tensor, so the kernel takes it as it is."""
+    if dtype in INTEGERS and name == "step":
+        return Count(name, slot, dtype)
+    same_kind = dtype in REALS and dtype.is_complex == usual.parts[0].dtype.is_complex
+    return Plain(name, slot, dtype) if same_kind else usual
+
+
+def _make_plan(
+    flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.device, shared: SharedDtypes
+) -> Plan:
     trace = traced(flags, REALS[dtype], len(shard.shape))
     by_rows = _needs_matrices(trace)
     wanted: StateFormat = (
@@ -99,6 +145,9 @@ def _make_plan(flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.dev
     for name, slot in flags.slots.items():
         wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
         codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
+    for name, held in shared:
+        if name in codecs:
+            codecs[name] = _kept_codec(name, flags.slots[name], held, codecs[name])
 
     weight = WeightCodec(dtype, flags.options["weight_format"])
     used = [codec for name, codec in codecs.items() if name in trace.state and name != "step"]
@@ -113,7 +162,7 @@ def _make_plan(flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.dev
     geometry = Geometry(shard, flags.view, dtype.is_complex, by_rows)
     if not by_rows and any(isinstance(each, Blocked) for each in used):
         geometry = replace(block_geometry(shard), rule_view=flags.view)
-    return Plan(trace, weight, codecs, tuple(used), flags.maximize, geometry, device)
+    return Plan(trace, weight, codecs, tuple(used), flags.counts_steps, flags.maximize, geometry, device)
 
 
 # Optimizers share the plans of whole weights. That of a sharded one would keep its mesh alive.
@@ -135,13 +184,13 @@ class Planner:
             self._flags[group] = Flags(self._live.definition, self._rule, self._live.groups[group])
         return self._flags[group]
 
-    def plan(self, member: Member) -> Plan:
+    def plan(self, member: Member, shared: SharedDtypes = ()) -> Plan:
         param, settings, definition = member.param, self._live.settings, self._live.definition
         check_kind(param, member.label)
         flags = self.flags(member.group)
         shard = shard_of(param, member.label, settings.shard_state, settings.shard_min_bytes)
         definition.check_weight(param, self._live.groups[member.group], member.label)
-        key = flags, shard, param.dtype, local(param).device
+        key = flags, shard, param.dtype, local(param).device, shared
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
             if param.is_complex() and plan.geometry.by_rows:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats.floats import REALS, read_float
+from ...formats.floats import HALVES, REALS, read_float
 from ...formats.noise import Indexing, Noise
-from ...formats.state import Codec
+from ...formats.state import Codec, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
-from ...rule.maths import minimum, sqrt
+from ...rule.maths import maximum, minimum, sqrt, where
 from ...rule.passes import Program, split
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
@@ -33,6 +33,18 @@ class Prologue(NamedTuple):
         return g if factor is None else g * factor
 
 
+def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
+    """Stores as zero what does not matter, and never a second moment that the rule may divide by."""
+    if codec.slot.per != "element":
+        return x
+    if codec.name in trace.unguarded and codec.least:
+        return where(x > 0, maximum(x, codec.least), x)
+    # A narrow format rounds an idle average all the way to zero by itself.
+    if codec.name in trace.flushes and isinstance(codec, Plain) and codec.dtype not in HALVES:
+        return where(abs(x) < where(trace.flushes[codec.name], torch.finfo(codec.dtype).tiny, 0), 0, x)
+    return x
+
+
 @functools.lru_cache(maxsize=1024)
 def update_program(
     trace: Trace,
@@ -48,6 +60,7 @@ def update_program(
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
+    g = None
     if grad is not None:
         g = prologue.apply(convert(read_float("grad", grad), real))
         old[weight_input("grad", real)] = -g if maximize else g
@@ -58,7 +71,7 @@ def update_program(
     if counter is not None and not purpose:
         step = old[slot_input("step", STEP, real)] = step + 1
         stores += counter.encode(step, Noise(step, indexing))
-    noise = Noise(step, indexing, purpose)
+    noise = Noise(step, indexing, purpose, g)
 
     if grad is None and weight_input("grad", real) in ir.walk([trace.weight, *trace.state.values()]):
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
@@ -68,7 +81,9 @@ def update_program(
     for each in codecs:
         unchanged = slot_input(each.name, each.slot, real)
         if trace.state.get(each.name, unchanged) is not unchanged:
-            stores += each.encode(new[each.name], noise)
+            limit = trace.limits.get(each.name)
+            bound = None if limit is None else Value(ir.substitute([limit], inputs)[0], real)
+            stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
     if trace.weight is not weight_input("weight", real):
         stores += weight.encode(moved, noise)
     return split(stores)

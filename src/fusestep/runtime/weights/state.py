@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ...backends.job import is_strided
-from ...formats import state as formats
+from ...backends.reference import widest_float
 from ...formats.floats import REALS
-from ...formats.noise import Noise
-from ...formats.state import BLOCK_FORMATS, Blocked, Codec, Part, Plain
+from ...formats.noise import Nearest
+from ...formats.state import Blocked, Codec, Part, Plain
 from ...formats.weights import REMAINDERS, convert_remainder
 from ...rule import ir
 from ...rule.ir import Level
+from ...rule.option_values import plain
 from ...rule.passes import split
 from ...rule.trace import setting
 from ...rule.value import Value
@@ -23,37 +24,42 @@ from ..launch.cache import run_once
 from ..launch.task import Name
 from ..launch.tensors import check_storage
 from ..members import Member
-from ..options import Settings
+from ..options import Settings, check_number
 from ..ranks.geometry import Geometry
-from ..ranks.shards import Shard, local
-from .definition import Group, Live, StateDict
+from ..ranks.shards import Shard, is_dtensor, local
+from ..ranks.wrappers import inside
+from .definition import Group, StateDict
 from .memory import zeros
-from .plan import Plan, block_geometry, check_blocks
+from .plan import Plan, SharedDtypes, block_geometry, check_blocks
 
 LOW_BITS = {each.buffer.name: each for each in REMAINDERS.values()}
 
 
+def stored_codecs(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> list[Codec]:
+    """The formats that `state` holds a slot in, the plain one first."""
+    keys = state.keys()
+    found = [each for each in plan.block_codecs[codec.name] if any(part.key in keys for part in each.parts)]
+    if codec.name not in keys:
+        return found
+    if (value := state[codec.name]) is None:  # the user has emptied the slot
+        return []
+    return [
+        Plain(codec.name, codec.slot, value.dtype if isinstance(value, Tensor) else torch.float64),
+        *found,
+    ]
+
+
 def stored_codec(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> Codec | None:
-    """The format that `state` holds a slot in, if it holds it."""
-    if not state:
-        return None
-    value = state.get(codec.name)
-    if value is not None:
-        return Plain(codec.name, codec.slot, value.dtype if isinstance(value, Tensor) else torch.float64)
-    for format in BLOCK_FORMATS:
-        candidate = formats.codec(codec.name, codec.slot, format, torch.float32)
-        if any(part.key in state and part.key not in plan.codecs for part in candidate.parts):
-            return candidate
-    return None
+    """The one that counts: a tensor under torch's key, and otherwise what has been loaded beside ours."""
+    found = stored_codecs(plan, codec, state) if state else []
+    return next(
+        (each for each in found if isinstance(each, Plain) or each != codec), found[0] if found else None
+    )
 
 
-def conformed(
-    live: Live, member: Member, plan: Plan, state: Mapping[str, Any], copy: bool = False
-) -> StateDict:
-    """`state` with each slot in its format, place and split, and every slot in use present."""
-    group = live.groups[member.group]
-    state = live.definition.state_from_peer(dict(state), group) if state else state
-    return StateConverter(member, plan, live.settings).conform(state, group, copy)
+def shared_dtypes(state: Mapping[str, Any]) -> SharedDtypes:
+    tensors = [(key, x) for key, x in state.items() if type(x) is Tensor and x.layout == torch.strided]
+    return tuple([(key, x.dtype) for key, x in tensors if x.is_cpu and x.is_shared()])
 
 
 class StateConverter:
@@ -63,7 +69,9 @@ class StateConverter:
         self.member, self.plan, self.settings = member, plan, settings
 
     def weight_piece(self) -> Tensor:
-        return self.plan.geometry.shard.unwrap(self.member.param.data)
+        param = self.member.param
+        piece: Tensor = inside(local(param)).data
+        return piece if is_dtensor(param) else self.plan.geometry.shard.select(piece)
 
     def run(
         self, stores: ir.Stores, geometry: Geometry, pieces: Mapping[Name, Tensor], **numbers: Any
@@ -128,9 +136,8 @@ class StateConverter:
         geometry = block_geometry(self.plan.geometry.shard)
         check_blocks(geometry, self.member.label)
         targets = {part.key: self._allocate(part, shard) for part, shard in self._shards(new)}
-        noise = Noise(Value(ir.const(0, "f64")), geometry.indexing, "convert")
         pieces: dict[Name, Tensor] = {("state", key): x for key, x in {**sources, **targets}.items()}
-        self.run(new.encode(value, noise), geometry, pieces, **numbers)
+        self.run(new.encode(value, Nearest()), geometry, pieces, **numbers)
         return {part.key: shard.wrap(targets[part.key]) for part, shard in self._shards(new)}
 
     def _recode(self, pieces: list[Tensor], old: Codec, new: Codec) -> StateDict:
@@ -159,9 +166,10 @@ class StateConverter:
 
     def _create(self, codec: Codec, group: Group) -> StateDict:
         init = codec.slot.init
-        start = group[init] if isinstance(init, str) else init
-        if init == "lr":
-            start = start * group["lr_multiplier"]
+        start = plain(group[init]) if isinstance(init, str) else init
+        check_number(str(init), start)
+        if init == "lr" and self.settings.apply_lr_multiplier:
+            start = start * plain(group["lr_multiplier"])
         if init and isinstance(codec, Blocked):
             # The new tensors decode to zeros, and reading them gives the sum its shape.
             return self._encoded(codec, codec.decode() + setting("start"), {}, start=start)
@@ -174,16 +182,30 @@ class StateConverter:
             created[part.key] = shard.wrap(piece)
         return created
 
+    def _only_read(self, state: Mapping[str, Any], codec: Codec) -> bool:
+        """Whether the state has a slot's codes, and beside them their values, unedited."""
+        if not isinstance(codec, Blocked) or not isinstance(held := state.get(codec.name), Tensor):
+            return False
+        if any(
+            getattr(state.get(part.key), "shape", None) != shard.shape for part, shard in self._shards(codec)
+        ):
+            return False  # the codes are from before a resize
+        values = self.decode(state, codec)
+        if (held.shape, held.dtype, held.layout) != (values.shape, values.dtype, values.layout):
+            return False
+        ours, theirs = (
+            self.plan.geometry.shard.unwrap(x.detach()).to(self.plan.device) for x in (values, held)
+        )
+        return bool(torch.isclose(ours, theirs, 0, 0, equal_nan=True).all())
+
     def conform(self, state: Mapping[str, Any], group: Group, copy: bool = False) -> StateDict:
         if torch.is_inference_mode_enabled():  # state made in it could not be written afterwards
             with torch.inference_mode(False):
                 return self.conform(state, group, copy)
-        result = {key: x for key, x in state.items() if key not in LOW_BITS}
+        result = {key: x for key, x in state.items() if key not in self.plan.own_keys}
         for name, codec in self.plan.codecs.items():
             if old := stored_codec(self.plan, codec, state):
-                for key in [name] if isinstance(old, Plain) else [part.key for part in old.parts]:
-                    result.pop(key, None)
-                result |= self.convert(state, old, codec, copy)
+                result |= self.convert(state, codec if self._only_read(state, codec) else old, codec, copy)
             elif name in self.plan.slot_tensors:
                 result |= self._create(codec, group)
         return result | self.low_bits(state, copy)
@@ -194,7 +216,14 @@ class StateConverter:
         if new is None or self.plan.low_bits is None:
             return {}
         part, shard = self.plan.low_bits
-        old = next((each for key, each in LOW_BITS.items() if key in state), None)
+        # A resized weight's are of no use. A checkpoint's must fit, and what was loaded beside ours counts.
+        held = {key: each for key, each in LOW_BITS.items() if state.get(key) is not None}
+        found = [
+            each
+            for key, each in held.items()
+            if copy or getattr(state[key], "shape", shard.shape) == shard.shape
+        ]
+        old = next((each for each in found if each != new), found[0] if found else None)
         if old == new:
             return {part.key: self._adopt(state, part, part, shard, copy)}
         piece = self._allocate(part, shard)
@@ -202,12 +231,8 @@ class StateConverter:
             piece.copy_(convert_remainder(self._piece(state, Part(old.buffer, old.dtype), shard), old, new))
         return {part.key: shard.wrap(piece)}
 
-    def decoded(self, state: Mapping[str, Any]) -> StateDict:
-        """A copy with every slot as ordinary floats of at least 32 bits."""
-        wide = torch.promote_types(self.member.param.dtype, torch.float32)
-        result: StateDict = {}
-        for codec in self.plan.codecs.values():
-            if old := stored_codec(self.plan, codec, state):
-                dtype = codec.parts[0].dtype if codec.slot.per == "tensor" else wide
-                result |= self.convert(state, old, Plain(codec.name, codec.slot, dtype), copy=True)
-        return result
+    def decode(self, state: Mapping[str, Any], old: Codec) -> Any:
+        """A slot as a new tensor of ordinary floats, of at least 32 bits."""
+        dtype = torch.promote_types(self.plan.weight.dtype, torch.float32)
+        dtype = widest_float(self.plan.device) if old.slot.per == "tensor" else dtype
+        return self.convert(state, old, Plain(old.name, old.slot, dtype), copy=True)[old.name]

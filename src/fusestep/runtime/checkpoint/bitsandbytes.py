@@ -1,0 +1,118 @@
+"""Reads the checkpoints of bitsandbytes' 8-bit and 32-bit optimizers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..members import Member
+from ..weights.definition import Group, StateDict
+
+_NESTED = "__bnb_optimizer_quant_state__"
+_BLOCK = 256
+_KEYS = ("state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "unorm_vec", "gnorm_vec")
+_OPTIONS = ("betas", "eps", "alpha", "t_alpha", "t_beta3")
+
+
+def _adam(group: Group) -> dict[str, Any]:
+    return {"betas": tuple(group["betas"]), "eps": group["eps"]}
+
+
+def _ademamix(group: Group) -> dict[str, Any]:
+    if group.get("t_alpha") != group.get("t_beta3"):
+        raise ValueError(
+            "bitsandbytes' t_alpha and t_beta3 differ, and AdEMAMix has one t_alpha_beta3 for both"
+        )
+    schedule = group.get("t_alpha") or None
+    return _adam(group) | dict(alpha=group["alpha"], t_alpha_beta3=schedule, weight_decouple=True)
+
+
+def _momentum(group: Group) -> dict[str, Any]:
+    return {"momentum": group["betas"][0], "dampening": 0, "nesterov": False}
+
+
+class _Layout(NamedTuple):
+    first: tuple[str, ...]  # our slots for its `state1`
+    second: str | None
+    options: Callable[[Group], dict[str, Any]]
+    counts: bool = True
+
+
+# What its kernels do: Adam's decay is always decoupled, and they ignore dampening and RMSprop's momentum.
+_LAYOUTS = {
+    "Adam": _Layout(
+        ("exp_avg",), "exp_avg_sq", lambda g: _adam(g) | dict(decoupled_weight_decay=True, amsgrad=False)
+    ),
+    "Lamb": _Layout(("exp_avg",), "exp_avg_sq", _adam),
+    "AdEMAMix": _Layout(("exp_avg", "exp_avg_slow"), "exp_avg_sq", _ademamix),
+    "SGD": _Layout(("momentum_buffer",), None, _momentum, counts=False),
+    "Lars": _Layout(("momentum_buffer",), None, _momentum, counts=False),
+    "Lion": _Layout(("exp_avg",), None, lambda g: {"betas": tuple(g["betas"])}, counts=False),
+    "RMSprop": _Layout(
+        ("square_avg",), None, lambda g: dict(alpha=g["betas"][0], eps=g["eps"], momentum=0, centered=False)
+    ),
+    "Adagrad": _Layout(("sum",), None, lambda g: dict(eps=g["eps"], lr_decay=0)),
+}
+
+
+def _flat(state: Mapping[str, Any]) -> StateDict:
+    return {**{key: x for key, x in state.items() if key != _NESTED}, **state.get(_NESTED, {})}
+
+
+def _writer(group: Group, state: StateDict) -> str:
+    """Its checkpoints name no class, and all have the same options."""
+    betas, by_norm = group["betas"], "unorm_vec" in state
+    if "state2" in state:
+        return "AdEMAMix" if len(betas) == 3 else "Lamb" if by_norm else "Adam"
+    if group["eps"]:
+        return "RMSprop" if betas[0] else "Adagrad"
+    return "Lion" if betas[1] else "Lars" if by_norm else "SGD"
+
+
+def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: str) -> Tensor:
+    """A code picks a value from the table, times the scale of its block."""
+    if codes.dtype != torch.uint8:
+        return codes
+    if table is None or scales is None or scales.numel() != -(-codes.numel() // _BLOCK):
+        raise ValueError(f"bitsandbytes' state for {label} has no scale for each block of {_BLOCK} codes")
+    values = table.to(codes.device)[codes.flatten().int()]
+    return (values * scales.to(codes.device).repeat_interleave(_BLOCK)[: len(values)]).view(codes.shape)
+
+
+class Reader(NamedTuple):
+    layout: _Layout
+
+    def group(self, group: Group) -> dict[str, Any]:
+        return {key: x for key, x in group.items() if key not in _OPTIONS} | self.layout.options(group)
+
+    def state(self, saved: Mapping[str, Any], member: Member) -> StateDict:
+        state, layout = _flat(saved), self.layout
+        result = {key: x for key, x in state.items() if key not in _KEYS and (layout.counts or key != "step")}
+        codes, scales = state["state1"], state.get("absmax1")
+        for i, name in enumerate(layout.first):
+            own = (
+                (codes, scales)
+                if len(layout.first) == 1
+                else (codes[i], None if scales is None else scales[i])
+            )
+            result[name] = _decoded(own[0], state.get("qmap1"), own[1], member.label)
+        if layout.second:
+            result[layout.second] = _decoded(
+                state["state2"], state.get("qmap2"), state.get("absmax2"), member.label
+            )
+        return result
+
+
+def reader(saved: Mapping[str, Any], family: str) -> Reader | None:
+    """None if bitsandbytes has not written the checkpoint."""
+    for group in saved["param_groups"]:
+        states = (saved["state"].get(key) for key in group["params"])
+        state = _flat(next((each for each in states if each and isinstance(each, Mapping)), {}))
+        if "state1" in state and group.keys() >= {"betas", "eps"} and "fusestep_version" not in group:
+            if (writer := _writer(group, state)) != family:
+                raise ValueError(
+                    f"the checkpoint is another optimizer's: bitsandbytes' {writer}, not {family}"
+                )
+            return Reader(_LAYOUTS[family])
+    return None
