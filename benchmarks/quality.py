@@ -57,11 +57,14 @@ class Setting:
     weights: str = "fp32"  # or a weight format, which makes them bf16; "torch" is torch.optim on bf16
     state: str = "fp32"
     limit: float | None = None  # in percent
+    rebuild: int = 0  # both this run and its fp32 baseline get a new optimizer after so many steps
     nudge: float = 0  # relative noise on the initial weights, to show how far chaos alone moves the loss
 
     def __str__(self):
         if self.nudge:
             return f"fp32, start moved by {self.nudge:g}"
+        if self.rebuild:
+            return f"{self.weights}, {self.state} state, rebuilt every {self.rebuild} steps"
         return "torch.optim on bf16" if self.weights == "torch" else f"{self.weights}, {self.state} state"
 
 
@@ -79,6 +82,7 @@ FORMATS = [
     Setting("stochastic", "bf16", 0.3),
     Setting("master24", "int8", 0.3),
     Setting("stochastic", "int4", 1.5),
+    Setting("stochastic", "int8", 0.3, rebuild=10),
 ]
 NARROW = [Setting(state="int8", limit=0.3), Setting(state="int4", limit=1.5)]
 
@@ -109,6 +113,11 @@ def layout(name, setting):
     return [{key: x.dtype for key, x in state.items() if x.ndim} for state in optimizer.state.values()]
 
 
+def rebuilt(optimizer):
+    """A new optimizer with the same groups, no state, and so the step counts of a fresh run."""
+    return type(optimizer)([dict(group) for group in optimizer.param_groups], seed=optimizer.defaults["seed"])
+
+
 def final_loss(corpus, name, setting, seed, steps):
     model, optimizer = build(name, setting, seed)
     schedule_free = hasattr(optimizer, "train")
@@ -118,7 +127,10 @@ def final_loss(corpus, name, setting, seed, steps):
     generator = torch.Generator().manual_seed(seed)
     if schedule_free:
         optimizer.train()
-    for _ in range(steps):
+    for step in range(steps):
+        if setting.rebuild and step and step % setting.rebuild == 0:
+            optimizer = rebuilt(optimizer)
+            schedule.optimizer = optimizer
         model.loss(corpus.batch(BATCH, CONTEXT, generator)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -143,7 +155,11 @@ def compare(corpus, name, settings, seeds, steps):
                 continue
             seen[setting.state] = own
         losses = [final_loss(corpus, name, setting, seed, steps) for seed in seeds]
-        gaps = [100 * (ours / theirs - 1) for ours, theirs in zip(losses, baseline, strict=True)]
+        plain = Setting(rebuild=setting.rebuild)
+        wanted = (
+            [final_loss(corpus, name, plain, seed, steps) for seed in seeds] if setting.rebuild else baseline
+        )
+        gaps = [100 * (ours / theirs - 1) for ours, theirs in zip(losses, wanted, strict=True)]
         within = setting.limit is None or all(abs(gap) <= setting.limit for gap in gaps)
         verdict = "" if setting.limit is None else f"{setting.limit}%{'' if within else ' MISSED'}"
         yield [name, str(setting), *(f"{x:+.3f}%" for x in (*gaps, statistics.mean(gaps))), verdict], within

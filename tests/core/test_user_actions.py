@@ -61,6 +61,7 @@ class Users(RuleBasedStateMachine):
     @initialize(dtype=st.sampled_from([torch.float32, torch.bfloat16]), formats=FORMATS)
     def build(self, dtype, formats):
         self.dtype, self.generator = dtype, torch.Generator().manual_seed(0)
+        self.movement, self.edited = {}, set()  # by the peer's weights
         ours, theirs = self.new_weights(SHAPES[:2])
         self.ours = fusestep.create(self.name, ours, **USUAL[self.name], **formats)
         self.theirs = peer(self.name)(theirs, **USUAL[self.name])
@@ -81,8 +82,10 @@ class Users(RuleBasedStateMachine):
         for p, q, has in zip(params_of(self.ours), params_of(self.theirs), present, strict=False):
             p.grad = self.random(p.shape) if has else None
             q.grad = p.grad.to(torch.float32, copy=True) if has else None
+        before = {q: q.detach().clone() for q in params_of(self.theirs) if q.grad is not None}
         self.ours.step()
         self.theirs.step()
+        self.movement = {q: (q - old).abs().mean() for q, old in before.items()}
 
     @rule()
     def step_all(self):
@@ -120,6 +123,7 @@ class Users(RuleBasedStateMachine):
                 elif how == "assign":
                     state[key] = torch.full(p.shape, 0.5)
                 assert state[key].shape == p.shape
+            self.edited |= {p} if how != "read" else set()
 
     @rule(which=WHICH, everyone=st.booleans())
     def reset_state(self, which, everyone):
@@ -147,6 +151,7 @@ class Users(RuleBasedStateMachine):
             if state := optimizer.state.pop(p, None):
                 state.update({key: state[key][chosen] for key in keys})
                 optimizer.state[resized[-1]] = state
+        self.edited.add(resized[1])
         resized[1].data.copy_(self.ours.master_weight(resized[0]))
 
     @rule(duplicate=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
@@ -181,6 +186,19 @@ class Users(RuleBasedStateMachine):
             broken.load_state_dict(saved) if fault == "checkpoint" else broken.step()
         assert everything(broken) == before
 
+    def check_weight(self, p, q, group):
+        master, error = (
+            self.ours.master_weight(p),
+            WEIGHT_ERRORS[group["weight_format"]] * (p.dtype != q.dtype),
+        )
+        excess = (master - q).abs() - (error + 2e-6) * q.abs() - 2e-6 * q.abs().max().clamp(min=0.1)
+        # A step rounds an edited slot before it uses it. Otherwise both have started from the same state.
+        movement = self.movement.pop(q, None)
+        allowed = STATE_ERRORS[group["state_format"]] * movement if movement and q in self.edited else 0
+        assert excess.clamp(min=0).mean() <= allowed
+        self.edited -= {q} if movement is not None else set()
+        return master
+
     @invariant()
     def they_agree(self):
         decoded = self.ours.torch_state_dict()["state"]
@@ -188,14 +206,7 @@ class Users(RuleBasedStateMachine):
         for i, (p, q, group) in enumerate(
             zip(params_of(self.ours), params_of(self.theirs), groups, strict=True)
         ):
-            master, error = (
-                self.ours.master_weight(p),
-                WEIGHT_ERRORS[group["weight_format"]] * (p.dtype != q.dtype),
-            )
-            assert (
-                (master - q).abs() <= (error + 2e-6) * q.abs() + 2e-6 * q.abs().max().clamp(min=0.1)
-            ).all()
-            q.data.copy_(master)
+            q.data.copy_(self.check_weight(p, q, group))
             for key, theirs in self.theirs.state.get(q, {}).items():
                 if key == "step":
                     assert decoded[i][key] == theirs

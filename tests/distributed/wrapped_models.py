@@ -30,11 +30,11 @@ def batch(step, rank=0, dtype=torch.float32):
 
 def wrap(module, mesh, how):
     """The wrapped model, and the options that its optimizer takes."""
-    if how == "ddp":
+    if how in ("ddp", "plain ddp"):
         wrapped = DistributedDataParallel(
             module, process_group=mesh.get_group(), find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        return wrapped, dict(shard_state=mesh, shard_min_bytes=64)
+        return wrapped, dict(shard_state=mesh, shard_min_bytes=64) if how == "ddp" else {}
     if "tp" in how:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
         parallelize_module(module, mesh["tp"] if mesh.ndim == 2 else mesh, plan, src_data_rank=None)
