@@ -1,7 +1,7 @@
 """Every private API of torch that we use, and nothing else does.
 
 Each is looked up when its feature first needs it. If a version of torch lacks one, only that feature
-fails, and says why. All of them were checked on torch 2.11.0, 2.13.0 and 2.14.1.
+fails, and says why. They were checked on torch 2.11.0, 2.13.0 and 2.14.1, unless their section says otherwise.
 """
 
 import contextlib
@@ -9,7 +9,9 @@ import ctypes
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -59,14 +61,19 @@ class OptimizerBase(torch.optim.Optimizer):
             self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
 
 
+_own_global_hooks: list[object] = []  # of each kind; they have nothing to say about our optimizers
+
+
 def _hook_test() -> Callable[[torch.optim.Optimizer], bool]:
     module = sys.modules[torch.optim.Optimizer.__module__]
-    before, after = (getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+    before, after = (getattr(module, f"_global_optimizer_{when}_hooks", range(2)) for when in ("pre", "post"))
 
     def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         """Whether torch would call any hook around this optimizer's step. True if that cannot be told."""
         own_before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        return bool(before or after or own_before or getattr(optimizer, "_optimizer_step_post_hooks", True))
+        if own_before or getattr(optimizer, "_optimizer_step_post_hooks", True):
+            return True
+        return bool(before or after) and max(len(before), len(after)) > len(_own_global_hooks)
 
     return has_step_hooks
 
@@ -207,6 +214,11 @@ _AUTOGRAD = {
     "plain call": "torch._C:DisableTorchFunctionSubclass",
     "compiled": "torch._dynamo.compiled_autograd",
     "leaves": "torch.utils._pytree:tree_leaves",
+    "users": "torch._C:_storage_Use_Count",
+    "packed": "torch._C._autograd:SavedTensor.data",
+    "unpack": "torch._C._autograd:SavedTensor.unpack_hook",
+    "run": "torch.autograd:_engine_run_backward",
+    "clip": "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
 }
 
 
@@ -255,15 +267,123 @@ def gradient_hooks(param: Tensor) -> list[object]:
     return list((_attribute(param, "_post_accumulate_grad_hooks", _BACKWARD) or {}).values())
 
 
+# What else reads a weight or a gradient while stepping in backward. Checked on torch 2.13.0.
+
+
+def around_other_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Registers global step hooks that do not send our own steps through torch's slow wrapper."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    handles = module.register_optimizer_step_pre_hook(before), module.register_optimizer_step_post_hook(after)
+    _own_global_hooks.append(handles)
+
+
+class Tripwire:
+    """While anyone holds it, a function of torch that offers no hook first shows its arguments to `look`."""
+
+    def __init__(self, path: str, look: Callable[..., None]) -> None:
+        module, _, self._name = path.partition(":")
+        self._names = vars(sys.modules[module]) if module in sys.modules else {}
+        self._look = look
+        self._holders: set[int] = set()
+        self._lock = threading.RLock()
+        self._original: Any = None
+        self._wire = self._call
+
+    @outside_compiled_graphs
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if self._holders:
+            self._look(*args, **kwargs)
+        return self._original(*args, **kwargs)
+
+    def hold(self, holder: int) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            self._original = self._original or self._names[self._name]
+            if self._names[self._name] is self._original:  # a later replacement may call ours
+                self._names[self._name] = self._wire
+
+    def let_go(self, holder: int) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders and self._names.get(self._name) is self._wire:
+                self._names[self._name] = self._original
+
+
+def before_clipping(look: Callable[..., None]) -> Tripwire:
+    """`look` gets the arguments of `clip_grads_with_norm_`, when `clip_grad_norm_` calls that."""
+    return Tripwire(_AUTOGRAD["clip"], look)
+
+
+def before_backward(look: Callable[[Iterable[Any], bool], None]) -> Tripwire:
+    """`look` gets a pass's roots, and whether it computes the gradients of chosen inputs only."""
+
+    def unpack(roots: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        look(roots, bool(args[3] if len(args) > 3 else kwargs.get("inputs")))
+
+    return Tripwire(_AUTOGRAD["run"], unpack)
+
+
+def roots_of_running_passes() -> Iterator[Any]:
+    """From the stacks of all threads: a device's hooks do not run on the thread that began the pass."""
+    code = _imported("torch.autograd.graph:_engine_run_backward", _BACKWARD).__code__
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is code:
+                yield from frame.f_locals[code.co_varnames[0]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saves_tensors(node: object) -> bool:
+    return bool(_saved_names(type(node)))  # type: ignore[arg-type]
+
+
+def saved_values(node: object) -> Iterator[tuple[object, bool]]:
+    """Each tensor that a node has saved, or what a hook has packed it as, and whether a hook has."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, name)
+        for saved in found if isinstance(found, tuple | list) else [found]:
+            if saved is not None:
+                yield saved.data, saved.unpack_hook is not None
+
+
+def storage_id(tensor: Tensor) -> int:
+    """It stays when the storage is freed and filled again."""
+    return int(_attribute(tensor.untyped_storage(), "_cdata", _BACKWARD))
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether it has other users than this tensor and its own Python object."""
+    return bool(_imported(_AUTOGRAD["users"], _BACKWARD)(storage_id(tensor)) > 2)
+
+
+def gathered_weight(shard: Tensor) -> Tensor | None:
+    """What graphs hold in place of a weight, if FSDP2 is calling that weight's gradient hooks."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp._fully_shard."):
+            break
+    else:
+        return None
+    owner = frame.f_locals.get("fsdp_param")
+    if getattr(owner, "sharded_param", None) is not shard:
+        raise RuntimeError(lack("the variable fsdp_param in FSDP2's foreach_reduce", _BACKWARD))
+    gathered: Tensor = _attribute(owner, "unsharded_param", _BACKWARD)
+    return gathered
+
+
 # Mixed precision.
 
 
-def any_tensor(test: Callable[[Tensor], bool], tree: object) -> bool:
-    return bool(_imported("torch.utils._pytree:tree_any_only", _DECORATE)(Tensor, test, tree))
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], tree: object) -> Any:
-    return _imported("torch.utils._pytree:tree_map_only", _DECORATE)(Tensor, change, tree)
+def map_children(change: Callable[[Any], Any], tree: object) -> Any:
+    """A container that torch knows, with each child changed. Itself if none changes, or if it is none."""
+    flatten = _imported("torch.utils._pytree:tree_flatten", _DECORATE)
+    children, spec = flatten(tree, is_leaf=lambda x: x is not tree)
+    changed = [x if x is tree else change(x) for x in children]
+    same = all(new is old for new, old in zip(changed, children, strict=True))
+    return tree if same else spec.unflatten(changed)
 
 
 def is_batch_or_instance_norm(module: nn.Module) -> bool:
@@ -277,8 +397,8 @@ def forward_hooks(module: nn.Module) -> dict[int, object]:
 
 
 def remove_forward_hook(module: nn.Module, key: int) -> None:
-    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
-        _attribute(module, name, _DECORATE).pop(key, None)
+    for name in ("pre_hooks", "pre_hooks_with_kwargs", "hooks", "hooks_always_called"):
+        _attribute(module, f"_forward_{name}", _DECORATE).pop(key, None)
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:

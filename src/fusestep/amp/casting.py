@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..formats.floats import HALVES
 from ..runtime.recast import Recast
+from . import containers
 from .wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -23,29 +25,64 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
 _NORM_NAME = re.compile(r"Norm(\dd)?$")  # other libraries' own classes, such as LlamaRMSNorm
 
 
-@dataclasses.dataclass(frozen=True)
+# Pickled models name these hooks. Their fields after the first have defaults, which older pickles rely on.
+
+
+def _floats(module: nn.Module, recurse: bool) -> Iterator[Tensor]:
+    yield from (x for x in module.parameters(recurse) if x.is_floating_point())
+    yield from (x for x in module.buffers(recurse) if x.is_floating_point())
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Cast:
-    """Casts floating tensors. It is a class so that a model with its hooks can be pickled."""
+    """Casts floating tensors to `dtype`, or to what some modules have been cast to since."""
 
     dtype: torch.dtype
+    follows: tuple[nn.Module, ...] = ()
+    follows_own: bool = False  # the hooked module itself, which a reference from here would keep alive
 
-    def _differs(self, x: Tensor) -> bool:
-        return x.is_floating_point() and x.dtype != self.dtype
+    def _target(self, module: nn.Module) -> torch.dtype:
+        first = None
+        for each in (module,) if self.follows_own else self.follows:
+            for x in _floats(each, recurse=self.follows_own):
+                if x.dtype == self.dtype:
+                    return self.dtype
+                first = x.dtype if first is None else first
+        return self.dtype if first is None else first
 
-    def _apply(self, value: Any) -> Any:
-        if not _torch.any_tensor(self._differs, value):
-            return value  # itself, since it may be a list that the callee fills
-        return _torch.map_tensors(lambda x: x.to(self.dtype) if self._differs(x) else x, value)
+
+class _OpenCalls(threading.local):
+    def __init__(self) -> None:
+        self.copies: list[tuple[nn.Module, list[containers.Copy]]] = []
 
 
+_calls = _OpenCalls()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _CastInputs(_Cast):
+    written_back: bool = False  # whether a `_WriteBack` follows
+
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        return tuple(map(self._apply, args)), {name: self._apply(x) for name, x in kwargs.items()}
+        dtype = self._target(module)
+        copies: list[containers.Copy] = []
+        if self.written_back:
+            _calls.copies.append((module, copies))
+        args = tuple(containers.cast(x, dtype, copies) for x in args)
+        return args, {name: containers.cast(x, dtype, copies) for name, x in kwargs.items()}
+
+
+class _WriteBack(_Cast):
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        # After an exception this runs even if the inputs were never cast.
+        if _calls.copies and _calls.copies[-1][0] is module:
+            for each in _calls.copies.pop()[1]:
+                each.write_back()
 
 
 class _CastOutput(_Cast):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._apply(output)
+        return containers.cast(output, self._target(module), [])
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -112,11 +149,30 @@ def _set_hooks(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype) -> No
         for key, hook in _torch.forward_hooks(module).items():
             if isinstance(hook, _Cast):
                 _torch.remove_forward_hook(module, key)
-    for module in dict.fromkeys(module for _, module, _, border in _walk(model, kept) if border):
-        module.register_forward_pre_hook(_CastInputs(torch.float32), with_kwargs=True)
-        module.register_forward_hook(_CastOutput(dtype))
+    walked = list(_walk(model, kept))
+    narrow = {prefix: m for prefix, m, wide, _ in walked if not wide and list(_floats(m, recurse=False))}
+    for module, prefix in {module: prefix for prefix, module, _, border in walked if border}.items():
+        _cast_inputs(module, _CastInputs(torch.float32, follows_own=True, written_back=True))
+        module.register_forward_hook(_CastOutput(dtype, _neighbours(prefix, narrow)))
     if model not in kept:
-        model.register_forward_pre_hook(_CastInputs(dtype), with_kwargs=True)
+        _cast_inputs(model, _CastInputs(dtype, follows_own=bool(narrow), written_back=True))
+
+
+def _cast_inputs(module: nn.Module, hook: _CastInputs) -> None:
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.register_forward_hook(_WriteBack(hook.dtype), prepend=True, always_call=True)
+
+
+def _neighbours(prefix: str, narrow: dict[str, nn.Module]) -> tuple[nn.Module, ...]:
+    """The 16-bit modules of the smallest block around a module, so that a copy of the block is complete."""
+    scope = prefix
+    while scope:
+        scope = scope[: scope.rfind(".", 0, -1) + 1]
+        if near := [module for name, module in narrow.items() if name.startswith(scope) and name != scope]:
+            return tuple(near)
+        if scope in narrow:  # only as a last resort: this reference makes a cycle
+            return (narrow[scope],)
+    return ()
 
 
 def decorate(

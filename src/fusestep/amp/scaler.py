@@ -18,11 +18,20 @@ from .wrappers import unwrapped
 _SAVED = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 
 
+def _runs_other_code(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook, a subclass or a wrapper takes part in the step, and so may read the gradients."""
+    step: Any = getattr(optimizer.step, "__func__", optimizer.step)
+    if getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler):  # it only counts the calls
+        step = getattr(step, "__wrapped__", step)
+    return step is not Optimizer.step or _torch.has_step_hooks(optimizer)
+
+
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, with a static mode and with the unscaling inside our optimizers' kernels.
 
     With our optimizers, `step` leaves `.grad` scaled, waits for no device and allows fp16 gradients, and
-    all ranks agree on a skip. Any other optimizer is treated as torch's scaler treats it.
+    all ranks agree on a skip. If a step hook, a subclass's `step` or a wrapper could read `.grad`, it is
+    unscaled first. Any other optimizer is treated as torch's scaler treats it.
 
     With `dynamic=False` the scale stays at `init_scale`. A step with an inf or NaN gradient is still skipped.
     """
@@ -84,10 +93,15 @@ class GradScaler(torch.amp.GradScaler):
         _torch.checked_loss_scale(self, "step")
         if self._is_at(ours, "STEPPED"):
             raise RuntimeError("step() has already been called since the last update().")
-        if self._is_at(ours, "READY") and not isinstance(optimizer, Optimizer):
-            self.unscale_(ours)  # a wrapper with a step of its own may read the gradients
-        known = _torch.scaler_records(self)[id(ours)].get("overflow")
         step: Callable[[], float | None] = functools.partial(optimizer.step, *args, **kwargs)
+        if self._is_at(ours, "READY") and _runs_other_code(optimizer):
+            with hosts.fp16_gradients_widened(ours):
+                self.unscale_(ours)
+                return self._step(ours, step)
+        return self._step(ours, step)
+
+    def _step(self, ours: Optimizer, step: Callable[[], float | None]) -> float | None:
+        known = _torch.scaler_records(self)[id(ours)].get("overflow")
         result, overflow = hosts.step_scaled(ours, self, known, step)
         self._note(ours, overflow, "STEPPED")
         return result

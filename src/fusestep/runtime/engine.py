@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .in_backward import freed
 from .in_backward.driver import Access, Driver
 from .members import Member
 from .options import Settings
@@ -55,10 +56,13 @@ class Engine:
             self.backward.check_between_steps(action)
 
     def before_zero_grad(self, set_to_none: bool) -> None:
-        self.check_between_steps("zero_grad()")
+        if self.backward is not None:
+            self.backward.before_zero_grad(set_to_none)
 
     def step(self, live: Live) -> None:
         with self.lock:
+            if freed.everyones:
+                freed.refuse_a_second_optimizer(live.groups)
             stepper = self.stepper(live)
             if (backward := self.backward) is not None:
                 backward.finish(live, stepper, self.scaling)

@@ -1,6 +1,7 @@
 """What a loss scaler and a trainer ask of an optimizer, beyond its public methods."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -17,6 +18,24 @@ def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
     engine, live = optimizer._engine, optimizer._live()
     with engine.lock:
         return engine.stepper(live).unscale_gradients(live, inverse_scale(scaler))
+
+
+@contextlib.contextmanager
+def fp16_gradients_widened(optimizer: Optimizer) -> Iterator[None]:
+    """Inside, dense fp16 gradients are fp32, so that unscaling them flushes none to zero."""
+    _, grads = optimizer._engine.stepper(optimizer._live()).roster.with_gradients()
+    halves = [
+        (grad, grad.data)
+        for grad in grads
+        if grad.dtype == torch.float16 and grad.layout == torch.strided and type(grad) is Tensor
+    ]
+    try:
+        for grad, half in halves:
+            grad.data = half.float()
+        yield
+    finally:
+        for grad, half in halves:
+            grad.data = half.copy_(grad.data)  # its own memory, which may be part of DDP's bucket
 
 
 def step_scaled(

@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..members import Member
+from ..members import Groups, Member
 from ..options import Settings
 from ..step.interrupts import interrupts_put_off
 from ..step.scaling import UNSCALED, Scaling, inverse_scale
 from ..step.stepper import Stepper
 from ..weights.definition import Live, MicroBatchRules
 from . import guard
+from .freed import FreedGradients
+from .graphs import MovedWeights
 from .hooks import GradientHooks, OpenPasses
+from .late import LateCode, in_the_velocity
 from .progress import Progress
+from .ranks import wait_for_offload
 
 _NO_NORM = "needs all gradients at once, and step_in_backward() frees each one as it comes"
 
@@ -45,6 +49,11 @@ def _refuse(settings: Settings) -> None:
         )
 
 
+def _groups(access: weakref.WeakMethod[Callable[[], Access]]) -> Groups:
+    method = access()
+    return () if method is None else method().live.groups
+
+
 class Driver:
     """The optimizer owns it, and it holds the optimizer's `access` method weakly."""
 
@@ -53,7 +62,9 @@ class Driver:
         self._hooks = GradientHooks()
         self._passes = OpenPasses(self._warn_of_failure)
         self._access = weakref.WeakMethod(access)
-        self._steps = 0
+        self._late = LateCode()
+        self._moved = MovedWeights()
+        self._freed = FreedGradients(functools.partial(_groups, self._access))
         self._removed = False
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"step_in_backward() takes a GradScaler, not a {type(scaler).__name__}")
@@ -64,6 +75,7 @@ class Driver:
         self._refuse_dynamic_scale()
         self._follow(stepper(live))
         self._hooks.look_again()  # the model may yet be wrapped
+        self._freed.open()
 
     @property
     def active(self) -> bool:
@@ -71,12 +83,18 @@ class Driver:
         return not self._removed or bool(self.progress.summing)
 
     def remove(self) -> None:
+        self._freed.supply_zeros(but={*self.progress.moved, *self.progress.summing})
+        self._stop()
+
+    def _stop(self) -> None:
         self._removed = True
         self._release()
         self._hooks.remove()
+        self._freed.close()
 
     def __del__(self) -> None:
-        self.remove()
+        self._stop()
+        self.forget_step()
 
     def _refuse_dynamic_scale(self) -> None:
         if self._scaler is not None and getattr(self._scaler, "dynamic", True):
@@ -99,8 +117,14 @@ class Driver:
             live, lock, stepper, accumulating = access()
             with lock:
                 self._refuse_a_second_gradient(param)
+                self._freed.members.pop(id(param), None)
+                # A pipeline schedule makes FSDP2 call the hooks after backward, and then scales the sum.
+                if _torch.backward_pass() < 0 and not _torch.in_compiled_autograd():
+                    return
                 scaling = self.progress.scaling or self._begin(live, stepper(live))
                 if member := self._hooks.members.get(id(param)):
+                    guard.release(param)
+                    wait_for_offload(grad)
                     (self._sum if accumulating else self._move)(live, member, grad, scaling)
         except BaseException as error:
             self._add_note(error)
@@ -143,6 +167,8 @@ class Driver:
         self.progress.summing[id(member.param)] = member, rules
         self.progress.squares = None  # the whole gradient will never exist
         member.param.grad = None
+        self._freed.members[id(member.param)] = member
+        guard.guard(member.param, member.label, False, self._late)
 
     def _move(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
         if not self.progress.moved:
@@ -150,6 +176,7 @@ class Driver:
         begun = self.progress.summing.get(id(member.param))
         record = functools.partial(self._record_moves, [member])
         self._stepper.step(live, [member], [grad], scaling, begun[1].last if begun else None, record)
+        self._moved.add(member)
         self._add_squares(live, [member], [grad])
         self._passes.watch_this_one()
 
@@ -158,7 +185,8 @@ class Driver:
             self.progress.summing.pop(id(member.param), None)
             self.progress.moved[id(member.param)] = member
             member.param.grad = None
-            guard.guard(member.param, member.label)
+            self._freed.members[id(member.param)] = member
+            guard.guard(member.param, member.label, True, self._late)
 
     def _add_squares(self, live: Live, members: list[Member], grads: list[Tensor]) -> None:
         if self.progress.squares is not None:
@@ -171,17 +199,18 @@ class Driver:
     def _describe(self) -> str:
         """What a failure leaves behind. The caller tells the user."""
         self._passes.numbers.clear()
-        return self.progress.describe(self._steps + 1, len(self._hooks.members))
+        return self.progress.describe(self._freed.steps + 1, len(self._hooks.members))
 
     def _warn_of_failure(self) -> None:
         warnings.warn(f"Backward stopped at an exception. {self._describe()}", RuntimeWarning, stacklevel=1)
 
     def check_between_steps(self, action: str) -> None:
         if self.progress.summing:
-            raise RuntimeError(
-                f"{action} cannot come in the middle of this step: accumulate() has added micro-batches to "
-                "the momentum. Call optimizer.step() first"
-            )
+            raise in_the_velocity(action)
+
+    def before_zero_grad(self, set_to_none: bool) -> None:
+        self.check_between_steps("zero_grad()")
+        self._freed.zero_grad(set_to_none)
 
     def check_gradients_kept(self, action: str) -> None:
         if self.progress.moved or self.progress.summing:
@@ -192,9 +221,13 @@ class Driver:
             guard.release(member.param)
         self.progress.moved = {}
         self._passes.numbers.clear()
+        self._moved.clear()
+        self._late.forget_step()
 
     def forget_step(self) -> None:
         self._release()
+        for member, _ in self.progress.summing.values():
+            guard.release(member.param)
         self.progress = Progress()
 
     def finish(self, live: Live, stepper: Stepper, asked: Scaling) -> None:
@@ -211,7 +244,7 @@ class Driver:
             except BaseException as error:
                 self._add_note(error)
                 raise
-            self._steps += 1
+            self._freed.end_step(self.progress.moved)
             self.forget_step()
         if fault:
             raise RuntimeError(fault)
@@ -221,8 +254,9 @@ class Driver:
     def _finish_weights(self, live: Live, asked: Scaling) -> str | None:
         """Returns why this step differs from the ordinary one, if it does."""
         progress, stepper = self.progress, self._stepper
-        for member in progress.moved.values():
+        for member in (*progress.moved.values(), *(member for member, _ in progress.summing.values())):
             guard.release(member.param)
+        self._freed.supply_zeros(but={*progress.moved, *progress.summing})
         left = dict(zip(*stepper.roster.with_gradients(), strict=True))
         rewritten = [member for member in left if id(member.param) in progress.moved]
         for member in rewritten:
@@ -251,6 +285,8 @@ class Driver:
         return fault
 
     def _fault(self, live: Live, rewritten: list[Member], scaled: bool) -> str | None:
+        if self._late.fault:
+            return self._late.fault
         if rewritten:
             return (
                 f"something gave {rewritten[0].label} a gradient after step_in_backward() had updated it. "

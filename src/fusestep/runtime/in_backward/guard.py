@@ -1,49 +1,107 @@
-"""Catches code that would silently go wrong on a weight that has moved early, in backward.
+"""Shows who touches a weight between the use of its gradient, in backward, and `step()`.
 
-Autograd's version counters protect the tensors that a graph has saved. They do not protect what
-activation checkpointing recomputes, and nothing tells a clipping function that the gradients are gone.
-So from its update until `step()`, a weight is of a subclass that sees who reads it.
+For that time the weight is of a subclass of its own class, which reports every use of `.grad`. Once the
+weight has moved, the subclass also sees who reads its values: autograd's version counters protect the tensors
+that a graph has saved, but not what activation checkpointing recomputes.
 """
 
 import functools
-import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import _torch
+from . import graphs, readers
+from .late import LateCode
 
-_guarded: dict[int, tuple[str, type[Tensor]]] = {}  # each weight's label and own class
+
+class _Entry(NamedTuple):
+    label: str
+    base: type[Tensor]
+    moved: bool  # or only its micro-batches are in the state
+    late: LateCode
+
+
+_guarded: dict[int, _Entry] = {}
 _RECOMPUTERS = ("torch.utils.checkpoint", "torch.autograd.function")
-_CLIPPERS = ("clip_grad_norm_", "clip_grad_value_")
 _VALUE_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
-_BLIND_METHODS = ("size", "dim", "numel", "stride", "element_size", "__len__", "__set__")
+_BLIND_METHODS = ("size", "dim", "numel", "stride", "element_size", "__len__", "__set__", "__delete__")
 _BLIND_PREFIXES = ("is_", "new_")
 
 
-def guard(param: Tensor, label: str) -> None:
+def guard(param: Tensor, label: str, moved: bool, late: LateCode) -> None:
     """The caller keeps `param` alive until it calls `release`."""
-    _, base = _guarded.setdefault(id(param), (label, type(param)))
-    param.__class__ = _watching(base)
+    base = _guarded[id(param)].base if id(param) in _guarded else type(param)
+    _guarded[id(param)] = _Entry(label, base, moved, late)
+    _set_class(param, _watching(base, moved))
 
 
 def release(param: Tensor) -> None:
     if entry := _guarded.get(id(param)):
-        param.__class__ = entry[1]
+        _set_class(param, entry.base)
         del _guarded[id(param)]
 
 
+def _set_class(tensor: Tensor, cls: type) -> None:
+    object.__setattr__(tensor, "__class__", cls)
+
+
 @functools.cache
-def _watching(base: type[Tensor]) -> type[Tensor]:
+def _watching(base: type[Tensor], moved: bool) -> type[Tensor]:
     members = {
         "__slots__": (),
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # a deepcopy has not moved
-        "__torch_function__": classmethod(_intercept),
+        "grad": _watched_gradient(base),
+        **_rewrapping(base),
     }
+    # Forward passes follow a micro-batch, and must not pay for a look at each operation.
+    if moved:
+        members["__torch_function__"] = classmethod(_intercept)
+    elif base is Tensor:
+        members["__torch_function__"] = vars(nn.Parameter)["__torch_function__"]  # results stay plain
     return type(base.__name__, (base,), members)
+
+
+def _watched_gradient(base: Any) -> property:
+    def read(param: Tensor) -> Any:
+        frame, entry = sys._getframe(1), _guarded.get(id(param))
+        if entry and not readers.is_ours(frame):
+            entry.late.reads(entry.label, entry.moved, frame)
+        return base.grad.__get__(param)
+
+    def assign(param: Tensor, value: Tensor | None = None) -> None:
+        # The first frame is that of `__setattr__` below, unless this is a `del`.
+        frame = next(each for each in readers.callers(sys._getframe()) if each.f_globals is not globals())
+        if (entry := _guarded.get(id(param))) and not readers.is_ours(frame):
+            entry.late.assigns(entry.label, entry.moved, value, frame)
+        base.grad.__set__(param, value)
+
+    return property(read, assign, assign)
+
+
+def _rewrapping(base: type[Tensor]) -> dict[str, Any]:
+    """`nn.Parameter(x)` wants `x.detach()` to be of x's class, and then sets a flag on it.
+
+    So that one caller gets a tensor of the subclass, which takes its proper class with the flag.
+    """
+
+    def detach(param: Tensor) -> Tensor:
+        result, caller = base.detach(param), sys._getframe(1)
+        if caller.f_code is nn.Parameter.__new__.__code__:
+            vars(result)["proper_class"] = caller.f_locals["cls"] if type(result) is Tensor else type(result)
+            _set_class(result, type(param))
+        return result
+
+    def set_attribute(tensor: Tensor, name: str, value: object) -> None:
+        if proper := vars(tensor).pop("proper_class", None):
+            _set_class(tensor, proper)
+            if issubclass(proper, nn.Parameter):
+                return
+        base.__setattr__(tensor, name, value)
+
+    return {"detach": detach, "__setattr__": set_attribute}
 
 
 @_torch.outside_compiled_graphs
@@ -54,72 +112,49 @@ def _intercept(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    moved = [(x, *_guarded[id(x)]) for x in _torch.leaves((args, kwargs)) if id(x) in _guarded]
-    name = getattr(func, "__name__", "")
-    attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else None
-    if attribute == "grad":
-        _check_gradient_reader()
-    elif moved and _reads_values(name, attribute, args) and _recomputing():
+    found = ((x, _guarded.get(id(x))) for x in _torch.leaves((args, kwargs)))
+    moved = [(x, entry) for x, entry in found if entry and entry.moved]
+    if not moved:  # it came in a container that is no tree, such as a slice
+        with _torch.without_subclass_overrides():
+            return func(*args, **kwargs or {})
+    label, reads = moved[0][1].label, _reads_values(func, args)
+    if reads and _recomputing():
         raise RuntimeError(
-            f"backward is recomputing activations from {moved[0][1]}, which step_in_backward() has already "
+            f"backward is recomputing activations from {label}, which step_in_backward() has already "
             "updated, so the gradients would be wrong. If checkpointed blocks share this weight, pass "
             "use_reentrant=False. If one uses it detached, keep that use out of the checkpoint. Or run "
             "backward inside `with optimizer.accumulate():`, which leaves the update to step()"
         )
-    if not moved:  # it came in a container that is no tree, such as a slice
-        with _torch.without_subclass_overrides():
-            return func(*args, **kwargs or {})
     # The call itself sees each weight's own class, whatever that class does with it.
-    for param, _, base in moved:
-        param.__class__ = base
+    for param, entry in moved:
+        _set_class(param, entry.base)
     try:
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if reads:
+            graphs.mark_as_made_from(label, result)
+        return result
     finally:
-        for param, _, base in moved:
+        for param, entry in moved:
             if id(param) in _guarded:
-                param.__class__ = _watching(base)
+                _set_class(param, _watching(entry.base, True))
 
 
-def _reads_values(name: str, attribute: str | None, args: Sequence[Any]) -> bool:
-    if attribute is not None:
-        return attribute in _VALUE_ATTRIBUTES
+def _reads_values(func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        return getattr(getattr(func, "__self__", None), "__name__", "") in _VALUE_ATTRIBUTES
     if name in ("to", "type_as"):
         return bool(args) and id(args[0]) in _guarded
     return not (name in _BLIND_METHODS or name.startswith(_BLIND_PREFIXES) or name.endswith("_like"))
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _recomputing() -> bool:
     """Whether this runs as part of a backward computation, and not in a hook beside it."""
     if _torch.backward_pass() < 0:
         return False
-    for frame in _callers():
-        module = frame.f_globals.get("__name__")
+    for module in map(readers.module_of, readers.callers(sys._getframe())):
         if module in _RECOMPUTERS:
             return True
         if module == "torch.autograd.graph":  # where the innermost backward pass began
             break
     return False
-
-
-def _check_gradient_reader() -> None:
-    for frame in _callers():
-        name = frame.f_code.co_name
-        # Trainer clips at infinity to take the norm, which changes no update.
-        if name in _CLIPPERS and frame.f_locals.get("max_norm") != math.inf:
-            raise RuntimeError(
-                f"{name}() comes too late: step_in_backward() has used and freed the gradients. Turn "
-                "clipping off (max_grad_norm=0 in Trainer, gradient_clip_val=None in Lightning), or do not "
-                "step in backward"
-            )
-        if name == "_unscale_grads_":
-            raise RuntimeError(
-                "the loss scaler comes too late: step_in_backward() has used and freed the gradients. "
-                "Pass it a fusestep.amp.GradScaler(dynamic=False), or train in bf16, which needs no scaler"
-            )

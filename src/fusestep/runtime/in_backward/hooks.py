@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
@@ -21,6 +21,10 @@ class _Hook:
     def __call__(self, param: Tensor) -> None:
         if (method := self._method()) is not None:
             method(param)
+
+
+def _takes_a_hook(param: Tensor) -> bool:
+    return param.requires_grad and not nn.parameter.is_lazy(param)
 
 
 class GradientHooks:
@@ -41,7 +45,7 @@ class GradientHooks:
                 self._handles.pop(key).remove()
             self.members = {key: eligible[key] for key in self._handles}
             self._followed = members
-        new = [m for m in self._eligible if id(m.param) not in self.members and m.param.requires_grad]
+        new = [m for m in self._eligible if id(m.param) not in self.members and _takes_a_hook(m.param)]
         for member in new:
             if any(isinstance(each, _Hook) for each in _torch.gradient_hooks(member.param)):
                 raise RuntimeError(

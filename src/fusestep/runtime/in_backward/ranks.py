@@ -2,12 +2,15 @@
 
 import gc
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..members import Member
-from ..ranks.shards import is_dtensor
+from ..ranks.shards import is_dtensor, local
 
 _WAY_OUT = "Shard the model with FSDP2's fully_shard, or do not step in backward"
 
@@ -34,3 +37,10 @@ def complete_in_backward(members: Sequence[Member]) -> Sequence[Member]:
         )
     # Whoever averages the gradients of the plain weights has done so by step().
     return [member for member in members if id(member.param) not in plain]
+
+
+def wait_for_offload(grad: Tensor) -> None:
+    """Before torch 2.13, FSDP2 calls the hooks while the current stream is copying a gradient to the CPU."""
+    mesh: Any = getattr(grad, "device_mesh", None)
+    if mesh is not None and mesh.device_type != "cpu" and local(grad).is_cpu:
+        torch.get_device_module(mesh.device_type).current_stream().synchronize()

@@ -1,0 +1,96 @@
+"""The gradients that the ordinary step would have left in `.grad`, where others can still want them.
+
+One is a second optimizer of the same weight. The other is `zero_grad(set_to_none=False)`, after which a weight
+steps on zeros if backward does not reach it.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ... import _torch
+from ..members import Groups, Member
+
+everyones: dict[int, "FreedGradients"] = {}
+
+
+class FreedGradients:
+    """Those of one optimizer. Members are keyed by their weights' ids."""
+
+    def __init__(self, groups: Callable[[], Groups]) -> None:
+        self.members: dict[int, Member] = {}
+        self.steps = 0
+        self.steps_before: dict[int, int] = {}  # by the id of each other optimizer that is in its `step`
+        self._zeroed: dict[int, Member] = {}
+        self._groups = groups
+
+    def open(self) -> None:
+        _follow_other_optimizers()
+        everyones[id(self)] = self
+
+    def close(self) -> None:
+        everyones.pop(id(self), None)
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        if set_to_none:
+            self.members.clear()
+        self._zeroed = {} if set_to_none else self._zeroed | self.members
+
+    def supply_zeros(self, but: set[int]) -> None:
+        for key, member in self._zeroed.items():
+            param = member.param
+            if key not in but and param.grad is None:
+                param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
+        self._zeroed = {}
+
+    def end_step(self, moved: dict[int, Member]) -> None:
+        self.members = dict(moved)
+        self.steps += 1
+
+    def refuse_another_optimizer(self, groups: Groups) -> None:
+        own = set(map(id, self._groups())) if self.members else set()  # a wrapper shares the groups
+        for group in groups if self.members else ():
+            for key in self.members.keys() & map(id, group["params"]) if id(group) not in own else ():
+                if self.members[key].param.grad is None:
+                    raise RuntimeError(
+                        f"a second optimizer steps {self.members[key].label}, whose gradient "
+                        "step_in_backward() has used and freed. Give the weight to one optimizer, or do not "
+                        "step in backward. If that gradient is not meant for the second, call the first's "
+                        "zero_grad() after its step()"
+                    )
+
+
+def refuse_a_second_optimizer(groups: Groups) -> None:
+    for freed in list(everyones.values()):
+        freed.refuse_another_optimizer(groups)
+
+
+@functools.cache
+def _follow_other_optimizers() -> None:
+    """For good: to remove a hook while torch is calling it is an error."""
+    _torch.around_other_optimizers(_before_step, _after_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if everyones:
+        _note_steps(optimizer)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if everyones:
+        _check_steps(optimizer)
+
+
+@_torch.outside_compiled_graphs
+def _note_steps(optimizer: torch.optim.Optimizer) -> None:
+    for freed in list(everyones.values()):
+        freed.steps_before[id(optimizer)] = freed.steps
+
+
+@_torch.outside_compiled_graphs
+def _check_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Only afterwards can a second optimizer be told from a wrapper, which has stepped the first."""
+    for freed in list(everyones.values()):
+        if freed.steps_before.pop(id(optimizer), None) == freed.steps:
+            freed.refuse_another_optimizer(optimizer.param_groups)
