@@ -1,7 +1,7 @@
 """Every private API of torch that we use, and nothing else does.
 
 Each is looked up when its feature first needs it. If a version of torch lacks one, only that feature
-fails, and says why. They were checked on torch 2.11.0, 2.13.0 and 2.14.1, unless their section says otherwise.
+fails, and says why. They were checked on torch 2.11.0, 2.13.0 and 2.14.1, unless a section says otherwise.
 """
 
 import contextlib
@@ -379,7 +379,8 @@ def gathered_weight(shard: Tensor) -> Tensor | None:
 
 def map_children(change: Callable[[Any], Any], tree: object) -> Any:
     """A container that torch knows, with each child changed. Itself if none changes, or if it is none."""
-    flatten = _imported("torch.utils._pytree:tree_flatten", _DECORATE)
+    # Not by `_imported`, which torch.compile cannot trace.
+    flatten = _attribute(_attribute(torch.utils, "_pytree", _DECORATE), "tree_flatten", _DECORATE)
     children, spec = flatten(tree, is_leaf=lambda x: x is not tree)
     changed = [x if x is tree else change(x) for x in children]
     same = all(new is old for new, old in zip(changed, children, strict=True))

@@ -1,16 +1,24 @@
 """Stepping in backward, with the wrappers that average gradients."""
 
+import types
+
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import build, raw
 from rank_pool import LOOPBACK
 from spread import local
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from wrapped_models import batch, data_rank, model, wrap
 
 import fusestep
+from fusestep.runtime.in_backward import driver
+from fusestep.runtime.in_backward.ranks import wait_for_offload
 
 
 def both_ways(mesh, how):
@@ -72,3 +80,64 @@ def test_ddp_that_comes_later_is_refused_before_any_update(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert handle.updated == []
+
+
+def gathered_again(mesh):
+    for graph in ("retained", "earlier", "later", "checkpoint"):
+        torch.manual_seed(0)
+        generator, critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        optimizer = fusestep.SGD(fully_shard(critic, mesh=mesh).parameters(), lr=0.1)
+        optimizer.step_in_backward()
+        x = generator(torch.ones(3, 4))
+        first = checkpoint(critic, x, use_reentrant=False) if graph == "checkpoint" else critic(x)
+        second = critic(x) if graph == "earlier" else first
+        first.sum().backward(retain_graph=True)
+        assert type(nn.Parameter(critic[0].weight)) is DTensor
+        with pytest.raises(RuntimeError, match="has already updated"):
+            torch.autograd.grad((critic(x) if graph == "later" else second).sum(), generator.weight)
+
+
+def test_a_graph_cannot_gather_a_moved_weight(ranks):
+    ranks.run(gathered_again, "2")
+
+
+def pipelined(mesh):
+    stages, replicas = (mesh[name] for name in mesh.mesh_dim_names)
+    results = []
+    for early, held in [(False, False), (True, False), (True, True)]:
+        torch.manual_seed(0)
+        layer, (x, y) = fully_shard(nn.Linear(4, 4), mesh=replicas), torch.randn(2, 8, 4)
+        optimizer = fusestep.SGD(layer.parameters(), lr=0.1, momentum=0.9)
+        if early:
+            optimizer.step_in_backward()
+        number = stages.get_local_rank()
+        stage = PipelineStage(layer, number, 2, torch.device("cpu"), group=stages.get_group())
+        schedule = Schedule1F1B(stage, 4, nn.MSELoss())
+        for _ in range(2):
+            with optimizer.accumulate(held):
+                schedule.step(x) if number == 0 else schedule.step(target=y)
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(raw(local(layer.weight)))
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_pipeline_steps_on_the_scaled_sum(ranks):
+    ranks.run(pipelined, "2x2")
+
+
+@pytest.mark.parametrize(("mesh_device", "waits"), [("cuda", 1), ("cpu", 0)])
+def test_an_offloaded_gradient_is_awaited_before_its_weight_moves(mesh_device, waits, monkeypatch):
+    weight, seen = nn.Parameter(torch.zeros(1)), []
+    stream = types.SimpleNamespace(synchronize=lambda: seen.append(weight.item()))
+
+    def as_if_offloaded(grad):
+        grad.device_mesh = types.SimpleNamespace(device_type=mesh_device)
+        wait_for_offload(grad)
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr(driver, "wait_for_offload", as_if_offloaded)
+    optimizer = fusestep.SGD([weight], lr=1.0)
+    optimizer.step_in_backward()
+    weight.sum().backward()
+    assert seen == [0] * waits and weight.item() == -1

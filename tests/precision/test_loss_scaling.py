@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
 from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fusestep
 from fusestep.amp import GradScaler
@@ -170,3 +172,37 @@ def test_a_convolutional_model_under_autocast_follows_torch(dynamic):
     torch.testing.assert_close(losses, their_losses, rtol=2e-3, atol=0)  # two steps of fp16
     assert torch.equal(scales, their_scales) and (scales[-1] < start) == dynamic
     assert losses[-1] < losses[0] / 2
+
+
+def with_a_reader(how, params, read):
+    class Reading(fusestep.SGD):
+        def step(self, closure=None):
+            read()
+            return super().step(closure)
+
+    optimizer = (Reading if how == "subclass" else fusestep.SGD)(params, lr=1.0)
+    if how == "patched":
+        optimizer.step = types.MethodType(lambda self: (read(), fusestep.SGD.step(self)), optimizer)
+    elif how in ("pre", "post"):
+        getattr(optimizer, f"register_step_{how}_hook")(read)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    return optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("how", ["pre", "post", "global", "subclass", "patched", None])
+def test_code_inside_the_step_sees_unscaled_gradients(how, dtype, request):
+    w, seen, small = nn.Parameter(torch.zeros(2, dtype=dtype)), [], 2.0**-26  # which fp16 cannot hold
+
+    def read(*_):
+        seen.append(w.grad.tolist())
+
+    if how == "global":
+        request.addfinalizer(register_optimizer_step_pre_hook(read).remove)
+    optimizer, scaler = with_a_reader(how, [w], read), GradScaler("cpu", 1024)
+    scaler.scale((w.float() * torch.tensor([0.5, small])).sum()).backward()
+    address = w.grad.data_ptr()
+    scaler.step(optimizer)
+    assert seen == ([[0.5, small]] if how else [])
+    assert optimizer.master_weight(w).tolist() == [-0.5, -small]
+    assert (w.grad.dtype, w.grad.data_ptr(), w.grad[0]) == (dtype, address, 0.5 if how else 512)

@@ -65,6 +65,8 @@ class _CastInputs(_Cast):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         dtype = self._target(module)
+        if self.follows and dtype != torch.float64:  # a kept module without weights never narrows
+            dtype = self.dtype
         copies: list[containers.Copy] = []
         if self.written_back:
             _calls.copies.append((module, copies))
@@ -152,8 +154,9 @@ def _set_hooks(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype) -> No
     walked = list(_walk(model, kept))
     narrow = {prefix: m for prefix, m, wide, _ in walked if not wide and list(_floats(m, recurse=False))}
     for module, prefix in {module: prefix for prefix, module, _, border in walked if border}.items():
-        _cast_inputs(module, _CastInputs(torch.float32, follows_own=True, written_back=True))
-        module.register_forward_hook(_CastOutput(dtype, _neighbours(prefix, narrow)))
+        near, has_own = _neighbours(prefix, narrow), bool(list(_floats(module, recurse=True)))
+        _cast_inputs(module, _CastInputs(torch.float32, () if has_own else near, has_own, written_back=True))
+        module.register_forward_hook(_CastOutput(dtype, near))
     if model not in kept:
         _cast_inputs(model, _CastInputs(dtype, follows_own=bool(narrow), written_back=True))
 

@@ -1,4 +1,4 @@
-"""Casts the tensors in a batch, in copies of its containers, and carries later writes back to the originals."""
+"""Casts the tensors in a batch, in copies of its containers, and carries later writes to the originals."""
 
 import argparse
 import collections
@@ -16,6 +16,15 @@ from .. import _torch
 _ITEMS = (dict, list, collections.deque)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, Mapping, MutableSequence)
 _PLAIN = (type(None), bool, int, float, str, bytes, type, nn.Module, types.ModuleType)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """`a is b`, which torch.compile cannot trace for tuples, nor for most values of two types."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(_same(x, y) for x, y in zip(a, b, strict=True))
+    return a is b
 
 
 def _entries(value: Any) -> dict[Any, Any] | None:
@@ -58,13 +67,13 @@ class Copy(NamedTuple):
 
     def _uncast(self, value: object) -> object:
         for key, given in self.given.items():
-            if given is value:
+            if _same(given, value):
                 return self.had[key]
         return value
 
     def write_back(self) -> None:
         now = _entries(self.twin) or {}
-        changed = [key for key, x in now.items() if key not in self.given or x is not self.given[key]]
+        changed = [key for key, x in now.items() if key not in self.given or not _same(x, self.given[key])]
         dropped = [key for key in self.given if key not in now]
         if isinstance(self.original, list | collections.deque):
             if changed or dropped:
@@ -84,21 +93,26 @@ def cast(value: Any, dtype: torch.dtype, copies: list[Copy], within: tuple[objec
     """`value` with its floating tensors in `dtype`. Whatever holds none to cast is returned itself."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value
-    if isinstance(value, _PLAIN) or any(value is outer for outer in within):
+    if isinstance(value, _PLAIN) or any(_same(value, outer) for outer in within):
         return value
     for each in copies:
-        if each.original is value:
+        if _same(each.original, value):
             return each.twin
 
     def inner(child: object) -> Any:
         return cast(child, dtype, copies, (*within, value))
 
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        children = tuple(inner(x) for x in value)
+        if _same(children, tuple(value)):
+            return value
+        return children if type(value) is tuple else type(value)(*children)
     if isinstance(value, types.MappingProxyType):
         items = dict(value)
         return value if (new := inner(items)) is items else types.MappingProxyType(new)
     if (had := _entries(value)) is None:
         return _torch.map_children(inner, value)
-    changed = {key: new for key, x in had.items() if (new := inner(x)) is not x}
+    changed = {key: new for key, x in had.items() if not _same(new := inner(x), x)}
     if not changed:
         return value
     twin = _shallow_copy(value)

@@ -83,7 +83,7 @@ class Driver:
         return not self._removed or bool(self.progress.summing)
 
     def remove(self) -> None:
-        self._freed.supply_zeros(but={*self.progress.moved, *self.progress.summing})
+        self._freed.zeros.supply_all()
         self._stop()
 
     def _stop(self) -> None:
@@ -117,7 +117,7 @@ class Driver:
             live, lock, stepper, accumulating = access()
             with lock:
                 self._refuse_a_second_gradient(param)
-                self._freed.members.pop(id(param), None)
+                self._freed.got_gradient(param)
                 # A pipeline schedule makes FSDP2 call the hooks after backward, and then scales the sum.
                 if _torch.backward_pass() < 0 and not _torch.in_compiled_autograd():
                     return
@@ -154,6 +154,8 @@ class Driver:
 
     def _sum(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
         begun = self.progress.summing.get(id(member.param))
+        if not begun and len(_torch.gradient_hooks(member.param)) > 1:
+            return  # the other hook expects the sum so far in `.grad`
         rules = begun[1] if begun else live.definition.micro_batch_rules(live.groups[member.group])
         if rules is not None:
             self.progress.note_options(live.groups, [member.group], rules.options)
@@ -210,7 +212,7 @@ class Driver:
 
     def before_zero_grad(self, set_to_none: bool) -> None:
         self.check_between_steps("zero_grad()")
-        self._freed.zero_grad(set_to_none)
+        self._freed.zero_grad(set_to_none, self.progress.moved)
 
     def check_gradients_kept(self, action: str) -> None:
         if self.progress.moved or self.progress.summing:
@@ -256,7 +258,7 @@ class Driver:
         progress, stepper = self.progress, self._stepper
         for member in (*progress.moved.values(), *(member for member, _ in progress.summing.values())):
             guard.release(member.param)
-        self._freed.supply_zeros(but={*progress.moved, *progress.summing})
+        self._freed.zeros.supply_all()
         left = dict(zip(*stepper.roster.with_gradients(), strict=True))
         rewritten = [member for member in left if id(member.param) in progress.moved]
         for member in rewritten:

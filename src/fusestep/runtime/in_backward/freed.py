@@ -1,16 +1,17 @@
 """The gradients that the ordinary step would have left in `.grad`, where others can still want them.
 
-One is a second optimizer of the same weight. The other is `zero_grad(set_to_none=False)`, after which a weight
-steps on zeros if backward does not reach it.
+One is a second optimizer of the same weight. The other is `zero_grad(set_to_none=False)`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
+from torch import Tensor
 
 from ... import _torch
 from ..members import Groups, Member
+from .zeros import OwedZeros
 
 everyones: dict[int, "FreedGradients"] = {}
 
@@ -22,7 +23,7 @@ class FreedGradients:
         self.members: dict[int, Member] = {}
         self.steps = 0
         self.steps_before: dict[int, int] = {}  # by the id of each other optimizer that is in its `step`
-        self._zeroed: dict[int, Member] = {}
+        self.zeros = OwedZeros()
         self._groups = groups
 
     def open(self) -> None:
@@ -31,34 +32,36 @@ class FreedGradients:
 
     def close(self) -> None:
         everyones.pop(id(self), None)
+        self.zeros.forget_all()
 
-    def zero_grad(self, set_to_none: bool) -> None:
+    def got_gradient(self, param: Tensor) -> None:
+        self.members.pop(id(param), None)
+        self.zeros.forget(param)
+
+    def zero_grad(self, set_to_none: bool, moved: Container[int]) -> None:
         if set_to_none:
             self.members.clear()
-        self._zeroed = {} if set_to_none else self._zeroed | self.members
-
-    def supply_zeros(self, but: set[int]) -> None:
-        for key, member in self._zeroed.items():
-            param = member.param
-            if key not in but and param.grad is None:
-                param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
-        self._zeroed = {}
+            self.zeros.forget_all()
+        for key, member in self.members.items():
+            if key not in moved:
+                self.zeros.owe(member)
 
     def end_step(self, moved: dict[int, Member]) -> None:
         self.members = dict(moved)
         self.steps += 1
 
     def refuse_another_optimizer(self, groups: Groups) -> None:
-        own = set(map(id, self._groups())) if self.members else set()  # a wrapper shares the groups
-        for group in groups if self.members else ():
-            for key in self.members.keys() & map(id, group["params"]) if id(group) not in own else ():
-                if self.members[key].param.grad is None:
-                    raise RuntimeError(
-                        f"a second optimizer steps {self.members[key].label}, whose gradient "
-                        "step_in_backward() has used and freed. Give the weight to one optimizer, or do not "
-                        "step in backward. If that gradient is not meant for the second, call the first's "
-                        "zero_grad() after its step()"
-                    )
+        if not self.members:
+            return
+        own = set(map(id, self._groups()))  # a wrapper shares the groups
+        for param in (param for group in groups if id(group) not in own for param in group["params"]):
+            if id(param) in self.members and param.grad is None:
+                raise RuntimeError(
+                    f"a second optimizer steps {self.members[id(param)].label}, whose gradient "
+                    "step_in_backward() has used and freed. Give the weight to one optimizer, or do not step "
+                    "in backward. If that gradient is not meant for the second, call the first's zero_grad() "
+                    "after its step()"
+                )
 
 
 def refuse_a_second_optimizer(groups: Groups) -> None:

@@ -120,7 +120,8 @@ def mark_as_made_from(label: str, result: object) -> None:
     """`result` was computed from a moved weight, where the ordinary step would have had the old one."""
     for x in _torch.leaves(result) if torch.is_grad_enabled() else ():
         if isinstance(x, Tensor) and x.grad_fn is not None:
-            x.grad_fn.metadata[_MARK] = label
+            node: Any = x.grad_fn
+            node.metadata[_MARK] = label
 
 
 def _nodes(roots: Iterable[Any]) -> set[Any]:

@@ -1,4 +1,4 @@
-"""Shows who touches a weight between the use of its gradient, in backward, and `step()`.
+"""Shows who touches a weight while its `.grad` is None only because it steps in backward.
 
 For that time the weight is of a subclass of its own class, which reports every use of `.grad`. Once the
 weight has moved, the subclass also sees who reads its values: autograd's version counters protect the tensors
@@ -8,20 +8,27 @@ that a graph has saved, but not what activation checkpointing recomputes.
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from ... import _torch
 from . import graphs, readers
-from .late import LateCode
+
+
+class Listener(Protocol):
+    """Is told, beforehand, of the frames outside the runtime that use a weight's `.grad`."""
+
+    def reads(self, label: str, moved: bool, frame: FrameType) -> None: ...
+    def assigns(self, label: str, moved: bool, value: object, frame: FrameType) -> None: ...
 
 
 class _Entry(NamedTuple):
     label: str
     base: type[Tensor]
-    moved: bool  # or only its micro-batches are in the state
-    late: LateCode
+    moved: bool
+    listener: Listener
 
 
 _guarded: dict[int, _Entry] = {}
@@ -31,10 +38,10 @@ _BLIND_METHODS = ("size", "dim", "numel", "stride", "element_size", "__len__", "
 _BLIND_PREFIXES = ("is_", "new_")
 
 
-def guard(param: Tensor, label: str, moved: bool, late: LateCode) -> None:
+def guard(param: Tensor, label: str, moved: bool, listener: Listener) -> None:
     """The caller keeps `param` alive until it calls `release`."""
     base = _guarded[id(param)].base if id(param) in _guarded else type(param)
-    _guarded[id(param)] = _Entry(label, base, moved, late)
+    _guarded[id(param)] = _Entry(label, base, moved, listener)
     _set_class(param, _watching(base, moved))
 
 
@@ -54,28 +61,50 @@ def _watching(base: type[Tensor], moved: bool) -> type[Tensor]:
         "__slots__": (),
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # a deepcopy has not moved
         "grad": _watched_gradient(base),
+        "__deepcopy__": _as_own_class(base, "__deepcopy__"),
+        "__reduce_ex__": _as_own_class(base, "__reduce_ex__"),
         **_rewrapping(base),
     }
-    # Forward passes follow a micro-batch, and must not pay for a look at each operation.
+    unseen = nn.Parameter.__torch_function__
     if moved:
         members["__torch_function__"] = classmethod(_intercept)
-    elif base is Tensor:
-        members["__torch_function__"] = vars(nn.Parameter)["__torch_function__"]  # results stay plain
+    elif base is Tensor or base.__torch_function__ is unseen:
+        members["__torch_function__"] = unseen  # forward passes follow, and must not pay for each operation
+    else:
+        members["__torch_function__"] = classmethod(_pass_on)
     return type(base.__name__, (base,), members)
+
+
+def _pass_on(cls: type, func: Callable[..., Any], types: Sequence[type], *args: Any, **kwargs: Any) -> Any:
+    """To the weight's own class, so that no result is of the subclass."""
+    base: Any = cls.__base__
+    return base.__torch_function__(func, tuple(base if x is cls else x for x in types), *args, **kwargs)
+
+
+def _as_own_class(base: type[Tensor], name: str) -> Callable[..., Any]:
+    def method(param: Tensor, *args: Any) -> Any:
+        watching = type(param)
+        _set_class(param, base)
+        try:
+            return getattr(param, name)(*args)
+        finally:
+            _set_class(param, watching)
+
+    return method
 
 
 def _watched_gradient(base: Any) -> property:
     def read(param: Tensor) -> Any:
         frame, entry = sys._getframe(1), _guarded.get(id(param))
         if entry and not readers.is_ours(frame):
-            entry.late.reads(entry.label, entry.moved, frame)
+            entry.listener.reads(entry.label, entry.moved, frame)
         return base.grad.__get__(param)
 
     def assign(param: Tensor, value: Tensor | None = None) -> None:
         # The first frame is that of `__setattr__` below, unless this is a `del`.
         frame = next(each for each in readers.callers(sys._getframe()) if each.f_globals is not globals())
         if (entry := _guarded.get(id(param))) and not readers.is_ours(frame):
-            entry.late.assigns(entry.label, entry.moved, value, frame)
+            entry.listener.assigns(entry.label, entry.moved, value, frame)
         base.grad.__set__(param, value)
 
     return property(read, assign, assign)

@@ -60,28 +60,33 @@ def _writes_unless_none(code: CodeType, offset: int) -> bool:
     """Whether the read at `offset` is the test of `if p.grad is not None: p.grad.mul_(...)`, or the like."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     read = sum(each.offset <= offset for each in steps) - 1
-    branch = _branch_with_a_gradient(steps, read + 1)
+    present, absent = _branches(steps, read + 1)
+    if any(each.opname == "STORE_ATTR" and each.argval == "grad" for each in absent):
+        return False  # it adds a gradient of its own, and can begin from None
     # Only the same expression counts: `other.grad` may belong to another optimizer.
     owner = steps[read - 1].argval
-    return any(each.argval == owner and _writes_gradient(branch[i + 1 :]) for i, each in enumerate(branch))
+    return any(each.argval == owner and _writes_gradient(present[i + 1 :]) for i, each in enumerate(present))
 
 
 def _leaves(step: dis.Instruction) -> bool:
     return "JUMP" in step.opname or step.opname.startswith(("RETURN", "RAISE", "FOR_ITER"))
 
 
-def _branch_with_a_gradient(steps: list[dis.Instruction], test: int) -> list[dis.Instruction]:
-    """What is certain to run if, and only if, the value that `steps[test]` examines is not None."""
+def _branches(steps: list[dis.Instruction], test: int) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
+    """What is certain to run only if the value that `steps[test]` examines is not None, and only if it is."""
+
+    def straight(start: int, end: float) -> list[dis.Instruction]:
+        return list(itertools.takewhile(lambda each: each.offset < end and not _leaves(each), steps[start:]))
+
     jump = steps[test]
-    if jump.opname.endswith("IF_NONE"):
-        end = jump.argval if jump.argval > jump.offset else math.inf
-        rest = [each for each in steps[test + 1 :] if each.offset < end]
-    elif jump.opname.endswith("IF_NOT_NONE") and jump.argval > jump.offset:
-        start = sum(each.offset < jump.argval for each in steps)
-        rest = steps[start:] if _leaves(steps[start - 1]) else []
-    else:
-        rest = []
-    return list(itertools.takewhile(lambda each: not _leaves(each), rest))
+    if not jump.opname.endswith("_NONE"):
+        return [], []
+    forward = jump.argval > jump.offset
+    near, far = straight(test + 1, jump.argval if forward else math.inf), []
+    target = sum(each.offset < jump.argval for each in steps)
+    if forward and _leaves(last := steps[target - 1]):  # or both ways lead there
+        far = straight(target, last.argval if last.opname == "JUMP_FORWARD" else math.inf)
+    return (far, near) if jump.opname.endswith("IF_NOT_NONE") else (near, far)
 
 
 def _writes_gradient(steps: list[dis.Instruction]) -> bool:

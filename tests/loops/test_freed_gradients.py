@@ -1,0 +1,301 @@
+"""Code that wants a gradient which stepping in backward has freed: it is right, or is told."""
+
+import contextlib
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from helpers import snapshot
+from loop_models import Branching, batch, mlp
+from random_loops import EDITS, drop
+from torch import nn
+
+import fusestep
+from fusestep import _torch
+
+FREED = "step_in_backward.. has used and freed"
+
+
+def spent(summed=False, make=nn.Parameter):
+    """A weight whose gradient of 100 has moved it, or is in its velocity."""
+    w = make(torch.zeros(1))
+    optimizer = fusestep.SGD([w], lr=1.0, momentum=0.9)
+    optimizer.step_in_backward()
+    with optimizer.accumulate(summed):
+        (100 * w).sum().backward()
+    return w, optimizer
+
+
+def divide(params):
+    for p in params:
+        if p.grad is None:
+            continue
+        p.grad /= 4
+
+
+def clamp(params):
+    for p in params:
+        if p.grad is not None:
+            p.grad.data.clamp_(-1, 1)
+
+
+def replace(params):
+    for p in params:
+        if p.grad is not None:
+            p.grad = torch.sign(p.grad)
+
+
+def delete(params):
+    del params[0].grad
+
+
+def overwrite(params):
+    params[0].grad = torch.ones(1)
+
+
+def adaptive_clip_grad(params):
+    return [p.grad for p in params]
+
+
+def model_zero_grad(params):
+    nn.ParameterList(params).zero_grad(set_to_none=False)
+
+
+def other_zero_grad(params):
+    torch.optim.SGD(params).zero_grad()
+
+
+LATE = [divide, clamp, replace, drop, delete, overwrite, adaptive_clip_grad, model_zero_grad, other_zero_grad]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("late", [*EDITS.values(), *LATE])
+def test_code_that_would_have_changed_the_gradient_raises(late, summed):
+    w, optimizer = spent(summed)
+    with pytest.raises(RuntimeError, match=r"comes too late|middle of this step|gave parameter 0"):
+        late([w])
+        optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_discarded_batch_raises_unless_a_checkpoint_undoes_it(set_to_none):
+    w, optimizer = spent()
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    for undone in (True, False):
+        w.sum().backward()
+        with pytest.warns(UserWarning, match="zero_grad.*comes too late"):
+            optimizer.zero_grad(set_to_none)
+        if undone:
+            optimizer.load_state_dict(saved)
+        with contextlib.nullcontext() if undone else pytest.raises(RuntimeError, match="comes too late"):
+            optimizer.step()
+    optimizer.step()  # the error has ended that step
+
+
+def look(w, other):
+    assert w.grad is None
+    if w.grad is not None:
+        w.grad.detach().norm()
+        other.grad.zero_()
+    if w.grad is not None and other is None:
+        w.grad.zero_()
+    if w.grad is None:
+        other.grad = None
+    nn.utils.clip_grad_norm_([w], torch.inf)
+    nn.utils.clip_grad_norm_([other], 1.0)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_bare_read_gives_none_and_warns_once(summed):
+    untouched = torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.autograd._engine_run_backward
+    w, optimizer = spent(summed)
+    with pytest.warns(UserWarning, match=FREED) as caught:
+        for _ in range(2):
+            look(w, nn.Parameter(torch.ones(1)))
+            optimizer.step()
+            (0 * w).sum().backward()
+    assert [each.filename for each in caught] == [__file__]
+    optimizer.step()
+    assert w.item() == pytest.approx(-100 * (1 + 0.9 + 0.81))
+    assert (torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.autograd._engine_run_backward) == untouched
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make", [nn.Parameter, torch.Tensor.requires_grad_, lambda x: x.as_subclass(Marked).requires_grad_()]
+)
+def test_a_usual_loop_with_micro_batches_warns_of_nothing(make):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        w, optimizer = spent(True, make)
+        plain = make(torch.ones(1))
+        assert type(w * 2) is type(plain * 2) and type(pickle.loads(pickle.dumps(w))) is type(plain)
+        assert type(plain) is Marked or type(copy.deepcopy(w)) is type(plain)  # torch cannot copy that one
+        w.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert w.item() == -101 and type(w) is type(plain)
+
+
+def add_in_an_expression(w):
+    w.grad = torch.ones(1) if w.grad is None else w.grad + 1
+
+
+def add_in_a_statement(w):
+    if w.grad is not None:
+        w.grad += 1
+    else:
+        w.grad = torch.ones(1)
+
+
+@pytest.mark.parametrize("add", [add_in_an_expression, add_in_a_statement])
+def test_a_gradient_that_is_added_by_hand_joins_the_micro_batches(add):
+    w, optimizer = spent(True)
+    with pytest.warns(UserWarning, match=FREED):
+        add(w)
+    optimizer.step()
+    assert w.item() == -101
+
+
+def test_a_hook_on_the_accumulated_gradient_sees_the_whole_sum():
+    w, seen = nn.Parameter(torch.zeros(1)), []
+    w.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.item()))
+    optimizer = fusestep.SGD([w], momentum=0.9)
+    optimizer.step_in_backward()
+    for i in range(3):
+        with optimizer.accumulate(i < 2):
+            w.sum().backward()
+    assert seen == [1, 2, 3]
+
+
+@pytest.mark.parametrize("remove", [False, True])
+def test_after_zeroing_a_weight_that_backward_misses_steps_on_zeros(remove):
+    def run(in_backward, set_to_none):
+        model = Branching()
+        optimizer = fusestep.AdamW(model.parameters())
+        handle = optimizer.step_in_backward() if in_backward else None
+        for step in range(5):
+            if handle and remove and step == 2:
+                handle.remove()
+            model(batch(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+        return snapshot(optimizer)
+
+    assert run(True, False) == run(False, False) != run(False, True)
+
+
+@pytest.mark.parametrize("then", [drop, lambda params: nn.ParameterList(params).zero_grad(), clamp, len])
+def test_those_zeros_take_no_memory_and_can_be_read_or_dropped(then):
+    w, optimizer = spent()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    assert torch.Tensor.grad.__get__(w) is None
+    then([w])
+    assert (torch.Tensor.grad.__get__(w) is not None) == (then is clamp)
+    optimizer.step()
+    assert w.item() == (-190 if then in (clamp, len) else -100) and type(w) is nn.Parameter
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("when", ["before", "after", "closure"])
+@pytest.mark.parametrize("kind", [fusestep.SGD, torch.optim.SGD])
+def test_a_second_optimizer_of_the_weight_raises(kind, when):
+    w, first = spent()
+    second = kind([w], lr=10.0)
+    if when != "before":
+        first.step()
+    if when == "closure":
+        first.zero_grad()
+    with pytest.raises(RuntimeError, match="a second optimizer steps parameter 0"):
+        second.step(w.sum().backward if when == "closure" else None)
+
+
+@pytest.mark.parametrize("kind", [fusestep.SGD, torch.optim.SGD])
+def test_a_second_optimizer_may_take_turns(kind):
+    w = nn.Parameter(torch.zeros(1))
+    first, second = fusestep.SGD([w], lr=1.0), kind([w], lr=10.0)
+    handle = first.step_in_backward()
+    w.sum().backward()
+    first.step()
+    with first.accumulate():
+        w.sum().backward()
+    second.step()
+    second.zero_grad()
+    w.sum().backward()
+    first.step()
+    first.zero_grad()
+    second.step()
+    w.sum().backward()
+    first.step()
+    handle.remove()
+    second.step()
+    assert w.item() == -13
+
+
+def test_a_wrapper_is_no_second_optimizer_and_ours_keep_the_short_path():
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            inner.step()
+
+    w, inner = spent()
+    Wrapper([w], {}).step()
+    assert w.item() == -100 and not _torch.has_step_hooks(inner)
+
+
+def test_a_lazy_module_steps_as_with_the_ordinary_step():
+    results = []
+    for in_backward in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+        optimizer = fusestep.AdamW(model.parameters())
+        handle = optimizer.step_in_backward() if in_backward else None
+        for step in range(3):
+            model(batch(step)).square().sum().backward()
+            assert not (handle and step) or len(handle.updated) == 6
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("cls", [nn.Parameter, Tagged])
+def test_a_guarded_weight_can_become_a_parameter(cls, make, summed):
+    w, optimizer = spent(summed, make)
+    twin = cls(w, requires_grad=False)
+    assert type(twin) is cls and not twin.requires_grad and not vars(twin)
+    assert type(w.detach()) is torch.Tensor and type(w) not in (nn.Parameter, torch.Tensor)
+    optimizer.step()
+    assert twin.item() == -100
+
+
+def test_a_compiled_model_takes_micro_batches_into_the_velocity():
+    results = []
+    for compiled in (True, False):
+        torch.compiler.reset()
+        model = mlp()
+        forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+        optimizer = fusestep.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        optimizer.step_in_backward()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*step_in_backward")
+            for i in range(9):
+                with optimizer.accumulate(i % 3 < 2):
+                    forward(batch(i)).square().mean().backward()
+                if i % 3 == 2:
+                    optimizer.step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]

@@ -1,0 +1,37 @@
+"""Random training loops, with and without stepping in backward, and with torch's scaler and ours."""
+
+import collections
+
+import pytest
+from loop_models import ROOT
+from random_loops import check
+
+from fusestep.amp import scaler
+from fusestep.runtime.in_backward import freed, graphs, late, zeros
+
+SEEDS = range(300)
+
+
+def test_loops_agree_or_are_refused_for_a_documented_reason():
+    outcomes = collections.Counter(map(check, SEEDS))
+    assert outcomes.pop(None) > len(SEEDS) / 2
+    manual = (ROOT / "docs/training-loops.md").read_text(encoding="utf-8")
+    assert len(outcomes) >= 6 and [reason for reason in outcomes if reason not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (late.LateCode, "reads"),
+        (graphs.MovedWeights, "watch"),
+        (graphs, "mark_as_made_from"),
+        (freed.FreedGradients, "refuse_another_optimizer"),
+        (zeros.OwedZeros, "owe"),
+        (scaler, "_runs_other_code"),
+    ],
+)
+def test_the_loops_notice_a_missing_safeguard(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, lambda *_, **__: None)
+    with pytest.raises(AssertionError, match="differ by"):
+        for seed in SEEDS:
+            check(seed)
