@@ -15,7 +15,7 @@ import fusestep
 from fusestep.amp import GradScaler
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning"
+    "error::RuntimeWarning", "ignore:the .grad of", "error::pytest.PytestUnraisableExceptionWarning"
 )
 
 

@@ -11,6 +11,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import BatchFeature
 
 import fusestep
 from fusestep.amp import casting, decorate
@@ -162,6 +164,34 @@ def test_a_compiled_model_needs_no_graph_break_for_a_batch():
         batch = {"x": (torch.ones(2),), "name": "a"}
         assert model(batch).dtype == batch["y"].dtype == torch.bfloat16
         assert batch["x"][0].dtype == torch.float32
+
+
+def test_a_compiled_checkpoint_may_hold_a_kept_module():
+    class Block(nn.Sequential):
+        def forward(self, batch):
+            return checkpoint(self[1], self[0](batch["x"]), use_reentrant=False)
+
+    torch.compiler.reset()
+    model = decorated(Block(nn.Linear(2, 2), nn.LayerNorm(2)))
+    batch = {"x": torch.tensor([1.0, 3.0])}
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(batch), model(batch))
+
+
+def test_a_recursive_call_loses_no_write():
+    def body(linear, batch):
+        if batch.pop("again", False):
+            model(batch)
+            batch["y"] = linear(batch["x"])
+
+    model, batch = decorated(Calls(body)), {"x": torch.ones(2), "again": True}
+    model(batch)
+    assert list(batch) == ["x", "y"]
+
+
+def test_a_batch_of_transformers_is_cast_and_written():
+    batch = BatchFeature({"x": torch.ones(2)})
+    decorated(Calls(lambda linear, given: given.update(y=linear(given.x))))(batch)
+    assert (batch.x.dtype, batch.y.dtype) == (torch.float32, torch.bfloat16)
 
 
 def blocks():

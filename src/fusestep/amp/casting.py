@@ -55,6 +55,9 @@ class _OpenCalls(threading.local):
     def __init__(self) -> None:
         self.copies: list[tuple[nn.Module, list[containers.Copy]]] = []
 
+    def innermost_is(self, module: nn.Module) -> bool:
+        return bool(self.copies) and self.copies[-1][0] is module
+
 
 _calls = _OpenCalls()
 
@@ -68,16 +71,17 @@ class _CastInputs(_Cast):
         if self.follows and dtype != torch.float64:  # a kept module without weights never narrows
             dtype = self.dtype
         copies: list[containers.Copy] = []
-        if self.written_back:
-            _calls.copies.append((module, copies))
         args = tuple(containers.cast(x, dtype, copies) for x in args)
-        return args, {name: containers.cast(x, dtype, copies) for name, x in kwargs.items()}
+        kwargs = {name: containers.cast(x, dtype, copies) for name, x in kwargs.items()}
+        # Only if need be, since a compiled checkpoint allows no side effect. A recursive call needs its own.
+        if self.written_back and (copies or _calls.innermost_is(module)):
+            _calls.copies.append((module, copies))
+        return args, kwargs
 
 
 class _WriteBack(_Cast):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        # After an exception this runs even if the inputs were never cast.
-        if _calls.copies and _calls.copies[-1][0] is module:
+        if _calls.innermost_is(module):
             for each in _calls.copies.pop()[1]:
                 each.write_back()
 

@@ -51,7 +51,7 @@ def _put(container: Any, key: Any, value: object) -> None:
 
 
 def _shallow_copy(container: Any) -> Any:
-    if type(container) in (dict, list):
+    if type(container) in (*_ITEMS, collections.defaultdict):  # torch.compile cannot trace `copy` for these
         return container.copy()
     twin = copy.copy(container)
     if getattr(container, "__dict__", None) is container:  # a dict whose items are its attributes
