@@ -87,23 +87,23 @@ class Loop:
         def rarely(chance, *choices):
             return rng.choice(choices) if rng.random() < chance else None
 
-        scaler = rarely(0.07, "dynamic") or rarely(0.5, "static")
+        scaler = rarely(0.06, "dynamic") or rarely(0.5, "static")
         return cls(
             seed,
             optimizer=rng.choice(list(OPTIMIZERS)),
             micro_batches=rng.randint(1, 3),
             scaler=scaler,
-            hook=rarely(0.05, "too late") or rarely(0.4, "tensor", "accumulated"),
-            edit=rarely(0.2, *EDITS),
+            hook=rarely(0.02, "too late") or rarely(0.4, "tensor", "accumulated"),
+            edit=rarely(0.13, *EDITS),
             edit_in=rng.choice(["loop", "step hook", "subclass"]),
             discard=rarely(0.2, "first", "first", "all"),
             discard_by=rng.choice(["optimizer", "zeros", "model", "assignment"]),
             clearing=rng.choice(["optimizer", "zeros", "model"]),
-            second=rarely(0 if scaler else 0.15, "shared") or "own",  # torch's would unscale it twice
+            second=rarely(0 if scaler else 0.1, "shared") or "own",  # torch's would unscale it twice
             second_class=rng.choice(["ours", "torch"]),
             second_first=rng.random() < 0.5,
             second_pass=rarely(0.4, "retained", "earlier graph", "later graph"),
-            second_pass_late=rng.random() < 0.4,
+            second_pass_late=rng.random() < 0.3,
             saving=rng.choice(list(SAVING)),
             logs=rng.random() < 0.3,
         )

@@ -96,6 +96,45 @@ def test_a_discarded_batch_raises_unless_a_checkpoint_undoes_it(set_to_none):
     optimizer.step()  # the error has ended that step
 
 
+@pytest.mark.parametrize("passed", [True, False])
+def test_an_unscale_before_a_plain_step_counts_once_or_raises(passed):
+    early, late = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer, scaler = fusestep.SGD([early, late], lr=1.0), fusestep.amp.GradScaler("cpu", 8, dynamic=False)
+    optimizer.step_in_backward(scaler if passed else None)
+    with optimizer.accumulate():
+        scaler.scale(late.sum()).backward()
+    scaler.scale(early.sum()).backward()
+    with contextlib.nullcontext() if passed else pytest.raises(RuntimeError, match="scaler comes too late"):
+        scaler.unscale_(optimizer)
+        optimizer.step()
+        assert early.item() == late.item() == -1
+
+
+def test_clipping_of_only_the_gradients_that_are_left_raises():
+    early, late = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer = fusestep.AdamW([early, late])
+    optimizer.step_in_backward()
+    with optimizer.accumulate():
+        late.sum().backward()
+    early.sum().backward()
+    with pytest.warns(UserWarning, match=FREED), pytest.raises(RuntimeError, match="comes too late"):
+        EDITS["filtered"]([early, late])
+
+
+def test_zeroing_a_micro_batch_brings_back_no_gradient_of_the_step_before():
+    first, second = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    optimizer = fusestep.AdamW([first, second])
+    optimizer.step_in_backward()
+    first.sum().backward()
+    optimizer.step()
+    nn.ParameterList([first, second]).zero_grad()
+    with optimizer.accumulate():
+        second.sum().backward()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert [optimizer.state[p]["step"] for p in (first, second)] == [1, 1]
+
+
 def look(w, other):
     assert w.grad is None
     if w.grad is not None:
@@ -137,6 +176,7 @@ def test_a_usual_loop_with_micro_batches_warns_of_nothing(make):
         w, optimizer = spent(True, make)
         plain = make(torch.ones(1))
         assert type(w * 2) is type(plain * 2) and type(pickle.loads(pickle.dumps(w))) is type(plain)
+        assert repr(w).count("(") == repr(plain).count("(")
         assert type(plain) is Marked or type(copy.deepcopy(w)) is type(plain)  # torch cannot copy that one
         w.sum().backward()
         optimizer.step()

@@ -62,6 +62,17 @@ def test_an_alias_that_the_same_pass_reads_later_raises(saving, alias):
         loss.backward()
 
 
+def test_a_later_pass_may_use_activations_from_before_the_move():
+    table, head = nn.Embedding(3, 4), nn.Linear(4, 1)
+    optimizer = fusestep.SGD(table.parameters(), lr=0.1)
+    optimizer.step_in_backward()
+    expected = table.weight.detach().sum(0, keepdim=True)
+    with SAVING["opaque"]():
+        loss = head(table(torch.arange(3))).sum()
+    loss.backward(inputs=[table.weight], retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, head.weight)[0], expected)
+
+
 def test_weights_in_one_buffer_are_told_apart():
     results = []
     for in_backward in (True, False):

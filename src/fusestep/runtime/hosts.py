@@ -17,6 +17,8 @@ def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
     """Divides `.grad` by the scale. Returns whether any gradient, on any rank, is not finite."""
     engine, live = optimizer._engine, optimizer._live()
     with engine.lock:
+        if engine.backward is not None:
+            engine.backward.before_unscale(scaler)
         return engine.stepper(live).unscale_gradients(live, inverse_scale(scaler))
 
 

@@ -21,7 +21,7 @@ from . import guard
 from .freed import FreedGradients
 from .graphs import MovedWeights
 from .hooks import GradientHooks, OpenPasses
-from .late import LateCode, in_the_velocity
+from .late import LateCode, in_the_velocity, late_scaler
 from .progress import Progress
 from .ranks import wait_for_offload
 
@@ -102,6 +102,7 @@ class Driver:
 
     def _follow(self, stepper: Stepper) -> None:
         self._stepper = stepper
+        self._late.members = stepper.roster.members
         self._hooks.follow(stepper.roster.members, self._on_gradient)
 
     def measure_norm(self) -> None:
@@ -149,6 +150,7 @@ class Driver:
             if _torch.loss_scale(self._scaler) is None:
                 raise RuntimeError("step_in_backward() has a scaler. Call scaler.scale(loss).backward()")
             scaling = Scaling(inverse_scale(self._scaler))
+        self._freed.members.clear()  # the loop has dropped the last step's, perhaps unseen
         self.progress.scaling = scaling
         return scaling
 
@@ -217,6 +219,12 @@ class Driver:
     def check_gradients_kept(self, action: str) -> None:
         if self.progress.moved or self.progress.summing:
             raise RuntimeError(f"{action} {_NO_NORM}. Turn clipping off, or do not step in backward")
+
+    def before_unscale(self, scaler: object) -> None:
+        if (self.progress.moved or self.progress.summing) and scaler is not self._scaler:
+            raise late_scaler()
+        if self.progress.scaling is not None:
+            self.progress.scaling = UNSCALED  # for the gradients that are left
 
     def _release(self) -> None:
         for member in self.progress.moved.values():

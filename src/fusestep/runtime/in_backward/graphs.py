@@ -101,9 +101,9 @@ def _bytes(x: Tensor) -> tuple[int, int]:
 
 
 def _leaf_operands(node: Any) -> Iterator[object]:
-    """Also those behind operations of one operand, such as a transposition."""
+    """Also those behind views, such as a transposition, which have one operand and save nothing."""
     for source, _ in node.next_functions:
-        while source is not None and len(source.next_functions) == 1:
+        while source is not None and len(source.next_functions) == 1 and not _torch.saves_tensors(source):
             source = source.next_functions[0][0]
         yield getattr(source, "variable", None)
 

@@ -61,8 +61,7 @@ def _watching(base: type[Tensor], moved: bool) -> type[Tensor]:
         "__slots__": (),
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # a deepcopy has not moved
         "grad": _watched_gradient(base),
-        "__deepcopy__": _as_own_class(base, "__deepcopy__"),
-        "__reduce_ex__": _as_own_class(base, "__reduce_ex__"),
+        **{name: _as_own_class(base, name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")},
         **_rewrapping(base),
     }
     unseen = nn.Parameter.__torch_function__
@@ -82,11 +81,11 @@ def _pass_on(cls: type, func: Callable[..., Any], types: Sequence[type], *args: 
 
 
 def _as_own_class(base: type[Tensor], name: str) -> Callable[..., Any]:
-    def method(param: Tensor, *args: Any) -> Any:
+    def method(param: Tensor, *args: Any, **kwargs: Any) -> Any:
         watching = type(param)
         _set_class(param, base)
         try:
-            return getattr(param, name)(*args)
+            return getattr(param, name)(*args, **kwargs)
         finally:
             _set_class(param, watching)
 

@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from ... import _torch
+from ..members import Member
 from . import readers
 from .readers import Intent
 
@@ -24,19 +26,33 @@ def in_the_velocity(action: str) -> RuntimeError:
     )
 
 
-def _refuse_clipping_of_nothing(parameters: Any, max_norm: float, *_: object, **__: object) -> None:
-    """A list that was filtered by `p.grad is not None` holds no weight that could see the clipping."""
-    if isinstance(parameters, list) and not parameters and max_norm != math.inf:
-        raise RuntimeError(f"clip_grad_norm_() {_FREED}. {_NO_CLIPPING}")
+def late_scaler() -> RuntimeError:
+    return RuntimeError(
+        f"the loss scaler {_FREED}. Pass it a fusestep.amp.GradScaler(dynamic=False), or train in bf16, "
+        "which needs no scaler"
+    )
 
 
-_clipping = _torch.before_clipping(_refuse_clipping_of_nothing)
+def _refuse_filtered_clipping(parameters: Any, max_norm: float, *_: object, **__: object) -> None:
+    """A list that was filtered by `p.grad is not None` holds no weight that could see the clipping.
+
+    What gives it away is that a gradient has been read, and the list is empty or has the weights left over.
+    """
+    if isinstance(parameters, list) and max_norm != math.inf:
+        own = {id(member.param) for late in list(_have_been_read.values()) for member in late.members}
+        if not parameters or not own.isdisjoint(map(id, parameters)):
+            raise RuntimeError(f"clip_grad_norm_() {_FREED}. {_NO_CLIPPING}")
+
+
+_have_been_read: dict[int, "LateCode"] = {}
+_clipping = _torch.before_clipping(_refuse_filtered_clipping)
 
 
 @dataclass(eq=False)
 class LateCode:
     """What such code has done to one optimizer's weights."""
 
+    members: Sequence[Member] = ()
     fault: str | None = None  # for `step()` to raise
     _warned: bool = False
     _read: set[str] = field(default_factory=set)  # the labels, in this step
@@ -47,14 +63,12 @@ class LateCode:
             name = next(f.f_code.co_name for f in readers.callers(frame) if "clip" in f.f_code.co_name)
             raise RuntimeError(f"{name}() {_FREED}. {_NO_CLIPPING}")
         if intent is Intent.UNSCALE:
-            raise RuntimeError(
-                f"the loss scaler {_FREED}. Pass it a fusestep.amp.GradScaler(dynamic=False), or train in "
-                "bf16, which needs no scaler"
-            )
+            raise late_scaler()
         if intent is Intent.WRITE:
             self._writes(label, moved, frame)
         elif intent is Intent.READ:
             self._read.add(label)
+            _have_been_read[id(self)] = self
             _clipping.hold(id(self))
             if not self._warned:
                 self._warned = True
@@ -83,6 +97,7 @@ class LateCode:
         self.fault = None
         self._read.clear()
         _clipping.let_go(id(self))
+        _have_been_read.pop(id(self), None)
 
 
 def _warn(message: str, frame: FrameType) -> None:
