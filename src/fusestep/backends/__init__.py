@@ -11,7 +11,8 @@ import torch
 
 from .job import Job, Launcher
 
-Backend = Literal["auto", "llvm", "triton", "reference"]
+Backend = Literal["auto", "llvm", "triton", "torch", "reference"]
+_MODULES = {"torch": "batched"}  # a module named `torch` would hide the real one here
 
 
 @functools.cache
@@ -42,12 +43,14 @@ def choose(wanted: Backend, device: torch.device) -> tuple[str, str | None]:
         return wanted, None
     compiled = {"cpu": "llvm", "cuda": "triton"}.get(device.type)
     if compiled is None:
-        return "reference", f"there are no kernels for {device.type} devices"
+        return "torch", f"there are no kernels for {device.type} devices"
     obstacle = _obstacle(compiled, device)
-    return ("reference", obstacle) if obstacle else (compiled, None)
+    return ("torch", obstacle) if obstacle else (compiled, None)
 
 
 def prepare(backend: str, jobs: Sequence[Job], device: torch.device) -> Launcher:
     """Compiles what the jobs need. A backend is imported only when it is first used."""
-    launcher: Launcher = importlib.import_module(f"{__name__}.{backend}").Launcher(jobs, device)
+    launcher: Launcher = importlib.import_module(f"{__name__}.{_MODULES.get(backend, backend)}").Launcher(
+        jobs, device
+    )
     return launcher
