@@ -70,6 +70,8 @@ class Memory(NamedTuple):
     # The launcher keeps this true at every moment: how many of its jobs, from the first on, have `BEGUN`
     # to write and how many have `FINISHED`. After an exception, it tells what has moved.
     progress: "array[int]"
+    # On a device without float64: what rounding to fp32 took from each of the numbers. None is all zeros.
+    residues: torch.Tensor | None = None
 
 
 class Job(NamedTuple):
@@ -77,6 +79,7 @@ class Job(NamedTuple):
 
     With `ndim` 0, each buffer is dense, in the order of its level's axes. Otherwise the buffers that
     `is_strided` are laid out by the facts `size{d}` and `stride_fact(buffer, d)`, for d below `ndim`.
+    Each of its tensors has the same dtype, shape and strides at every run.
     """
 
     program: Program

@@ -1,0 +1,156 @@
+"""Runs the jobs of each program together, stage by stage."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...rule.ir import Buffer, Level
+from .. import reference
+from ..job import BEGUN, FINISHED, Job, Memory, passes_of
+from ..transfer import capturing, keep_for_replays
+from .code import USERS_ROLES
+from .stages import Stage, stages_of
+from .sweep import Sweep
+from .tables import Tables
+from .tiles import Bucket, buckets_of, tile_size, tiles_of
+from .workspace import Workspace, current_workspace
+
+
+class _Work(NamedTuple):
+    """One stage on one bucket."""
+
+    jobs: range
+    sweeps: list[Sweep]
+    writes: bool  # to the user's tensors
+    last: bool  # of its jobs in this run
+
+
+def _likeness(job: Job) -> tuple[int, ...]:
+    return *(size.bit_length() for size in job.extents), *job.extents
+
+
+class _Batch:
+    """The jobs of one program."""
+
+    def __init__(self, numbered: list[tuple[int, Job]], device: torch.device) -> None:
+        numbered = sorted(numbered, key=lambda each: _likeness(each[1]))
+        self._numbers = [number for number, _ in numbered]  # their places among the launcher's jobs
+        self._jobs = [job for _, job in numbered]
+        self._program = self._jobs[0].program
+        self._offsets = {buffer: i for i, buffer in enumerate(self._program.tensors)}
+        self._blocks = any(each.uses_blocks for each in self._program.passes)
+        self._limit = tile_size(device)
+        widest = reference.widest_float(device)
+        self._stages = stages_of(self._program, widest == torch.float64)
+        self._buckets = list(buckets_of([job.extents for job in self._jobs], self._blocks, self._limit))
+        self.tables = Tables(self._jobs, self._buckets, self._stages, widest, device)
+        self._results: dict[tuple[int, Buffer], tuple[Tensor, Tensor]] = {}  # views, each after its base
+        self._plans: dict[tuple[int | None, bool], list[_Work]] = {}
+
+    def forget_workspace(self) -> None:
+        self._plans.clear()
+
+    def plan(self, phase: int | None, guarded: bool, workspace: Workspace) -> list[_Work]:
+        if (phase, guarded) not in self._plans:
+            stages = [each for each in self._stages if each.source in passes_of(self._program, phase)]
+            everything = Bucket(range(len(self._jobs)), (1, 1, 1))
+            self._plans[phase, guarded] = [
+                self._work(stage, bucket, stage is stages[-1], guarded, workspace)
+                for stage in stages
+                for bucket in ([everything] if stage.pass_.level == Level.TENSOR else self._buckets)
+            ]
+        return self._plans[phase, guarded]
+
+    def _work(self, stage: Stage, bucket: Bucket, last: bool, guarded: bool, workspace: Workspace) -> _Work:
+        jobs = self._jobs[bucket.jobs.start : bucket.jobs.stop]
+        writes = any(buffer.role in USERS_ROLES for buffer, _ in stage.pass_.stores)
+        tiles = tiles_of(len(jobs), bucket.extents, stage.pass_.level, self._blocks, self._limit)
+        sweeps = [
+            Sweep(stage, guarded and writes, bucket, tile, jobs, self.tables, workspace) for tile in tiles
+        ]
+        return _Work(bucket.jobs, sweeps, writes, last)
+
+    def run(self, plan: list[_Work], memory: Memory, progress: "_Progress") -> None:
+        absent = [job.is_absent(memory) for job in self._jobs]
+        if not plan or all(absent):
+            progress.finish(self._numbers)
+            return
+        self.tables.refresh(memory)
+        for work in plan:
+            if present := [i for i in work.jobs if not absent[i]]:
+                if work.writes:
+                    progress.begin(max(self._numbers[i] for i in present))
+                tensors_of = functools.partial(self._tensors, memory, present)
+                within = [i - work.jobs.start for i in present]
+                for sweep in work.sweeps:
+                    sweep.run(within, tensors_of, memory.skip)
+            if work.last:
+                progress.finish(self._numbers[work.jobs.start : work.jobs.stop])
+
+    def _tensors(self, memory: Memory, present: list[int], buffer: Buffer) -> list[Tensor]:
+        if buffer.role == "result":
+            return [self._result(memory, i, buffer) for i in present]
+        if buffer.role == "matrix":
+            return [self._shared(memory, i, buffer) for i in present]
+        offset = self._offsets[buffer]
+        tensors = [memory.tensors[self._jobs[i].first + offset] for i in present]
+        return [torch.view_as_real(x) if x.is_complex() else x for x in tensors]
+
+    def _shared(self, memory: Memory, i: int, buffer: Buffer) -> Tensor:
+        job = self._jobs[i]
+        return job.tensor(buffer, memory.tensors).view(job.shape(buffer.level))
+
+    def _result(self, memory: Memory, i: int, buffer: Buffer) -> Tensor:
+        base = memory.tensors[self._jobs[i].results[0]]
+        if (i, buffer) not in self._results or self._results[i, buffer][0] is not base:
+            self._results[i, buffer] = base, self._shared(memory, i, buffer)
+        return self._results[i, buffer][1]
+
+
+class _Progress:
+    """Jobs run out of order, so all that lie between a finished one and a begun one count as begun."""
+
+    def __init__(self, memory: Memory, count: int) -> None:
+        self._counts = memory.progress
+        self._finished = bytearray(count + 1)
+
+    def begin(self, number: int) -> None:
+        self._counts[BEGUN] = max(self._counts[BEGUN], number + 1)
+
+    def finish(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            self._finished[number] = True
+        self._counts[FINISHED] = self._finished.index(False)
+
+
+class Launcher:
+    atomic = False
+
+    def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
+        self._device, self._count = device, len(jobs)
+        by_program = defaultdict(list)
+        for number, job in enumerate(jobs):
+            by_program[job.program].append((number, job))
+        self._batches = [_Batch(numbered, device) for numbered in by_program.values()]
+        self._workspace: Workspace | None = None
+
+    def run(self, memory: Memory, phase: int | None) -> None:
+        # The one mode that may write both a weight that requires a gradient and an inference tensor.
+        # Autocast leaves alone every call that is given its output.
+        with torch.inference_mode():
+            workspace = current_workspace(self._device)
+            if workspace is not self._workspace:
+                for batch in self._batches:
+                    batch.forget_workspace()
+                self._workspace = workspace
+            # Planning allocates, so a lack of memory shows before anything has moved.
+            plans = [batch.plan(phase, memory.skip is not None, workspace) for batch in self._batches]
+            progress = _Progress(memory, self._count)
+            for batch, plan in zip(self._batches, plans, strict=True):
+                if capturing(self._device):
+                    keep_for_replays(*batch.tables.tensors())
+                batch.run(plan, memory, progress)

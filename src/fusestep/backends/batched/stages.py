@@ -1,0 +1,122 @@
+"""A stage: a pass, rewritten to run on tiles that hold many jobs side by side."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...rule import ir
+from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node, Stores
+from ...rule.passes import Pass, Program, Reduction
+from ...rule.value import Value, convert
+from .narrow import without_wide_maths
+from .patterns import simplified
+
+EXTENT_FACTS = ("local_batches", "local_rows", "local_columns")
+# The launcher keeps these for all of its jobs at once. Every other buffer is a tensor of one job.
+TABLE_ROLES = ("scratch", "option", "setting")
+
+
+class Variant(NamedTuple):
+    """How a tile's place changes a stage's code."""
+
+    padded: Level  # the axes along which the tile reaches beyond some job
+    continued: Level  # the axes along which an earlier tile has begun the reductions
+    blocks: bool  # whether its columns are laid out as blocks of lanes
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    pass_: Pass
+    source: int  # the index of the program's pass that it stands for
+
+    def stores(self, variant: Variant) -> Stores:
+        """With one for each reduction. Padding holds any bits, so it is masked wherever it could count."""
+        stores = list(self.pass_.stores)
+        stores += [(each.result, self._reduced(each, variant)) for each in self.pass_.reductions]
+        ragged = variant.padded & Level.COLUMN_AXIS
+        roots = [
+            _masked(value, ragged, 0, variant) if buffer.storage == "u4" else value
+            for buffer, value in stores
+        ]
+        new: dict[Node, Node] = {}
+        for node in ir.walk(roots):
+            args = [new[arg] for arg in node.args]
+            if node.op == "block_max":
+                args = [_masked(args[0], ragged, 0, variant)]
+            new[node] = ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
+        return tuple((buffer, new[root]) for (buffer, _), root in zip(stores, roots, strict=True))
+
+    def _reduced(self, reduction: Reduction, variant: Variant) -> Node:
+        over = self.pass_.level & ~reduction.result.level
+        neutral = 0 if reduction.op == "sum" else -float("inf")
+        value = _masked(reduction.value, variant.padded & over, neutral, variant)
+        part = ir.node("reduce", value, dtype="f64", level=reduction.result.level, attr=reduction.op)
+        if not variant.continued & over:
+            return part
+        return ir.node("add" if reduction.op == "sum" else "max", ir.load(reduction.result), part)
+
+
+def fact_buffer(name: str) -> Buffer:
+    return Buffer("scratch", f"fact {name}", "i64", Level.TENSOR)
+
+
+def _extent(axis: Level) -> Value:
+    return Value(ir.load(fact_buffer(EXTENT_FACTS[AXES.index(axis)])))
+
+
+def _position(axis: Level) -> Value:
+    return Value(ir.node("position", dtype="i64", level=axis))
+
+
+def _masked(x: Node, axes: Level, neutral: float, variant: Variant) -> Node:
+    for axis in filter(axes.__and__, AXES):
+        if axis != Level.COLUMN_AXIS:
+            index = _position(axis)
+        elif variant.blocks:
+            index = _position(Level.BLOCK_AXIS) * BLOCK_SIZE + _position(Level.LANE_AXIS)
+        else:
+            index = _position(Level.LANE_AXIS)
+        x = ir.node("select", (index < _extent(axis))._node, x, ir.const(neutral, x.dtype))
+    return x
+
+
+def _leaf(node: Node) -> Node:
+    if node.op == "fact":
+        return ir.load(fact_buffer(node.attr))
+    if node.op == "lane":
+        return convert(_position(Level.LANE_AXIS), "i32")._node
+    row = _position(Level.BATCH_AXIS) * _extent(Level.ROW_AXIS) + _position(Level.ROW_AXIS)
+    return (row * _extent(Level.COLUMN_AXIS) + _position(Level.BLOCK_AXIS) * BLOCK_SIZE)._node
+
+
+def _is_for_the_tensor(node: Node) -> bool:
+    return node.level == Level.TENSOR
+
+
+def _hoisted(roots: list[Node], name: str) -> Stores:
+    """Scratch for the values of the whole tensor, which are then computed once for all jobs."""
+    values = [
+        node
+        for node in filter(_is_for_the_tensor, ir.walk(roots, _is_for_the_tensor))
+        if node.op != "const" and not (node.op == "load" and node.attr.role in TABLE_ROLES)
+    ]
+    return tuple((Buffer("scratch", f"{name}.{i}", x.dtype, x.level), x) for i, x in enumerate(values))
+
+
+@functools.cache
+def stages_of(program: Program, wide: bool) -> list[Stage]:
+    """`wide` is whether the device has float64."""
+    stages = []
+    for index, old in enumerate(program.passes):
+        roots = [*(value for _, value in old.stores), *(each.value for each in old.reductions)]
+        leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
+        roots = ir.substitute(roots, leaves)
+        roots = simplified(roots if wide else without_wide_maths(roots))
+        if old.level != Level.TENSOR and (hoisted := _hoisted(roots, f"pass {index}")):
+            stages.append(Stage(Pass(Level.TENSOR, hoisted), index))
+            roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
+        values = iter(roots)
+        stores = tuple((buffer, next(values)) for buffer, _ in old.stores)
+        reductions = tuple(Reduction(each.op, next(values), each.result) for each in old.reductions)
+        stages.append(Stage(Pass(old.level, stores, reductions), index))
+    return stages
