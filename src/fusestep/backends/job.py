@@ -61,6 +61,12 @@ def has_short_rows(program: Program, extents: tuple[int, int, int]) -> bool:
     return not program.flat and extents[2] < _SHORT_ROW < size_at(Level.ROW, extents)
 
 
+def residues_of(numbers: "array[float]") -> "array[float]":
+    """What rounding to fp32 takes from each number. It takes a part in 6,000 from 1 - 0.9999."""
+    pairs = zip(numbers, array("f", numbers), strict=True)
+    return array("d", [exact - rounded if math.isfinite(rounded) else 0.0 for exact, rounded in pairs])
+
+
 class Memory(NamedTuple):
     """The live tensors of one run, already checked."""
 
@@ -70,7 +76,7 @@ class Memory(NamedTuple):
     # The launcher keeps this true at every moment: how many of its jobs, from the first on, have `BEGUN`
     # to write and how many have `FINISHED`. After an exception, it tells what has moved.
     progress: "array[int]"
-    # On a device without float64: what rounding to fp32 took from each of the numbers. None is all zeros.
+    # On a device without float64: the `residues_of` the numbers. None is all zeros.
     residues: torch.Tensor | None = None
 
 

@@ -251,9 +251,19 @@ def awkward(setting: Setting) -> Iterator[Case]:
     yield Case("Adagrad, sparse gradient of 1 row in 200", pair[0], pair[1:])
 
 
+def without_kernels(setting: Setting) -> Iterator[Case]:
+    """The backend of devices that have no kernels, beside what torch gives them by default."""
+    for label, shapes in (("GPT-2's shapes", setting.model), ("300 small tensors", [(64, 64)] * 300)):
+        for formats in (None, ("master32", "fp32"), ("master24", "int8")):
+            kind = f"bf16 {formats[0]} + {formats[1]}" if formats else "fp32"
+            ours = _ours("AdamW", shapes, formats, backend="torch")
+            yield Case(f"AdamW, {kind}, {label}", ours, [_peer("AdamW", shapes)])
+
+
 SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "peers": beside_peers,
     "formats": every_format,
     "growth": growth,
     "awkward": awkward,
+    "torch": without_kernels,
 }

@@ -7,6 +7,7 @@ that it does not vary over. In a program without blocks, the lanes are the whole
 import ctypes
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -103,6 +104,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "ne": torch.ne,
     "select": torch.where,
     "finite": functools.partial(torch.nan_to_num, nan=0.0, posinf=0.0, neginf=0.0),
+    "one_nan": functools.partial(torch.nan_to_num, nan=math.nan, posinf=math.inf, neginf=-math.inf),
 }
 _DTYPES = {
     "f32": torch.float32,
@@ -247,7 +249,7 @@ class Emitter:
                 return self._convert(code._replace(dtype=node.attr), dtype)
             case "flush":
                 below = _just_below(node.attr, dtype)
-                if below != below:  # the limit has been rounded to zero
+                if math.isnan(below):  # the limit has been rounded to zero
                     return args[0]
                 return self._call(functools.partial(torch.hardshrink, lambd=below), *args)
             case "shl" if node.dtype == "i32" and node.args[0] in self._low_bits:

@@ -4,7 +4,8 @@ A pattern spells out a whole computation, so a match proves what the subgraph me
 A graph that is spelled in another way runs operation by operation: slower, with the same result.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,6 @@ _FP16_TINY = 2.0**-14
 
 
 class Pattern(NamedTuple):
-    name: str
     graph: Node  # its inputs match any node of their dtype
     # Takes what the inputs matched, by their names. None declines the match.
     replace: Callable[..., Node | None]
@@ -70,17 +70,32 @@ def _casts() -> Iterator[Pattern]:
         return lambda code: ir.node("from_half", code, dtype="f32", attr=dtype) if code.op == "load" else None
 
     x, code = _any("x", "f32"), _any("code", "i32")
-    yield Pattern("to bf16", _half_to_even(_bits(x), x)._node, to_half(torch.bfloat16))
-    yield Pattern("to bf16 with one NaN", _bf16_code_with_one_nan(x)._node, to_half(torch.bfloat16))
-    yield Pattern("to fp16", _fp16_code(x)._node, to_half(torch.float16))
-    yield Pattern("from bf16", reinterpret(code << 16, "f32")._node, from_half(torch.bfloat16))
-    yield Pattern("from fp16", _fp16_value(code)._node, from_half(torch.float16))
+    yield Pattern(_half_to_even(_bits(x), x)._node, to_half(torch.bfloat16))
+    yield Pattern(_bf16_code_with_one_nan(x)._node, to_half(torch.bfloat16))
+    yield Pattern(_fp16_code(x)._node, to_half(torch.float16))
+    yield Pattern(reinterpret(code << 16, "f32")._node, from_half(torch.bfloat16))
+    yield Pattern(_fp16_value(code)._node, from_half(torch.float16))
 
 
 def _flush(x: Node, limit: Node) -> Node | None:
-    if limit.op != "const" or not limit.attr > 0:
+    return ir.node("flush", x, attr=limit.attr) if limit.op == "const" and limit.attr > 0 else None
+
+
+def _outcomes(node: Node) -> list[Node]:
+    """What a value is one of, but for its rounding."""
+    if node.op == "select":
+        return [*_outcomes(node.args[1]), *_outcomes(node.args[2])]
+    return _outcomes(node.args[0]) if node.op == "cast" and node.args[0].dtype == "f64" else [node]
+
+
+def _flush_unless_zero(x: Node, limit: Node, definition: Node) -> Node | None:
+    """For a limit that an option switches between a number and zero."""
+    limits = set(_outcomes(definition)) - {ir.const(0, "f32"), ir.const(0, "f64")}
+    if len(limits) != 1 or (flushed := _flush(x, *limits)) is None:
         return None
-    return ir.node("flush", x, attr=limit.attr)
+    # A flushed value has all of its old bits or none.
+    restored = _bits(Value(x)) & where(Value(limit) == 0, _integer(-1), 0)
+    return reinterpret(_bits(Value(flushed)) | restored, "f32")._node
 
 
 def _sign(x: Node) -> Node:
@@ -100,15 +115,24 @@ def _extreme(op: str, of_number: bool) -> Callable[..., Node | None]:
 def _choices(dtype: DType) -> Iterator[Pattern]:
     """A comparison and a `where` cost several times as much as any of these."""
     x, y, limit = _any("x", dtype), _any("y", dtype), _any("limit", dtype)
-    yield Pattern("flush", where(abs(x) < limit, 0, x)._node, _flush)
-    yield Pattern("sign", maths.sign(x)._node, _sign)
-    yield Pattern("maximum", where((x > y) | (x != x), x, y)._node, _extreme("max", False))
-    yield Pattern("minimum", where((x < y) | (x != x), x, y)._node, _extreme("min", False))
-    yield Pattern("at least", where(x < y, y, x)._node, _extreme("max", True))
-    yield Pattern("at most", where(x > y, y, x)._node, _extreme("min", True))
+    yield Pattern(where(abs(x) < limit, 0, x)._node, _flush)
+    yield Pattern(maths.sign(x)._node, _sign)
+    yield Pattern(where((x > y) | (x != x), x, y)._node, _extreme("max", False))
+    yield Pattern(where((x < y) | (x != x), x, y)._node, _extreme("min", False))
+    yield Pattern(where(x < y, y, x)._node, _extreme("max", True))
+    yield Pattern(where(x > y, y, x)._node, _extreme("min", True))
 
 
-PATTERNS = [*_casts(), *_choices("f32"), *_choices("f64")]
+def _patterns(scratch: Mapping[Node, Node]) -> Iterator[Pattern]:
+    x, limit = _any("x", "f32"), _any("limit", "f32")
+    yield from _casts()
+    yield from _choices("f32")
+    yield from _choices("f64")
+    yield Pattern(where(x == x, x, math.nan)._node, lambda x: ir.node("one_nan", x))
+    yield Pattern(
+        where(abs(x) < limit, 0, x)._node,
+        lambda x, limit: _flush_unless_zero(x, limit, scratch.get(limit, limit)),
+    )
 
 
 def _matches(pattern: Node, node: Node, found: dict[Node, Node]) -> bool:
@@ -124,8 +148,8 @@ def _matches(pattern: Node, node: Node, found: dict[Node, Node]) -> bool:
     )
 
 
-def _replacement(node: Node, new: dict[Node, Node]) -> Node:
-    for pattern in PATTERNS:
+def _replacement(node: Node, new: dict[Node, Node], patterns: list[Pattern]) -> Node:
+    for pattern in patterns:
         found: dict[Node, Node] = {}
         if _matches(pattern.graph, node, found):
             inputs = {each.attr: new[match] for each, match in found.items() if each.op == "input"}
@@ -135,10 +159,10 @@ def _replacement(node: Node, new: dict[Node, Node]) -> Node:
     return ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
 
 
-def simplified(roots: Iterable[Node]) -> list[Node]:
-    """The graphs, with one node for each match."""
-    roots = list(roots)
+def simplified(roots: Iterable[Node], scratch: Mapping[Node, Node]) -> list[Node]:
+    """The graphs, with each match replaced. `scratch` has the value behind each load of scratch."""
+    roots, patterns = list(roots), list(_patterns(scratch))
     new: dict[Node, Node] = {}
     for node in ir.walk(roots):
-        new[node] = _replacement(node, new)
+        new[node] = _replacement(node, new, patterns)
     return [new[root] for root in roots]

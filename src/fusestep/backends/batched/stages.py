@@ -107,11 +107,13 @@ def _hoisted(roots: list[Node], name: str) -> Stores:
 def stages_of(program: Program, wide: bool) -> list[Stage]:
     """`wide` is whether the device has float64."""
     stages = []
+    stored = (store for each in program.passes for store in each.stores)
+    scratch = {ir.load(buffer): value for buffer, value in stored if buffer.role == "scratch"}
     for index, old in enumerate(program.passes):
         roots = [*(value for _, value in old.stores), *(each.value for each in old.reductions)]
         leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
         roots = ir.substitute(roots, leaves)
-        roots = simplified(roots if wide else without_wide_maths(roots))
+        roots = simplified(roots if wide else without_wide_maths(roots), scratch)
         if old.level != Level.TENSOR and (hoisted := _hoisted(roots, f"pass {index}")):
             stages.append(Stage(Pass(Level.TENSOR, hoisted), index))
             roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})

@@ -77,7 +77,7 @@ class Sweep:
         if self._flag is not None:
             tensors[self._flag] = skip
         for start, indices in self._positions:
-            torch.arange(start, start + len(indices), out=indices)
+            torch.arange(start, start + len(indices), device=indices.device, out=indices)
         outgoing = []
         for buffer, (window, operands) in self._windows.items():
             theirs = tensors_of(buffer)
