@@ -57,6 +57,16 @@ def test_a_group_for_each_weight_takes_no_more_operations():
     assert counted.counts == operations("AdamW", [(5, 6)] * 30).counts
 
 
+def test_what_is_the_same_for_every_tile_is_computed_once(tile):
+    """Most of the hashing for random rounding is of the tensor's key, or of a block's lanes."""
+    tile(4096)
+    one, two = (
+        operations("SGD", [(64, 64)] * count, torch.bfloat16, weight_format="stochastic").counts
+        for count in (1, 2)
+    )
+    assert 0 < (two - one)["bitwise_xor"] < one["bitwise_xor"] / 3
+
+
 def test_a_large_dense_weight_is_not_copied():
     assert operations("AdamW", [(300, 300)]).counts["_foreach_copy_"] == 0
 

@@ -49,6 +49,17 @@ def test_sharded_state(ranks):
     ranks.run(sharded_state, "2")
 
 
+def short_shards(mesh):
+    """One rank's rows are shorter than a block, or it has none."""
+    cases = [((70, 63), (Shard(1),)), ((1, 4096), (Shard(0),)), ((1, 4100), (Shard(0),))]
+    for case in cases:
+        twins_of(mesh, "SGD", [case], torch.bfloat16, state_format="int4").train(2).assert_same_bits()
+
+
+def test_a_shard_may_be_shorter_than_a_block(ranks):
+    ranks.run(short_shards, "2")
+
+
 def random_rounding(mesh, widest):
     cases = [
         ((7, 45), (Shard(1),)),

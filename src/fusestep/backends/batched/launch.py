@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...rule.ir import Buffer, Level
+from ...rule.ir import BLOCK_SIZE, Buffer
 from .. import reference
 from ..job import BEGUN, FINISHED, Job, Memory, passes_of
 from ..transfer import capturing, keep_for_replays
 from .code import USERS_ROLES
-from .stages import Stage, stages_of
+from .stages import COMMON_LEVELS, Stage, stages_of
 from .sweep import Sweep
 from .tables import Tables
 from .tiles import Bucket, buckets_of, tile_size, tiles_of
@@ -46,7 +46,10 @@ class _Batch:
         self._limit = tile_size(device)
         widest = reference.widest_float(device)
         self._stages = stages_of(self._program, widest == torch.float64)
-        self._buckets = list(buckets_of([job.extents for job in self._jobs], self._blocks, self._limit))
+        # A row that is shorter than a block gets no more lanes than it needs, unless its codes are packed.
+        least = BLOCK_SIZE if any(buffer.storage == "u4" for buffer in self._program.tensors) else 1
+        extents = [(*job.extents[:2], max(least, job.extents[2])) for job in self._jobs]
+        self._buckets = list(buckets_of(extents, self._blocks, self._limit))
         self.tables = Tables(self._jobs, self._buckets, self._stages, widest, device)
         self._results: dict[tuple[int, Buffer], tuple[Tensor, Tensor]] = {}  # views, each after its base
         self._plans: dict[tuple[int | None, bool], list[_Work]] = {}
@@ -57,11 +60,11 @@ class _Batch:
     def plan(self, phase: int | None, guarded: bool, workspace: Workspace) -> list[_Work]:
         if (phase, guarded) not in self._plans:
             stages = [each for each in self._stages if each.source in passes_of(self._program, phase)]
-            everything = Bucket(range(len(self._jobs)), (1, 1, 1))
+            everything = Bucket(range(len(self._jobs)), (1, 1, BLOCK_SIZE))
             self._plans[phase, guarded] = [
                 self._work(stage, bucket, stage is stages[-1], guarded, workspace)
                 for stage in stages
-                for bucket in ([everything] if stage.pass_.level == Level.TENSOR else self._buckets)
+                for bucket in ([everything] if stage.pass_.level in COMMON_LEVELS else self._buckets)
             ]
         return self._plans[phase, guarded]
 

@@ -14,6 +14,8 @@ from .patterns import simplified
 EXTENT_FACTS = ("local_batches", "local_rows", "local_columns")
 # The launcher keeps these for all of its jobs at once. Every other buffer is a tensor of one job.
 TABLE_ROLES = ("scratch", "option", "setting")
+# Every job has as many values of these levels, so they are computed once for all jobs and all tiles.
+COMMON_LEVELS = (Level.TENSOR, Level.LANE_AXIS)
 
 
 class Variant(NamedTuple):
@@ -89,17 +91,14 @@ def _leaf(node: Node) -> Node:
     return (row * _extent(Level.COLUMN_AXIS) + _position(Level.BLOCK_AXIS) * BLOCK_SIZE)._node
 
 
-def _is_for_the_tensor(node: Node) -> bool:
-    return node.level == Level.TENSOR
+def _is_at_hand(node: Node) -> bool:
+    return node.op in ("const", "position") or (node.op == "load" and node.attr.role in TABLE_ROLES)
 
 
-def _hoisted(roots: list[Node], name: str) -> Stores:
-    """Scratch for the values of the whole tensor, which are then computed once for all jobs."""
-    values = [
-        node
-        for node in filter(_is_for_the_tensor, ir.walk(roots, _is_for_the_tensor))
-        if node.op != "const" and not (node.op == "load" and node.attr.role in TABLE_ROLES)
-    ]
+def _hoisted(roots: list[Node], level: Level, name: str) -> Stores:
+    """Scratch for the values of one level that finer ones are made from."""
+    nodes = ir.walk(roots, lambda x: x.level == level)
+    values = [x for x in nodes if x.level == level and not _is_at_hand(x)]
     return tuple((Buffer("scratch", f"{name}.{i}", x.dtype, x.level), x) for i, x in enumerate(values))
 
 
@@ -114,9 +113,10 @@ def stages_of(program: Program, wide: bool) -> list[Stage]:
         leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
         roots = ir.substitute(roots, leaves)
         roots = simplified(roots if wide else without_wide_maths(roots), scratch)
-        if old.level != Level.TENSOR and (hoisted := _hoisted(roots, f"pass {index}")):
-            stages.append(Stage(Pass(Level.TENSOR, hoisted), index))
-            roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
+        for level in () if old.level == Level.TENSOR else COMMON_LEVELS:
+            if hoisted := _hoisted(roots, level, f"pass {index}"):
+                stages.append(Stage(Pass(level, hoisted), index))
+                roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
         values = iter(roots)
         stores = tuple((buffer, next(values)) for buffer, _ in old.stores)
         reductions = tuple(Reduction(each.op, next(values), each.result) for each in old.reductions)

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...rule.ir import Buffer, Level
+from ...rule.ir import BLOCK_SIZE, Buffer
 from ..job import Job, Memory, shape_at
 from ..transfer import upload
 from .calls import axes_of, dtype_of
 from .narrow import residue_of
-from .stages import EXTENT_FACTS, Stage, fact_buffer
+from .stages import COMMON_LEVELS, EXTENT_FACTS, Stage, fact_buffer
 from .tiles import Bucket, Tile
-
-_VECTOR = (1, 1, 1, 1)  # the dimensions after the jobs, for one value each
 
 
 class Tables:
@@ -43,8 +41,9 @@ class Tables:
         self._by_bucket: dict[tuple[Buffer, range], Tensor] = {}
         for buffer in (each for stage in stages for each, _ in stage.pass_.stores if each.role == "scratch"):
             dtype = dtype_of(buffer.storage, widest)
-            if buffer.level == Level.TENSOR:
-                self._vectors[buffer] = torch.empty(count, *_VECTOR, dtype=dtype, device=device)
+            if buffer.level in COMMON_LEVELS:
+                lanes = BLOCK_SIZE if buffer.level else 1
+                self._vectors[buffer] = torch.empty(count, 1, 1, 1, lanes, dtype=dtype, device=device)
                 continue
             for bucket in buckets:
                 shape = len(bucket.jobs), *shape_at(buffer.level, bucket.extents)
@@ -61,12 +60,13 @@ class Tables:
                 torch.index_select(memory.residues, 0, self._places, out=self._residues)
 
     def view(self, buffer: Buffer, bucket: Bucket, tile: Tile) -> Tensor:
-        if buffer.level == Level.TENSOR:
-            return self._vectors[buffer][bucket.jobs.start : bucket.jobs.stop]
+        if buffer.level in COMMON_LEVELS:
+            lanes = tile.dims(axes_of(buffer))[-1]
+            return self._vectors[buffer][bucket.jobs.start : bucket.jobs.stop, ..., :lanes]
         start, (batches, rows, columns) = tile.window(axes_of(buffer), bucket.extents)
         entries = self._by_bucket[buffer, bucket.jobs].flatten(1).narrow(1, start, batches * rows * columns)
         return entries.view(tile.dims(axes_of(buffer)))
 
 
 def _rows(buffers: Sequence[Buffer], table: Tensor, count: int) -> dict[Buffer, Tensor]:
-    return dict(zip(buffers, table.view(len(buffers), count, *_VECTOR).unbind(), strict=True))
+    return dict(zip(buffers, table.view(len(buffers), count, 1, 1, 1, 1).unbind(), strict=True))
