@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,6 +14,9 @@ from .job import Job, Launcher
 
 Backend = Literal["auto", "llvm", "triton", "torch", "reference"]
 _MODULES = {"torch": "batched"}  # a module named `torch` would hide the real one here
+_COMPILED = {"cpu": "llvm", "cuda": "triton"}
+
+_failures: dict[torch.device, str] = {}  # why "auto" has given Triton up there
 
 
 @functools.cache
@@ -41,11 +45,39 @@ def choose(wanted: Backend, device: torch.device) -> tuple[str, str | None]:
         if obstacle := _obstacle(wanted, device):
             raise RuntimeError(f'backend="{wanted}" cannot be used: {obstacle}. Use backend="auto".')
         return wanted, None
-    compiled = {"cpu": "llvm", "cuda": "triton"}.get(device.type)
+    compiled = _COMPILED.get(device.type)
     if compiled is None:
         return "torch", f"there are no kernels for {device.type} devices"
-    obstacle = _obstacle(compiled, device)
+    obstacle = _obstacle(compiled, device) or _failures.get(_indexed(device))
     return ("torch", obstacle) if obstacle else (compiled, None)
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """A bare "cuda" is the current device."""
+    bare = device.type == "cuda" and device.index is None and torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if bare else device
+
+
+def settle(wanted: Backend, jobs: Sequence[Job], device: torch.device) -> str:
+    """The backend for some jobs. It is Triton only once their kernels are built and have passed a trial."""
+    backend, _ = choose(wanted, device)
+    if backend != "triton":
+        return backend
+    failure = importlib.import_module(f"{__name__}.triton").objection(jobs, device)
+    if failure is None:
+        return backend
+    cause = f"Triton's kernels failed on {device} ({type(failure).__name__}: {str(failure).strip()})"
+    if wanted == "triton":
+        raise RuntimeError(f'backend="triton" cannot be used: {cause}. Use backend="auto".') from failure
+    _failures[_indexed(device)] = cause
+    warnings.warn(
+        f'{cause}. They have touched none of your tensors, and fusestep uses backend="torch" there instead, '
+        "which is slower. To build kernels, Triton needs a C compiler, Python.h and a cache that it can "
+        "write. If it has those, please report the output of `python -m fusestep check --full`",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return "torch"
 
 
 def prepare(backend: str, jobs: Sequence[Job], device: torch.device) -> Launcher:

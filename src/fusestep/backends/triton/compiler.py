@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,16 @@ from .text import SIGNATURE, Source
 _OPTIONS = dict(
     enable_fp_fusion=False, enable_reflect_ftz=False, allow_flush_denorm=False, sanitize_overflow=False
 )
+
+
+def identity() -> object:
+    """What decides a kernel's machine code, besides its text and its target."""
+    knobs = sorted((name, value) for name, value in os.environ.items() if "PTXAS" in name)
+    return triton.__version__, _OPTIONS, knobs
+
+
+def cache_folder() -> str:
+    return str(triton.knobs.cache.dir)
 
 
 def define(source: Source, **names: Any) -> Callable[..., None]:

@@ -1,25 +1,36 @@
 """Launches a schedule on the current stream of its device. Nothing here waits for the device."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..job import BEGUN, FINISHED, Job, Memory
 from ..transfer import Mirror, capturing, keep_for_replays, upload
 from .schedule import Schedule
+from .text import Source
+
+
+def refuse_capture(device: torch.device) -> None:
+    if capturing(device):
+        raise RuntimeError(
+            "this step would create state or compile kernels while a CUDA graph is being captured. "
+            "Run one step with the same parameters, gradients and options before the capture"
+        )
+
+
+def runner(source: Source, count: int, device: torch.device) -> Callable[..., None]:
+    """Builds and loads a kernel. Triton is first imported here."""
+    module = importlib.import_module(".interpreter" if device.type == "cpu" else ".compiler", __package__)
+    run: Callable[..., None] = module.runner(source, count, device)
+    return run
 
 
 class Launcher:
     atomic = False
 
     def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
-        if capturing(device):
-            raise RuntimeError(
-                "this step would create state or compile kernels while a CUDA graph is being captured. "
-                "Run one step with the same parameters, gradients and options before the capture"
-            )
-        runner = importlib.import_module(".interpreter" if device.type == "cpu" else ".compiler", __package__)
+        refuse_capture(device)
         schedule = Schedule(jobs)
         self._device, self._table = device, schedule.table
         self._words = upload(schedule.words, device)
@@ -27,7 +38,7 @@ class Launcher:
         self._addresses = Mirror(self._table.address_count, torch.int64, device)
         self._never = torch.zeros((), dtype=torch.bool, device=device)
         self._launches = [
-            (each.phase, runner.runner(each.source, each.count, device), self._words[each.start :])
+            (each.phase, runner(each.source, each.count, device), self._words[each.start :])
             for each in schedule.grids
         ]
         # The runtime's vectors of numbers and results, which last from step to step as ours do.

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...rule.ir import Level
-from ...rule.passes import Pass
-from ..job import LAST_PHASE, Job
-from ..table import Table, columns, partial_buffer, parts, tile_counts
+from ...rule.passes import Pass, Reduction
+from ..job import LAST_PHASE, Job, size_at
+from ..table import Extents, Table, columns, partial_buffer, parts, tile_counts
 from .combine import combine, entries_per_item
 from .render import render
 from .text import Source
@@ -86,6 +86,22 @@ def _numbered(heads: list[tuple[int, ...]], counts: list[int], stride: int = 1) 
     return torch.cat([_words(heads)[owners], stride * numbers[:, None]], 1)
 
 
+def _combiner(kind: Kind, pass_: Pass, reduction: Reduction, extents: Extents) -> Source | None:
+    partial = partial_buffer(reduction)
+    size, count = size_at(partial.level, extents), parts(extents, pass_, reduction, tiling(kind, pass_).tile)
+    if not size or (count == 1 and partial.storage == "f64"):  # the one part is the result
+        return None
+    return combine(reduction.op, partial.dtype, entries_per_item(size))
+
+
+@functools.lru_cache(maxsize=4096)
+def sources_of(kind: Kind, extents: Extents) -> list[Source]:
+    """Every kernel that a job is launched with."""
+    passes = kind.program.passes
+    combiners = (_combiner(kind, pass_, each, extents) for pass_ in passes for each in pass_.reductions)
+    return [*(render(kind, pass_) for pass_ in passes), *filter(None, combiners)]
+
+
 def _combinations(kind: Kind, pass_: Pass, rows: _Rows) -> dict[Source, Tensor]:
     """The kernels that finish a pass's reductions, and their items."""
     places = columns(kind.program, kind.ndim).buffers
@@ -93,11 +109,10 @@ def _combinations(kind: Kind, pass_: Pass, rows: _Rows) -> dict[Source, Tensor]:
     for each in pass_.reductions:
         partial = partial_buffer(each)
         for job, row in rows:
-            size, count = job.size(partial.level), parts(job.extents, pass_, each, tiling(kind, pass_).tile)
-            if size and (count > 1 or partial.storage != "f64"):  # otherwise the one part is the result
-                entries = entries_per_item(size)
+            if source := _combiner(kind, pass_, each, job.extents):
+                size, count = job.size(partial.level), parts(job.extents, pass_, each, tiling(kind, pass_).tile)
                 head = row, places[partial], places[each.result], size, count
-                work[combine(each.op, partial.dtype, entries), entries].append(head)
+                work[source, entries_per_item(size)].append(head)
     return {
         source: _numbered(heads, [-(-size // entries) for *_, size, _ in heads], entries)
         for (source, entries), heads in work.items()

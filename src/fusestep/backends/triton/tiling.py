@@ -39,13 +39,16 @@ class Kind:
 
 
 def kind_of(job: Job) -> Kind:
-    batches, rows, columns = job.extents
-    outline: Outline = "narrow" if columns < 128 else "wide"
+    return Kind(job.program, job.ndim, outline_of(job.program, job.extents))
+
+
+def outline_of(program: Program, extents: Triple) -> Outline:
+    batches, rows, columns = extents
     if batches == rows == 1:
-        outline = "line"
-    elif batches > 1 and max(rows, columns) <= 4 and Level.BLOCK not in job.program.levels:
-        outline = "tiny"
-    return Kind(job.program, job.ndim, outline)
+        return "line"
+    if batches > 1 and max(rows, columns) <= 4 and Level.BLOCK not in program.levels:
+        return "tiny"
+    return "narrow" if columns < 128 else "wide"
 
 
 @dataclass(frozen=True)

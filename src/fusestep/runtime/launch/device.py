@@ -63,7 +63,7 @@ class Device:
 
         sharded = [(task, job) for task, job in pairs if task.sharded]
         self._joins, self._exchanges = self._find_joins(sharded), self._find_exchanges(sharded)
-        backend = backends.choose(wanted, device)[0]
+        backend = backends.settle(wanted, [job for _, job in pairs], device)
         together: _Pairs = []
         self._solos: list[_Solo] = []
         for task, job in pairs:

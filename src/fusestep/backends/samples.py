@@ -1,0 +1,115 @@
+"""Jobs of any program on made-up tensors, which lie in one piece of memory with gaps between them."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..rule.ir import BLOCK_SIZE, Buffer, Level
+from ..rule.maths import SIZE_FACTS
+from ..rule.passes import MATRIX, Program
+from .job import Job, Memory, is_strided, result_starts, size_at, stride_fact
+from .table import Extents
+
+_GAP = 256  # bytes
+_FILLING = 0x3C  # a small positive number in every floating format
+_DTYPES = {
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "i16": torch.int16,
+    "u16": torch.int16,
+    "i8": torch.int8,
+    "u8": torch.uint8,
+    "u4": torch.uint8,
+}
+
+
+class _Place(NamedTuple):
+    dtype: torch.dtype
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
+def _factors(count: int, ndim: int) -> list[int]:
+    """A shape with `count` elements."""
+    shape = []
+    for _ in range(ndim - 1):
+        shape.append(next((n for n in range(2, count) if count % n == 0), 1))
+        count //= shape[-1]
+    return [count, *shape]
+
+
+def _layout(buffer: Buffer, extents: Extents, ndim: int, turn: int) -> tuple[list[int], list[int]]:
+    """Strided tensors take turns at being transposed and at having gaps."""
+    if buffer.storage == "u4":
+        return [size_at(Level.BLOCK, extents) * BLOCK_SIZE // 2], [1]
+    shape = _factors(size_at(buffer.level, extents), ndim if is_strided(buffer) else 1)
+    dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    if not ndim or not is_strided(buffer) or buffer == MATRIX:
+        return shape, dense
+    return shape, [math.prod(shape[:dim]) for dim in range(ndim)] if turn % 2 else [2 * n for n in dense]
+
+
+def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch.Generator) -> Tensor:
+    """Of a size near 1, options included, so that no term of a rule hides behind another."""
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+    negative = (torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") < 0.5) & signed
+    if buffer.dtype in ("f32", "f64"):
+        return torch.where(negative, -1, 1) * (0.1 + 0.8 * uniform)
+    if buffer.storage == "u16":  # from 1/32 to 1 as bf16, and from 1.25 to 1.9 as fp16
+        return 0x3D00 + (0x280 * uniform).long() - 0x8000 * negative
+    limits = torch.iinfo(_DTYPES[buffer.storage])
+    return (limits.min + uniform * (limits.max - limits.min + 1)).floor()
+
+
+class Samples:
+    """One job for each of `extents`. The second is off the alignment of vectors, and has no negative input.
+
+    State is never negative, since any of it may be a second moment.
+    """
+
+    def __init__(self, program: Program, ndim: int, extents: Sequence[Extents]) -> None:
+        self.jobs: list[Job] = []
+        self._places: list[_Place] = []
+        self._bytes = _GAP
+        for i, each in enumerate(extents):
+            self._add_job(program, ndim, each, shift=int(i == 1))
+        self.content = torch.full((self._bytes,), _FILLING, dtype=torch.uint8, device="cpu")
+        tensors, generator = self.memory(self.content).tensors, torch.Generator().manual_seed(0)
+        for i, job in enumerate(self.jobs):
+            for buffer in (*program.tensors, *program.numbers):
+                tensor = job.tensor(buffer, tensors)
+                signed = i != 1 and buffer.role in ("weight", "grad")
+                tensor.copy_(_values(buffer, tensor.shape, signed, generator))
+
+    def _add_job(self, program: Program, ndim: int, extents: Extents, shift: int) -> None:
+        facts = {name: 3 + 2 * i for i, name in enumerate(program.facts)}
+        facts |= dict(zip(SIZE_FACTS, extents, strict=True))
+        elements, first = math.prod(extents), len(self._places)
+        facts |= {f"size{dim}": size for dim, size in enumerate(_factors(elements, ndim))}
+        for turn, buffer in enumerate([*program.tensors, MATRIX]):
+            shape, strides = _layout(buffer, extents, ndim, turn)
+            facts |= {stride_fact(buffer, dim): stride for dim, stride in enumerate(strides)}
+            if buffer != MATRIX:
+                self._add(_DTYPES[buffer.storage], shape, strides, shift)
+        numbers = self._add(torch.float64, [len(program.numbers)], [1])
+        results = self._add(torch.float64, [result_starts(program, extents)[-1]], [1])
+        matrix = self._add(torch.int16, [elements * (MATRIX in program.buffers)], [1])
+        self.jobs.append(Job(program, extents, facts, ndim, first, (numbers, 0), (results, 0), (matrix, 0)))
+
+    def _add(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> int:
+        self._places.append(_Place(dtype, shape, strides, self._bytes // dtype.itemsize + shift))
+        span = max(size * stride for size, stride in zip(shape, strides, strict=True)) * dtype.itemsize
+        self._bytes += (span // _GAP + 2) * _GAP
+        return len(self._places) - 1
+
+    def memory(self, content: Tensor, skip: Tensor | None = None) -> Memory:
+        """The jobs' tensors as views of `content`, or of a copy of it on any device."""
+        tensors = [content.view(dtype).as_strided(*layout) for dtype, *layout in self._places]
+        return Memory(tensors, array("q", [x.data_ptr() for x in tensors]), skip, array("q", [0, 0]))

@@ -1,0 +1,80 @@
+"""Runs a program on made-up tensors, on a backend and on the oracle, and raises where they differ."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..rule.ir import Buffer
+from ..rule.passes import MATRIX, Program
+from . import reference
+from .job import LAST_PHASE, Job, Launcher
+from .leeway import is_approximate, leeway
+from .samples import Samples
+
+_CPU = torch.device("cpu")
+_TOLERANCE = {"f32": 2.0**-16, "f64": 2.0**-36}
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+def trial(
+    backend: Callable[[Sequence[Job], torch.device], Launcher], samples: Samples, device: torch.device
+) -> None:
+    """Each phase starts from the oracle's memory, so the last place of a sum excuses nothing after it."""
+    program, expected = samples.jobs[0].program, samples.content.clone()
+    launcher, oracle = backend(samples.jobs, device), reference.Launcher(samples.jobs, _CPU)
+    bounding = leeway(program)
+    bounder = reference.Launcher([job._replace(program=bounding) for job in samples.jobs], _CPU)
+
+    content = expected.to(device, copy=True)
+    launcher.run(samples.memory(content, skip=torch.ones((), dtype=torch.bool, device=device)), None)
+    if not torch.equal(content.cpu(), expected):
+        raise WrongResult("a kernel wrote in a step that was to be skipped")
+
+    for phase in [*range(len(program.phases) - 1), LAST_PHASE] if program.passes else []:
+        content.copy_(expected)
+        bounds = expected.clone()
+        for each, its in ((launcher, content), (oracle, expected), (bounder, bounds)):
+            each.run(samples.memory(its), phase)
+        found = content.to(_CPU, copy=True)
+        memories = [samples.memory(each).tensors for each in (found, expected, bounds)]
+        for job in samples.jobs:
+            for buffer in _outputs(program, phase):
+                x, y, bound = (job.tensor(buffer, tensors) for tensors in memories)
+                _compare(job, buffer, x, y, bound)
+                x.copy_(y)
+        if not torch.equal(found, expected):
+            raise WrongResult("a kernel wrote outside its results")
+
+
+def _outputs(program: Program, phase: int) -> list[Buffer]:
+    passes = [program.passes[i] for i in program.phases[phase]]
+    stored = [buffer for each in passes for buffer, _ in each.stores if buffer.role != "scratch"]
+    return stored + [reduction.result for each in passes for reduction in each.reductions]
+
+
+def _compare(job: Job, buffer: Buffer, found: Tensor, expected: Tensor, bound: Tensor) -> None:
+    x, y = found.double(), expected.double()
+    approximate = is_approximate(job.program)
+    excused = 0.0  # the share of the entries that may be off
+    if buffer.role == "result":
+        close = (x - y).abs() <= _TOLERANCE["f32"] * bound.nan_to_num(0, 0, 0)
+    elif buffer.storage in _TOLERANCE:
+        size = y.abs().nan_to_num(0, 0, 0)
+        close = ((x - y).abs() <= _TOLERANCE[buffer.storage] * (size + size.median())) | (bound != 0)
+        excused = approximate / 1000
+    else:
+        # Codes must be equal: a rounding that is biased by one code spoils a run. After an approximation
+        # some round the other way, and the lowest bits of a master weight show every last place.
+        close = ((x - y).abs() <= (64 if approximate and buffer.storage == "i16" else 0)) | (bound != 0)
+        excused = approximate / 8
+    wrong = ~(close | (x == y) | (x.isnan() & y.isnan()))
+    if (count := int(wrong.sum())) > excused * wrong.numel():
+        name = "matrix" if buffer == MATRIX else f"{buffer.role} {buffer.name}".strip()
+        raise WrongResult(
+            f"a kernel got {count} of {wrong.numel()} entries of {name} wrong, "
+            f"such as {found[wrong][0].item()} for {expected[wrong][0].item()}"
+        )
