@@ -86,9 +86,7 @@ def main_loop(kernel):
         return [each for each in code if start <= each.address < stop]
 
     loops = [between(x.target, x.address + 1) for x in code if x.target is not None and x.target < x.address]
-    wide = [
-        loop for loop in loops if any(re.match(r"LDG.*\.128", x.opcode) and not x.guarded for x in loop)
-    ]
+    wide = [loop for loop in loops if any(re.match(r"LDG.*\.128", x.opcode) and not x.guarded for x in loop)]
     turn, resume = [], 0
     for each in min(wide, key=len):
         if each.address >= resume:
@@ -114,7 +112,13 @@ def count(name, arch):
         if x.level in (Level.ELEMENT, Level.BLOCK)
     )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups())
-    return main_loop(kernel), math.prod(tiling(kind, pass_).chunk) // (32 * source.warps), moved, registers, stack
+    return (
+        main_loop(kernel),
+        math.prod(tiling(kind, pass_).chunk) // (32 * source.warps),
+        moved,
+        registers,
+        stack,
+    )
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import linecache
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
+from . import intrinsics
 from .text import SIGNATURE, Source
 
 # Arithmetic is IEEE's, as on the CPU: no fused multiply-add, no flush of subnormals, and integers wrap.
@@ -24,7 +26,7 @@ _OPTIONS = dict(
 def identity() -> object:
     """What decides a kernel's machine code, besides its text and its target."""
     knobs = sorted((name, value) for name, value in os.environ.items() if "PTXAS" in name)
-    return triton.__version__, _OPTIONS, knobs
+    return triton.__version__, _OPTIONS, knobs, inspect.getsource(intrinsics)
 
 
 def cache_folder() -> str:
@@ -43,7 +45,11 @@ def define(source: Source, **names: Any) -> Callable[..., None]:
 
 def build(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. Triton keeps it in its cache on disk."""
-    function = triton.JITFunction(define(source, fold_sum=tl.sum, fold_max=tl.max, libdevice=libdevice))
+    own = intrinsics.for_target(target.backend, target.arch)
+    names = {name: triton.JITFunction(each) for name, each in own.items()}
+    function = triton.JITFunction(
+        define(source, fold_sum=tl.sum, fold_max=tl.max, libdevice=libdevice, **names)
+    )
     warps = max(1, source.warps * 32 // target.warp_size)  # AMD's are twice as wide
     options = {"num_warps": warps, "maxnreg": source.registers, **_OPTIONS}
     return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)

@@ -15,6 +15,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
+from . import intrinsics
 from .compiler import define
 from .text import Source
 
@@ -41,6 +42,7 @@ def _interpreted(source: Source) -> Any:
         fold_sum=_fold(tl.standard._sum_combine),
         fold_max=_fold(tl.standard._elementwise_max),
         libdevice=types.SimpleNamespace(**{name: _elementwise(each) for name, each in maths.items()}),
+        **intrinsics.PLAIN,
     )
     return InterpretedFunction(function)
 

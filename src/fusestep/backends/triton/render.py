@@ -11,10 +11,13 @@ whole chunks if the addresses are aligned, which the kernel tests itself; the se
 import functools
 from collections.abc import Sequence
 
+from ...rule import ir
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
 from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
+from . import words
+from .rewrite import magnitude_of, rewritten, root_of
 from .text import (
     IDENTITY,
     RUNS,
@@ -36,6 +39,8 @@ _DIMS = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.BLOCK_AXIS, Level.LANE_AXIS)
 
 
 class _Kernel:
+    registers = 128  # for four programs at once
+
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         self.f = Function(f"fusestep_{str(pass_.level.name).lower().replace('batch_axis', 'matrix')}")
         self.pass_, self.ndim = pass_, kind.ndim
@@ -74,9 +79,9 @@ class _Kernel:
                 self.loops(loop)
             for each, total in self.totals.items():
                 self.store_part(each, total)
-        # With block scales the assembler would take over 128 registers, too many for four programs at once.
+        # With block scales the assembler would take so many registers that only two programs run at once.
         scaled = any(buffer.level == Level.BLOCK for buffer, _ in pass_.stores)
-        return f.source(self.tiling.warps, registers=128 if scaled else None)
+        return f.source(self.tiling.warps, registers=self.registers if scaled else None)
 
     def number(self, name: str) -> str:
         return self.f.let(f"tl.load(row + {self.layout.numbers[name]})")
@@ -117,15 +122,23 @@ class _Kernel:
         with f.block(f"if {start} < {stop}"):
             self.define([node for node in self.pass_.nodes if not node.level & _DIMS[axis]])
             self.at = self.at | {axis: f.variable(start, "at")}
-            with f.block(f"while {self.at[axis]} < {stop}"):
-                self.body()
-                f.do(f"{self.at[axis]} += {self.chunk[axis]}")
+            self.turns(axis, stop)
         self.values, self.at = outer
+
+    def turns(self, axis: int, stop: str) -> None:
+        with self.f.block(f"while {self.at[axis]} < {stop}"):
+            self.body()
+            self.f.do(f"{self.at[axis]} += {self.chunk[axis]}")
 
     def body(self) -> None:
         f, pass_ = self.f, self.pass_
         self.define(pass_.nodes)
         for each in pass_.reductions:
+            if each in self.totals and each.op == "sum" and (root := root_of(each.value)):
+                # The square of an f32 is exact in f64, so here a fused multiply-add changes no bit.
+                x = f.let(f"wide_size({self.spread(self.values[root], f.let(constant(0, 'f32')))})")
+                f.do(f"{self.totals[each]} = tl.fma({x}, {x}, {self.totals[each]})")
+                continue
             identity = f.let(constant(IDENTITY[each.op], each.value.dtype))
             x = self.spread(self.values[each.value], identity)
             if each in self.totals:
@@ -255,9 +268,9 @@ class _Kernel:
     def store(self, buffer: Buffer, x: str) -> None:
         level, byte = buffer.level, "0"
         if buffer.storage == "u4":
-            halves = [*self.shape[:-1], 2, _HALF_BLOCK]
-            x = f"tl.reshape(({self.spread(x, '0')} & 15) << {self.nibble()}, {halves})"
-            x = f"fold_sum({x}, {len(halves) - 2})"
+            shape = [*self.shape[:-1], 2, _HALF_BLOCK]
+            x = f"tl.reshape(({self.spread(x, '0')} & 15) << {self.nibble()}, {shape})"
+            x = f"fold_sum({x}, {len(shape) - 2})"
             level, byte = Level.BLOCK, self.arange(Level.LANE_AXIS, _HALF_BLOCK)
         if STORED[buffer.storage] != TYPES[buffer.dtype]:
             x += f".to({STORED[buffer.storage]})"
@@ -277,6 +290,83 @@ class _Kernel:
         f.do(f"tl.store({place}, {x}.to({STORED[partial.storage]}){_keyword(self.mask(partial.level))})")
 
 
+class _WordKernel(_Kernel):
+    """For one long row of narrow codes. Its first loop moves them as `words.py` describes."""
+
+    registers = 168  # for three programs, with twice the elements each
+
+    def __init__(self, kind: Kind, pass_: Pass) -> None:
+        super().__init__(kind, pass_)
+        self.pass_ = rewritten(pass_)
+
+    def turns(self, axis: int, stop: str) -> None:
+        if self.masked:
+            super().turns(axis, stop)
+            return
+        f, at = self.f, self.at[axis]
+        moved = [each for each in self.pass_.buffers if each.level in (Level.ELEMENT, Level.BLOCK)]
+        firsts = {each: f.let(self.first_pointers(each), "place") for each in moved}
+        first = f.variable(at, "first")
+        with f.block(f"while {at} < {stop}"):
+            # A fixed pointer and a 32-bit offset make an address in one instruction, and 64 bits in four.
+            blocks = f.let(f"hide(({at} - {first}).to(tl.int32) // {BLOCK_SIZE})")
+            self.moving = {}
+            for buffer, place in firsts.items():
+                count = 1 if buffer.level == Level.BLOCK else words.in_block(buffer.storage)
+                self.moving[buffer] = f.let(f"{place} + {blocks} * {count}", "place")
+            self.body_in_words()
+            f.do(f"{at} += {self.chunk[axis]}")
+
+    def first_pointers(self, buffer: Buffer) -> str:
+        """To the scales, or to the words of each block's first half."""
+        if buffer.level == Level.BLOCK:
+            return super().pointers(buffer)
+        count = words.in_block(buffer.storage)
+        start = pointer(f"{self.bases[buffer]} + {self.at[COLUMN]} // {BLOCK_SIZE} * {4 * count}", "i32")
+        word = self.arange(Level.LANE_AXIS, words.in_half(buffer.storage))
+        return (
+            f"tl.multiple_of({start}, {_VECTOR_BYTES}) + ({self.arange(Level.BLOCK_AXIS)} * {count} + {word})"
+        )
+
+    def pointers(self, buffer: Buffer, byte: str = "0") -> str:
+        moving = not self.masked and buffer.level == Level.BLOCK
+        return self.moving[buffer] if moving else super().pointers(buffer, byte)
+
+    def load(self, buffer: Buffer) -> str:
+        if self.masked or buffer.level != Level.ELEMENT:
+            return super().load(buffer)
+        converted = any(x.op == "cast" and x.args[0] is ir.load(buffer) for x in self.pass_.nodes)
+        return words.load(self.f, self.moving[buffer], buffer.storage, self.shape[0], picked=not converted)
+
+    def compute(self, node: Node) -> str:
+        real = magnitude_of(node.args[0]) if node.op == "block_max" and not self.masked else None
+        if real is None:
+            return super().compute(node)
+        # A maximum of floats drops their signs for nothing.
+        x = self.spread(f"tl.abs({self.values[real]})", "0")
+        low, high = words.halves(self.f, x, self.shape[0])
+        larger = f"tl.maximum({low}, {high}, propagate_nan=tl.PropagateNan.ALL).to(tl.int32, bitcast=True)"
+        return f"fold_max({larger}, 1, keep_dims=True)"
+
+    def body_in_words(self) -> None:
+        """Each result is stored as soon as it is known, since a thread has no registers for all of them."""
+        self.define([node for node in self.pass_.nodes if node.op == "load"])
+        self.f.do("tl.debug_barrier()")
+        for buffer, node in sorted(self.pass_.stores, key=lambda store: _branches(store[1])):
+            self.define(ir.walk([node]))
+            if buffer.level == Level.ELEMENT:
+                field = words.field_of(node, buffer.storage)
+                x = self.spread(self.values[field.source], "0")
+                words.store(self.f, self.moving[buffer], x, field, buffer.storage, self.shape[0])
+            else:
+                self.store(buffer, self.values[node])
+
+
+def _branches(node: Node) -> int:
+    """Division and square root each may call a slow path, and whatever is unfinished must outlast that."""
+    return sum(x.op in ("div", "sqrt") and x.dtype == "f32" for x in ir.walk([node]))
+
+
 def _sum(*terms: str) -> str:
     return " + ".join(term for term in terms if term != "0") or "0"
 
@@ -293,4 +383,4 @@ def _keyword(mask: str | None) -> str:
 
 @functools.cache
 def render(kind: Kind, pass_: Pass) -> Source:
-    return _Kernel(kind, pass_).render()
+    return (_WordKernel if tiling(kind, pass_).words else _Kernel)(kind, pass_).render()

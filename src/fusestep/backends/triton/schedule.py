@@ -110,7 +110,10 @@ def _combinations(kind: Kind, pass_: Pass, rows: _Rows) -> dict[Source, Tensor]:
         partial = partial_buffer(each)
         for job, row in rows:
             if source := _combiner(kind, pass_, each, job.extents):
-                size, count = job.size(partial.level), parts(job.extents, pass_, each, tiling(kind, pass_).tile)
+                size, count = (
+                    job.size(partial.level),
+                    parts(job.extents, pass_, each, tiling(kind, pass_).tile),
+                )
                 head = row, places[partial], places[each.result], size, count
                 work[source, entries_per_item(size)].append(head)
     return {

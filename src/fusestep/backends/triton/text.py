@@ -1,6 +1,7 @@
 """Writes a Triton function as text, and renders single IR operations.
 
-Besides `tl`, the text may use `fold_sum`, `fold_max` and `libdevice`, which whoever loads it supplies.
+Besides `tl`, the text may use `fold_sum`, `fold_max`, `libdevice` and the functions of `intrinsics.py`, which
+whoever loads it supplies.
 """
 
 import contextlib
@@ -36,12 +37,15 @@ _OPS = {op: f"{{}} {sign} {{}}" for op, sign in (_INFIX | {"and": "&", "or": "|"
     "min": "tl.minimum({}, {})",
     "select": "tl.where({}, {}, {})",
     "div": "{} // {}",
+    "hide": "hide({})",
+    "unsigned_min": "tl.minimum({}.to(tl.uint32), {}.to(tl.uint32)).to(tl.int32)",
     # tl.exp and its kin are approximations in fp32.
     **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "cos")},
     "pow": "libdevice.pow({}, {})",
 }
 # So are fp32's `/` and tl.sqrt.
 _ROUNDED = {
+    ("mul", "f32"): "multiply({}, {})",
     ("div", "f32"): "tl.div_rn({}, {})",
     ("div", "f64"): "{} / {}",
     ("sqrt", "f32"): "tl.sqrt_rn({})",

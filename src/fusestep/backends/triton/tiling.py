@@ -9,7 +9,7 @@ from typing import Literal
 
 from ...rule.ir import AXES, Level
 from ...rule.passes import Pass, Program
-from ..job import Job, is_strided
+from ..job import ITEM_BYTES, Job, is_strided
 
 BATCH, ROW, COLUMN = range(3)
 
@@ -60,6 +60,7 @@ class Tiling:
     warps: int = 1
     vectors: bool = False  # whether whole, aligned chunks get a loop of their own, with no masks
     shrink: int = 1  # the masked loop's chunks are this many times shorter
+    words: bool = False  # whether the loop with no masks moves its codes as `words.py` does
 
     @property
     def masked_chunk(self) -> tuple[int, ...]:
@@ -94,7 +95,8 @@ def _element_tiling(kind: Kind, pass_: Pass, axes: tuple[int, ...]) -> Tiling:
         return Tiling(axes, (batches, rows, columns), BATCH, _TURNS, warps, shrink=shrink)
     # A pass that only reads one tensor needs more of it in flight to fill the memory bus.
     light = not pass_.stores and len(pass_.reductions) <= 2 and sum(map(is_strided, pass_.loads)) == 1
-    scale = 2 if light else 1
+    words = kind.outline == "line" and not kind.ndim and not pass_.reductions and _moves_only_codes(pass_)
+    scale = 2 if light or words else 1
     results = {each.result.level for each in pass_.reductions}
     if kind.outline == "line":
         columns, loop, turns = columns * scale, COLUMN, _TURNS
@@ -104,4 +106,12 @@ def _element_tiling(kind: Kind, pass_: Pass, axes: tuple[int, ...]) -> Tiling:
         rows, loop, turns = rows * scale, COLUMN, _ROW_SUM_COLUMNS // columns
     else:
         rows, loop, turns = rows * scale, ROW, _TURNS
-    return Tiling(axes, (batches, rows, columns), loop, turns, warps, not kind.ndim, shrink)
+    return Tiling(
+        axes, (batches, rows, columns), loop, turns, warps, not kind.ndim, shrink * (1 + words), words
+    )
+
+
+def _moves_only_codes(pass_: Pass) -> bool:
+    """Block formats beside 16-bit weights move so few bytes that instructions set the pace."""
+    sizes = [ITEM_BYTES[each.storage] for each in pass_.buffers if each.level == Level.ELEMENT]
+    return any(buffer.level == Level.BLOCK for buffer, _ in pass_.stores) and max(sizes, default=4) <= 2

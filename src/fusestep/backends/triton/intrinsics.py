@@ -1,0 +1,78 @@
+"""Functions that a kernel's text may call: in plain Triton, and in forms that suit some targets better."""
+
+from collections.abc import Callable
+
+import triton.language as tl
+
+_FAST_FP64 = (60, 70, 80, 90, 100)  # NVIDIA's other generations have a thirty-second of fp32's rate, or less
+
+
+def hide(x: tl.tensor) -> tl.tensor:
+    """The i32 `x`, which the optimiser may not look into."""
+    return x
+
+
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.tensor:
+    """Four of the eight bytes of two i32, one for each hexadecimal digit. Adding 8 takes the byte's sign."""
+    word = low & 0
+    for i in tl.static_range(4):
+        source = high if (selector >> 4 * i) & 4 else low
+        byte = source << (24 - 8 * ((selector >> 4 * i) & 3))
+        word |= ((byte >> (31 if (selector >> 4 * i) & 8 else 24)) & 255) << 8 * i
+    return word
+
+
+def wide_size(x: tl.tensor) -> tl.tensor:
+    """|x| of an f32, as an f64. A conversion would take as long as an fp64 multiply-add."""
+    bits = x.to(tl.int32, bitcast=True) & 0x7FFF_FFFF
+    subnormal = bits < 0x0080_0000
+    normal = tl.where(subnormal, (tl.abs(x) * 16777216.0).to(tl.int32, bitcast=True), bits)
+    # The exponents' biases differ by 896, and their largest values by twice that.
+    shift = tl.where(subnormal, tl.where(bits == 0, 0, 896 - 24), tl.where(bits < 0x7F80_0000, 896, 1792))
+    return ((normal.to(tl.int64) << 29) + (shift.to(tl.int64) << 52)).to(tl.float64, bitcast=True)
+
+
+def multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Of two f32, rounded before anything is added to it."""
+    return x * y
+
+
+def _hide(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1)
+
+
+def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.tensor:
+    args = low, high, tl.full([], selector, tl.int32)
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", args, tl.int32, is_pure=True, pack=1
+    )
+
+
+def _wide_size(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x).to(tl.float64)
+
+
+def _multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1
+    )
+
+
+PLAIN: dict[str, Callable[..., tl.tensor]] = {
+    "hide": hide,
+    "pick_bytes": pick_bytes,
+    "wide_size": wide_size,
+    "multiply": multiply,
+}
+
+
+def for_target(backend: str, arch: int | str) -> dict[str, Callable[..., tl.tensor]]:
+    chosen = dict(PLAIN)
+    if arch in _FAST_FP64 or str(arch).startswith("gfx9"):
+        chosen["wide_size"] = _wide_size
+    if backend == "cuda":
+        chosen |= {"hide": _hide, "pick_bytes": _pick_bytes}
+        # From sm_100 on, products come in pairs. Triton 3.6's assembler fuses those with a sum, even if told not to.
+        if int(arch) >= 100:
+            chosen["multiply"] = _multiply
+    return chosen

@@ -1,0 +1,125 @@
+"""Rewrites integer arithmetic into forms that assemble to fewer instructions. No bit of a result changes.
+
+The op "hide" exists only here. It is its argument, kept from LLVM, which would undo these forms.
+`benchmarks/instructions.py` shows what each is worth.
+"""
+
+from collections.abc import Callable
+
+from ...rule import ir
+from ...rule.ir import Level, Node
+from ...rule.passes import Pass
+
+
+def rewritten(pass_: Pass) -> Pass:
+    """For a pass with no reductions."""
+    pass_ = _mapped(pass_, _cheaper)
+    shared = _sharing_registers(pass_)
+    return _mapped(pass_, lambda x: shared.get(x, x))
+
+
+def magnitude_of(x: Node) -> Node | None:
+    """The float whose bits without the sign are `x`, if there is one."""
+    match x:
+        case Node(op="and", args=(Node(op="bitcast", args=(real,)), Node(op="const", attr=0x7FFF_FFFF))):
+            return real if real.dtype == "f32" else None
+    return None
+
+
+def root_of(x: Node) -> Node | None:
+    """The f32 whose square in f64 is `x`, if there is one."""
+    match x:
+        case Node(op="mul", dtype="f64", args=(Node(op="cast", args=(real,)) as wide, other)) if (
+            other is wide
+        ):
+            return real if real.dtype == "f32" else None
+    return None
+
+
+def _mapped(pass_: Pass, rule: Callable[[Node], Node]) -> Pass:
+    new: dict[Node, Node] = {}
+    for x in pass_.nodes:
+        same = ir.node(x.op, *map(new.__getitem__, x.args), dtype=x.dtype, level=x.level, attr=x.attr)
+        new[x] = rule(same) if x.level == Level.ELEMENT and x.args and x.args[-1].dtype == "i32" else same
+    return Pass(pass_.level, tuple((buffer, new[x]) for buffer, x in pass_.stores))
+
+
+def _op(op: str, *args: Node | int) -> Node:
+    nodes = (x if isinstance(x, Node) else ir.const(x, "i32") for x in args)
+    return ir.node(op, *nodes, dtype="bool" if op == "ne" else None)
+
+
+def _width(x: Node) -> int:
+    """How many of the low bits may be set."""
+    if x.op in ("and", "xor"):
+        return (min if x.op == "and" else max)(map(_width, x.args))
+    if x.op == "const" and x.attr >= 0:
+        return int(x.attr.bit_length())
+    return 32 - x.args[1].attr if x.op == "shr" else 32
+
+
+def _is_coarse(*nodes: Node) -> bool:
+    return all(x.level != Level.ELEMENT for x in nodes)
+
+
+def _cheaper(x: Node) -> Node:
+    match x.op, x.args:
+        case "add" | "sub", (a, Node(op="const", attr=0)):
+            return a
+        case "sub", (a, b) if _is_coarse(b) and b.op != "const":
+            # An addition merges with a maximum after it.
+            return _op("add", a, _op("hide", _op("sub", 0, b)))
+        case "add", (Node(op="xor", args=(a, b)) as both, Node(op="const", attr=number)) if (
+            _is_coarse(a) and number % 2 ** _width(both) == 0
+        ):
+            # Nothing carries, so the number can be put in once for each block.
+            return _op("xor", _op("xor", a, number), b)
+        case "add", (a, Node(op="select", args=(condition, b, Node(op="const", attr=0)))):
+            # One predicated addition.
+            return _op("select", condition, _op("hide", _op("add", a, b)), a)
+        case "select", (Node(op="eq", args=(a, Node(op="const", attr=0) as zero)) as condition, b, c) if (
+            b is zero
+        ):
+            # The last instruction of `c` is predicated, and works in place.
+            return _op("select", condition, _op("hide", a), c)
+        case "shl", (Node(op="add", args=(a, b)), count) if _is_coarse(b):
+            # One multiply-add.
+            return _op("add", _op("shl", a, count), _op("hide", _op("shl", b, count)))
+        case "min", (a, Node(op="const", attr=1)) if _width(a) < 32:
+            # LLVM would compare and select.
+            return _op("unsigned_min", a, _op("hide", 1))
+        case "shr", (
+            Node(op="add", args=(Node(op="min", args=(a, Node(op="const") as limit)), b)),
+            count,
+        ) if (
+            _width(a) < 32
+            and _width(limit) < 32
+            and _width(b) <= count.attr
+            and limit.attr % 2**count.attr == 0
+        ):
+            # What `b` adds to the limit is shifted out. An addition merges with a minimum after it.
+            return _op("shr", _op("unsigned_min", _op("add", a, b), limit), count)
+        case "lt", (Node(op="xor") as a, Node(op="const", attr=0)):
+            # One instruction does any logic on three words, and tests the result.
+            return _op("ne", _op("and", a, _op("hide", 1 << 31)), 0)
+    return x
+
+
+def _sharing_registers(pass_: Pass) -> dict[Node, Node]:
+    """Each lane keeps its side of a coarse xor in a register, throughout the loop. Two may fit into one.
+
+    Taking them apart is free: the mask merges with the xor, and the shift with an addition after it.
+    """
+    xors = [x for x in pass_.nodes if x.op == "xor" and x.dtype == "i32" and x.level == Level.ELEMENT]
+    xors = [x for x in xors if x.args[1].level == Level.LANE_AXIS and _is_coarse(x.args[0])]
+    # Unless they are hidden, LLVM moves the last steps of both sides into the loop.
+    new = {x: _op("xor", *(_op("hide", each) for each in x.args)) for x in xors}
+    xors.sort(key=_width)
+    if len(xors) > 1 and _width(xors[0]) + _width(xors[1]) <= 32:
+        high, low = xors[:2]
+        shift = 32 - _width(high)
+        lanes = _op("hide", _op("or", low.args[1], _op("shl", high.args[1], shift)))
+        blocks = _op("hide", _op("shl", high.args[0], shift))
+        new[low] = _op("and", _op("xor", _op("hide", low.args[0]), lanes), (1 << shift) - 1)
+        new[high] = _op("shr", _op("xor", blocks, lanes), shift)
+    return new
