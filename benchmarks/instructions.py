@@ -54,6 +54,14 @@ class Instruction(NamedTuple):
         return int(re.findall(r"0x\w+", self.text)[-1], 16) if self.opcode.startswith("BRA") else None
 
 
+class Count(NamedTuple):
+    turn: list[Instruction]
+    elements: int  # of one thread, in one turn
+    moved: float  # bytes for each element
+    registers: int
+    spilled: int  # bytes, anywhere in the kernel
+
+
 def element_pass(dtype, options):
     """The kind and the last pass of what would be launched. No kernel runs."""
     found = []
@@ -74,7 +82,8 @@ def dump(kernel, flag):
     tools = Path(triton.__file__).parent / "backends/nvidia/bin"
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        return subprocess.check_output([tools / "cuobjdump", flag, path], text=True, env={"PATH": str(tools)})
+        command, env = [tools / "cuobjdump", flag, path], {"PATH": str(tools)}  # it runs nvdisasm
+        return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
 
 
 def main_loop(kernel):
@@ -102,7 +111,6 @@ def uses_fp64(opcode):
 
 
 def count(name, arch):
-    """A case's instructions in one turn, the elements of a thread in it, their bytes each, and registers."""
     kind, pass_ = element_pass(*CASES[name])
     source = render(kind, pass_)
     kernel = compiler.build(source, GPUTarget("cuda", arch, 32))
@@ -112,13 +120,8 @@ def count(name, arch):
         if x.level in (Level.ELEMENT, Level.BLOCK)
     )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups())
-    return (
-        main_loop(kernel),
-        math.prod(tiling(kind, pass_).chunk) // (32 * source.warps),
-        moved,
-        registers,
-        stack,
-    )
+    elements = math.prod(tiling(kind, pass_).chunk) // (32 * source.warps)
+    return Count(main_loop(kernel), elements, moved, registers, stack)
 
 
 def main():

@@ -8,13 +8,23 @@ from unittest import mock
 import pytest
 import torch
 
+from fusestep.backends.triton import admission
+
 # Imported with TRITON_INTERPRET set, Triton could not compile in this process.
 with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
     importlib.import_module("triton.language")
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device(device_with_trials, monkeypatch):
+    """In the interpreter a trial would double a test's time, to make the comparison that the test makes."""
+    if device_with_trials == "cpu":
+        monkeypatch.setattr(admission, "_admit", lambda jobs, device: None)
+    return device_with_trials
+
+
+@pytest.fixture
+def device_with_trials(monkeypatch):
     if torch.cuda.is_available():
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         return "cuda"

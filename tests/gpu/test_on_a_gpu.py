@@ -14,6 +14,7 @@ import fusestep
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.usefixtures("device"),
+    pytest.mark.filterwarnings("error:Triton's kernels failed"),  # or these would test the fallback
 ]
 SHAPES = [(37,), (300, 1030), (64, 512)]
 CASES = [
@@ -67,7 +68,8 @@ def hold_up_the_stream():
     torch.cuda._sleep(500_000_000)
 
 
-def test_auto_picks_triton():
+def test_auto_picks_triton_and_keeps_it():
+    plainly("AdamW", {}, gradients(1))
     assert "triton" in fusestep.backends.choose("auto", torch.device("cuda"))
 
 

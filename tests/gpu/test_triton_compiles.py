@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import runpy
 import subprocess
 import types
 from pathlib import Path
@@ -89,6 +90,7 @@ def test_other_layouts_compile_for_sm_90(name, options):
         ("AdamW", {}),
         ("AdamW", dict(dtype=BF16, weight_format="master24", state_format="int4")),
         ("Adafactor", {}),
+        ("Lars", {}),
         ("BertAdam", dict(gaps=True, schedule="warmup_cosine", t_total=10, warmup=0.1)),
     ],
 )
@@ -96,6 +98,31 @@ def test_a_spread_compiles_for_gfx942(name, options):
     code = compiled(GFX942, name, **options)[-1].asm["amdgcn"]
     assert options.get("gaps") or re.search(r"_load_dwordx4 v", code)
     assert re.search(r"\.vgpr_spill_count:\s+0\b", code)
+
+
+@pytest.fixture(scope="module")
+def instructions():
+    return types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/instructions.py"))
+
+
+@pytest.mark.skipif(triton.__version__ != "3.9.0", reason="each version of Triton has its own counts")
+@pytest.mark.parametrize(("case", "most"), [("master24 + int8", 70), ("stochastic + int4", 75)])
+def test_block_formats_keep_to_their_instructions(case, most, instructions):
+    count = instructions.count(case, 90)
+    assert 40 < len(count.turn) / count.elements <= most and not count.spilled
+    assert sum(each.opcode == "MUFU.RSQ" for each in count.turn) == count.elements  # one root for each
+
+
+def test_a_norm_takes_one_fp64_instruction_an_element_where_those_are_slow(instructions):
+    count = instructions.count("norm of bf16", 89)
+    assert [x.opcode for x in count.turn if instructions.uses_fp64(x.opcode)] == ["DFMA"] * count.elements
+
+
+def test_no_products_come_in_pairs_on_sm_100(instructions):
+    """Triton 3.6's assembler would fuse a pair with the sum after it."""
+    kernel = build(sources("AdamW")[-1], GPUTarget("cuda", 100, 32))
+    assert "add.rn.f32x2" in kernel.asm["ptx"] and not re.search(r"mul\S*\.f32x2", kernel.asm["ptx"])
+    assert "FFMA2" not in instructions.dump(kernel, "-sass")
 
 
 def test_a_barrier_parts_loads_from_stores_of_the_same_buffer():

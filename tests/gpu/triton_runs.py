@@ -1,5 +1,6 @@
 """Runs an optimizer on the Triton backend and on another, or only lays its launches out."""
 
+import functools
 import types
 from unittest import mock
 
@@ -55,16 +56,25 @@ def assert_agrees(name, shapes, device, limit=1e-5, dtype=FP32, steps=2, **optio
             assert (x - y).abs().sum() <= limit * y.abs().sum(), (key, tuple(p.shape))
 
 
-def schedules(name, params, **options):
-    """What one step would launch. No kernel runs."""
+def launches(name, params, **options):
+    """The jobs of each launch of one step. No kernel runs. `name` may also be what makes the optimizer."""
     found = []
 
     def prepare(backend, jobs, device):
-        found.append(Schedule(jobs))
+        found.append(jobs)
         return types.SimpleNamespace(atomic=False, run=lambda memory, phase: None)
 
     for p in params:
         p.grad = torch.empty_like(p)
+    make = name if callable(name) else functools.partial(build, name)
     with mock.patch.object(backends, "prepare", prepare):
-        build(name, params, **options).step()
+        make(params, backend="reference", **options).step()
     return found
+
+
+def jobs_of(name, params, **options):
+    return [job for jobs in launches(name, params, **options) for job in jobs]
+
+
+def schedules(name, params, **options):
+    return list(map(Schedule, launches(name, params, **options)))

@@ -1,14 +1,29 @@
+import contextlib
+import itertools
 import json
+import multiprocessing
+import os
 import re
+import time
+import types
+from functools import partial
+from typing import get_args
+from unittest import mock
 
 import pytest
 import torch
 from helpers import build, snapshot, train, weights
 
 import fusestep
-from fusestep.cli import cases
+from fusestep.backends import reference
+from fusestep.cli import cases, exercises, full, workers
 from fusestep.cli.main import main
+from fusestep.cli.workers import Check, Verdict
+from fusestep.formats.state import STATE_FORMATS
+from fusestep.formats.weights import WeightFormat
 from fusestep.runtime.streaming import streaming_step
+
+CPU = torch.device("cpu")
 
 
 def test_check_passes_here(capsys):
@@ -22,6 +37,102 @@ def test_check_notices_a_wrong_update(capsys, monkeypatch):
     monkeypatch.setattr(fusestep.SGD, "rule", staticmethod(lambda w, g, state, h: w - h.lr * g))
     assert main(["check"]) == 1
     assert re.search(r"SGD .*WRONG", capsys.readouterr().out)
+
+
+def test_the_full_check_writes_its_report(tmp_path, capsys):
+    path = tmp_path / "report.txt"
+    only = "speed: AdamW, bf16 master24|against torch: SGD|graph: Lamb|^Lion, fp32|^Lars.*int4"
+    assert (
+        main(
+            [
+                "check",
+                "--full",
+                "--device",
+                "cpu",
+                "--parameters",
+                "50000",
+                "--only",
+                only,
+                "--report",
+                str(path),
+            ]
+        )
+        == 0
+    )
+    report = path.read_text()
+    assert report in capsys.readouterr().out and torch.__version__ in report
+    assert re.search(r"ok +speed: .*x as fast as torch AdamW fused; .*% of a copy's", report)
+    assert re.search(r"skipped +CUDA graph: Lamb", report) and "4 ok, 1 skipped" in report
+
+
+def test_the_full_check_has_every_optimizer_in_every_format():
+    _, rest = full.plan(CPU, 50000, None)
+    formats = {*get_args(WeightFormat), *STATE_FORMATS}
+    for name in fusestep.names():
+        assert formats <= {
+            word for each in rest if each.name.startswith(f"{name}, ") for word in each.name.split()
+        }
+
+
+def test_no_failure_stops_the_full_check(tmp_path, monkeypatch):
+    path = tmp_path / "report.txt"
+    reads = f"Verdict('ok' if 'status 7' in open({str(path)!r}).read() else 'LATE')"
+    checks = [
+        Check("raises", partial(int, "no number")),
+        Check("crashes", partial(os._exit, 7)),
+        Check("reads", partial(eval, reads, {"Verdict": Verdict})),
+    ]
+    monkeypatch.setattr(full, "_PROCESSES", 1)
+    assert full.run([], checks, CPU, path) == 1
+    report = path.read_text()
+    assert re.search(r"(?s)FAILED +raises.*ValueError.*CRASHED +crashes.*\nok +reads", report)
+
+
+def test_the_full_check_ends_when_its_time_is_up(monkeypatch):
+    clock, others = itertools.count(step=0.1), set(multiprocessing.active_children())
+    monkeypatch.setattr(workers, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    checks = [Check("hangs", partial(time.sleep, 1e6)), Check("late", partial(Verdict, "ok"))]
+    assert [verdict.word for _, verdict in workers.run_all(checks, 1, 1.0)] == ["TIMEOUT", "NOT RUN"]
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_the_full_check_notices_a_wrong_kernel(monkeypatch):
+    (check,) = full.plan(CPU, 50000, re.compile("^AdamW, fp32"))[1]
+    monkeypatch.setitem(reference._OPS, "div", lambda x, y: x / y * 1.001)
+    assert check.run().word == "WRONG"
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_the_checks_of_streams_and_graphs_with_a_simulated_gpu(faulty, monkeypatch):
+    """The fault is a step that is lost: a replay that does nothing, or a kernel that ran too early."""
+    step, captured = fusestep.AdamW.step, []
+
+    @contextlib.contextmanager
+    def capture(graph):
+        with mock.patch.object(fusestep.AdamW, "step", lambda self: captured.append(self)):
+            yield
+
+    def stream(_):
+        return mock.patch.object(fusestep.AdamW, "step", (lambda self: None) if faulty else step)
+
+    graph = types.SimpleNamespace(replay=lambda: faulty or step(captured[0]))
+    stand_ins = dict(CUDAGraph=lambda: graph, graph=capture, stream=stream)
+    stand_ins |= dict.fromkeys(("Stream", "synchronize", "set_sync_debug_mode"), mock.Mock())
+    for name, each in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, each)
+    for check in (exercises._on_a_lagging_stream, exercises._in_a_graph):
+        assert check("AdamW", {}, CPU).word == ("WRONG" if faulty else "ok")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--only", "AdamW"], ["--only", "nothing", "--full"], ["--report", "no/such/x", "--full"]],
+)
+def test_a_bad_argument_of_check_is_named_before_any_work(arguments, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main(["check", *arguments])
+    assert arguments[0] in capsys.readouterr().err.splitlines()[-1] and not list(tmp_path.iterdir())
 
 
 def test_the_demo_gives_the_loss_of_torch_in_less_memory(capsys):

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,13 +80,23 @@ class Samples:
         self._bytes = _GAP
         for i, each in enumerate(extents):
             self._add_job(program, ndim, each, shift=int(i == 1))
-        self.content = torch.full((self._bytes,), _FILLING, dtype=torch.uint8, device="cpu")
-        tensors, generator = self.memory(self.content).tensors, torch.Generator().manual_seed(0)
+
+    def contents(self) -> Iterator[Tensor]:
+        """The memory, filled. At first every option is positive; then one after another is negative."""
+        program = self.jobs[0].program
+        content = torch.full((self._bytes,), _FILLING, dtype=torch.uint8, device="cpu")
+        tensors, generator = self.memory(content).tensors, torch.Generator().manual_seed(0)
         for i, job in enumerate(self.jobs):
             for buffer in (*program.tensors, *program.numbers):
                 tensor = job.tensor(buffer, tensors)
                 signed = i != 1 and buffer.role in ("weight", "grad")
                 tensor.copy_(_values(buffer, tensor.shape, signed, generator))
+        yield content
+        for buffer in program.numbers:
+            other = content.clone()
+            for job in self.jobs:
+                job.tensor(buffer, self.memory(other).tensors).neg_()
+            yield other
 
     def _add_job(self, program: Program, ndim: int, extents: Extents, shift: int) -> None:
         facts = {name: 3 + 2 * i for i, name in enumerate(program.facts)}
@@ -110,6 +120,6 @@ class Samples:
         return len(self._places) - 1
 
     def memory(self, content: Tensor, skip: Tensor | None = None) -> Memory:
-        """The jobs' tensors as views of `content`, or of a copy of it on any device."""
-        tensors = [content.view(dtype).as_strided(*layout) for dtype, *layout in self._places]
+        """The jobs' tensors as views of one of the `contents`, which may be on any device."""
+        tensors = [content.view(x.dtype).as_strided(x.shape, x.strides, x.offset) for x in self._places]
         return Memory(tensors, array("q", [x.data_ptr() for x in tensors]), skip, array("q", [0, 0]))

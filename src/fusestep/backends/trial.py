@@ -1,6 +1,8 @@
 """Runs a program on made-up tensors, on a backend and on the oracle, and raises where they differ."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,34 +22,75 @@ class WrongResult(RuntimeError):
     pass
 
 
+class _Phase(NamedTuple):
+    """The oracle's memory around one phase, and what `leeway` leaves in it."""
+
+    number: int
+    before: Tensor
+    after: Tensor
+    bounds: Tensor
+
+
 def trial(
     backend: Callable[[Sequence[Job], torch.device], Launcher], samples: Samples, device: torch.device
 ) -> None:
     """Each phase starts from the oracle's memory, so the last place of a sum excuses nothing after it."""
-    program, expected = samples.jobs[0].program, samples.content.clone()
-    launcher, oracle = backend(samples.jobs, device), reference.Launcher(samples.jobs, _CPU)
-    bounding = leeway(program)
-    bounder = reference.Launcher([job._replace(program=bounding) for job in samples.jobs], _CPU)
-
-    content = expected.to(device, copy=True)
+    launcher, phases = backend(samples.jobs, device), _telling_run(samples)
+    content = phases[0].before.to(device, copy=True)
     launcher.run(samples.memory(content, skip=torch.ones((), dtype=torch.bool, device=device)), None)
-    if not torch.equal(content.cpu(), expected):
+    if not torch.equal(content.cpu(), phases[0].before):
         raise WrongResult("a kernel wrote in a step that was to be skipped")
 
-    for phase in [*range(len(program.phases) - 1), LAST_PHASE] if program.passes else []:
-        content.copy_(expected)
-        bounds = expected.clone()
-        for each, its in ((launcher, content), (oracle, expected), (bounder, bounds)):
-            each.run(samples.memory(its), phase)
+    for phase in phases:
+        content.copy_(phase.before)
+        launcher.run(samples.memory(content), phase.number)
         found = content.to(_CPU, copy=True)
-        memories = [samples.memory(each).tensors for each in (found, expected, bounds)]
+        memories = [samples.memory(each).tensors for each in (found, phase.after, phase.bounds)]
         for job in samples.jobs:
-            for buffer in _outputs(program, phase):
+            for buffer in _outputs(job.program, phase.number):
                 x, y, bound = (job.tensor(buffer, tensors) for tensors in memories)
                 _compare(job, buffer, x, y, bound)
                 x.copy_(y)
-        if not torch.equal(found, expected):
+        if not torch.equal(found, phase.after):
             raise WrongResult("a kernel wrote outside its results")
+
+
+def _telling_run(samples: Samples) -> list[_Phase]:
+    """Made-up options may turn everything into NaN, as a positive `beta2_decay` does. That shows nothing."""
+    best, least = [], math.inf
+    for content in samples.contents():
+        phases = _oracle(samples, content)
+        if (share := _undefined_share(samples, phases[-1])) < least:
+            best, least = phases, share
+        if least < 0.1:
+            break
+    return best
+
+
+def _oracle(samples: Samples, content: Tensor) -> list[_Phase]:
+    program, phases = samples.jobs[0].program, []
+    bounding = leeway(program)
+    oracle = reference.Launcher(samples.jobs, _CPU)
+    bounder = reference.Launcher([job._replace(program=bounding) for job in samples.jobs], _CPU)
+    for number in [*range(len(program.phases) - 1), LAST_PHASE]:
+        phases.append(_Phase(number, content, content.clone(), content.clone()))
+        content = phases[-1].after
+        with _CPU:  # whatever the default device is
+            oracle.run(samples.memory(content), number)
+            bounder.run(samples.memory(phases[-1].bounds), number)
+    return phases
+
+
+def _undefined_share(samples: Samples, phase: _Phase) -> float:
+    """Of the entries of the first job's most affected output."""
+    job, shares = samples.jobs[0], [0.0]
+    after, bounds = (samples.memory(each).tensors for each in (phase.after, phase.bounds))
+    for buffer in _outputs(job.program, phase.number):
+        undefined = ~job.tensor(buffer, after).isfinite()
+        if buffer.role != "result":
+            undefined |= job.tensor(buffer, bounds) != 0
+        shares.append(undefined.double().mean().item())
+    return max(shares)
 
 
 def _outputs(program: Program, phase: int) -> list[Buffer]:

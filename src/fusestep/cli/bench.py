@@ -41,7 +41,7 @@ def _start(contender: Contender, device: torch.device) -> tuple[Any, float]:
     return optimizer, measure.seconds(optimizer.step, device)
 
 
-def _run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
+def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     contenders = [case.ours, *case.peers]
     optimizers, firsts = zip(*(_start(each, device) for each in contenders), strict=True)
     limit = streaming_step(optimizers[0])
@@ -66,7 +66,7 @@ def _run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     }
 
 
-def _copy_bandwidth(device: torch.device) -> float:
+def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written in a second by torch's own copy."""
     source = torch.ones(1 << (28 if device.type == "cuda" else 25), device=device)
     target = torch.empty_like(source)
@@ -108,9 +108,9 @@ def run(
     results = []
     for i, case in enumerate(cases):
         print(f"[{i + 1}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results.append(_run_case(case, device, rounds))
+        results.append(run_case(case, device, rounds))
     where = facts["cuda:0"] if device.type == "cuda" else f"{facts['processor']}, {facts['threads']} threads"
-    bandwidth = _copy_bandwidth(device) / 1e9
+    bandwidth = copy_bandwidth(device) / 1e9
     print(f"{where}; torch {facts['torch']}; torch copies {bandwidth:.0f} GB/s; medians of {rounds} rounds\n")
     print(table(results))
     if json_path:

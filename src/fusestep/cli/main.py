@@ -1,13 +1,16 @@
 """Parses the command line."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from . import bench, cases, check, demo, peers
+from . import bench, cases, check, demo, full, peers
+
+_REPORT = Path("fusestep-report.txt")
 
 
 def _positive(text: str) -> int:
@@ -34,7 +37,24 @@ def _output(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m fusestep", description="Every PyTorch optimizer, fused.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="versions, backends and a comparison with torch, for a bug report")
+    checking = commands.add_parser(
+        "check", help="versions, backends and a comparison with torch, for a bug report"
+    )
+    checking.add_argument(
+        "--full",
+        action="store_true",
+        help="every optimizer and format, streams, CUDA graphs and speed, in under eight minutes",
+    )
+    in_full = checking.add_argument_group("with --full")
+    in_full.add_argument("--report", type=_output, metavar="FILE", help=f"(default: {_REPORT})")
+    in_full.add_argument("--only", type=_pattern, metavar="REGEX", help="run the checks whose name matches")
+    in_full.add_argument("--device", choices=["cpu", "cuda"], help="(default: cuda, if there is one)")
+    in_full.add_argument(
+        "--parameters",
+        type=_positive,
+        metavar="N",
+        help="the timed model's size (default: 50M on a CPU; on a GPU 1B, or what fits)",
+    )
     train = commands.add_parser("demo", help="train a small GPT with torch's AdamW and with ours")
     train.add_argument(
         "--steps", type=_positive, default=150, help="for each optimizer (default: %(default)s)"
@@ -60,11 +80,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if not args.full:
+        for name in ("report", "only", "device", "parameters"):
+            if getattr(args, name) is not None:
+                parser.error(f"--{name} needs --full")
+        return check.run()
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    path = args.report or _REPORT
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        parser.error(f"{path} cannot be written; name another file with --report")
+    timings, rest = full.plan(device, args.parameters, args.only)
+    if not timings and not rest:
+        parser.error(f"--only {args.only.pattern} matches no check")
+    return full.run(timings, rest, device, path)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.command == "check":
-        return check.run()
     if args.command == "demo":
         if not peers.installed("tqdm"):
             parser.error("the demo needs tqdm (pip install tqdm)")
@@ -72,6 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
+    if args.command == "check":
+        return _check(parser, args)
     if args.chart and not peers.installed("matplotlib"):
         parser.error("--chart needs matplotlib (pip install matplotlib)")
     if args.chart and args.chart.suffix not in (".svg", ".png", ".pdf"):

@@ -72,7 +72,8 @@ def for_target(backend: str, arch: int | str) -> dict[str, Callable[..., tl.tens
         chosen["wide_size"] = _wide_size
     if backend == "cuda":
         chosen |= {"hide": _hide, "pick_bytes": _pick_bytes}
-        # From sm_100 on, products come in pairs. Triton 3.6's assembler fuses those with a sum, even if told not to.
+        # From sm_100 on, LLVM pairs products. Triton 3.6's assembler fuses a pair with the sum after it,
+        # whatever its flags say.
         if int(arch) >= 100:
             chosen["multiply"] = _multiply
     return chosen

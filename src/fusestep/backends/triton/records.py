@@ -26,8 +26,8 @@ def add(sources: Iterable[Source], device: torch.device) -> None:
     path.touch()
 
 
-def driver() -> str:
-    """Whatever tells one GPU driver from another. AMD's may be a part of Linux, with no version of its own."""
+def _driver() -> str:
+    """What tells one GPU driver from another. AMD's may be a part of Linux, with no version of its own."""
     facts = [platform.release(), *(path.read_text() for path in map(Path, _DRIVER_FILES) if path.exists())]
     if torch.version.cuda:
         version = ctypes.c_int()
@@ -39,7 +39,7 @@ def driver() -> str:
 def _hardware(device: torch.device) -> object:
     if device.type == "cpu":
         return platform.machine(), os.environ.get("TRITON_INTERPRET")
-    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), driver()
+    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), _driver()
 
 
 def _path(sources: Iterable[Source], device: torch.device) -> Path:

@@ -1,0 +1,156 @@
+"""The checks that `check --full` makes of a device's kernels."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import Optimizer, backends, create, names
+from .workers import Check, Verdict
+
+# Weight and state formats of 16-bit weights. Together they cover every format.
+FORMATS = [
+    (torch.bfloat16, "master24", "int8"),
+    (torch.bfloat16, "stochastic", "int4"),
+    (torch.bfloat16, "master32", "fp32"),
+    (torch.bfloat16, "stochastic", "bf16"),
+    (torch.float16, "nearest", "scaled_fp16"),
+]
+# Options that use all of the state, and move a weight by more than its last place.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "SGDP": {"momentum": 0.9, "weight_decay": 0.01},
+    "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
+    "Adadelta": {"lr": 1.0},
+}
+# Most of a check's time is compilation, once for each kind of shape. So only some get all four.
+_SHAPES = [(260, 544), (1031,), (70, 130), (40, 8, 3, 3)]
+_STEPS = 4
+_CPU = torch.device("cpu")
+_ON_STREAMS: list[tuple[str, dict[str, Any]]] = [
+    ("AdamW", {}),
+    ("AdamW", {"state_format": "int8", "max_grad_norm": 1.0, "skip_nonfinite": True}),
+    ("Lamb", {}),
+    ("CAME", {}),
+    ("Muon", {}),
+]
+
+
+class _Run:
+    """An optimizer with its weights and the gradients of every step, the same for the same arguments."""
+
+    def __init__(
+        self, name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, kinds: int
+    ) -> None:
+        generator = torch.Generator().manual_seed(0)
+        shapes = [shape for shape in _SHAPES[:kinds] if name != "Muon" or len(shape) > 1]
+        self.start, *self.grads = (
+            [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
+            for scale in (0.1, *[1.0] * _STEPS)
+        )
+        self.params = [x.clone() for x in self.start]
+        # By name, so that a kernel's failure raises and no fallback hides it.
+        usual = {"lr": 1e-2, "backend": backends.choose("auto", device)[0], **_OPTIONS.get(name, {})}
+        self.optimizer: Optimizer = create(name, self.params, **usual | options)
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+
+    def step(self, grads: Sequence[Tensor]) -> None:
+        for param, grad in zip(self.params, grads, strict=True):
+            param.grad = grad
+        self.optimizer.step()
+
+    def weights(self) -> list[Tensor]:
+        return [self.optimizer.master_weight(x).cpu().double() for x in self.params]
+
+    def trained(self) -> list[Tensor]:
+        for grads in self.grads:
+            self.step(grads)
+        return self.weights()
+
+
+def _against_reference(
+    name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, kinds: int
+) -> Verdict:
+    run = _Run(name, options, device, dtype, kinds)
+    ours, theirs = run.trained(), _Run(name, options | {"backend": "reference"}, _CPU, dtype, kinds).trained()
+    errors = [
+        (x - y).abs().sum() / (y - start.cpu()).abs().sum()
+        for x, y, start in zip(ours, theirs, run.start, strict=True)
+    ]
+    error = torch.stack(errors).max().item()
+    # A sum's last place now and then turns a narrow format's rounding. Muon's products are the device's bf16.
+    limit = 3e-2 if name == "Muon" and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
+    return Verdict(
+        "ok" if error <= limit else "WRONG", f"off by {error:.1e} of the movement, limit {limit:.0e}"
+    )
+
+
+def _same(ours: list[Tensor], theirs: list[Tensor]) -> Verdict:
+    if all(map(torch.equal, ours, theirs)):
+        return Verdict("ok", "the bits of ordinary steps")
+    return Verdict("WRONG", "other bits than ordinary steps give")
+
+
+def _on_a_lagging_stream(name: str, options: dict[str, Any], device: torch.device) -> Verdict:
+    """The gradients arrive late there, so a kernel on another stream would read NaN. A wait raises."""
+    run, plain = (_Run(name, options, device, torch.float32, 2) for _ in range(2))
+    run.step(run.grads[0])
+    late = [[torch.full_like(x, torch.nan) for x in grads] for grads in run.grads[1:]]
+    ballast = torch.zeros((4096, 4096) if device.type == "cuda" else (1, 1), device=device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(50):
+            ballast @ ballast
+        torch.cuda.set_sync_debug_mode("error")
+        for targets, grads in zip(late, run.grads[1:], strict=True):
+            run.step([target.copy_(grad) for target, grad in zip(targets, grads, strict=True)])
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    return _same(run.weights(), plain.trained())
+
+
+def _in_a_graph(name: str, options: dict[str, Any], device: torch.device) -> Verdict:
+    rates = [torch.tensor(1e-2, device=device) for _ in range(2)]
+    run, plain = (_Run(name, options | {"lr": lr}, device, torch.float32, 2) for lr in rates)
+    for each in (run, plain):
+        each.step(each.grads[0])
+    static, graph = [torch.zeros_like(x) for x in run.params], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run.step(static)
+    for grads in run.grads[1:]:
+        for lr in rates:
+            lr.mul_(0.5)
+        for target, grad in zip(static, grads, strict=True):
+            target.copy_(grad)
+        graph.replay()
+        plain.step(grads)
+    return _same(run.weights(), plain.weights())
+
+
+def of_streams(device: torch.device) -> Iterator[Check]:
+    for label, check in (("side stream, no waits", _on_a_lagging_stream), ("CUDA graph", _in_a_graph)):
+        for name, options in _ON_STREAMS:
+            run = partial(check, name, options, device)
+            title = f"{label}: {name}" + (", int8, clipping" if options else "")
+            yield Check(title, run if device.type == "cuda" else partial(Verdict, "skipped", "needs a GPU"))
+
+
+def of_optimizers(device: torch.device) -> Iterator[Check]:
+    """What most people use comes first, in case time runs out."""
+
+    def in_formats(name: str, kinds: int) -> Iterator[Check]:
+        for dtype, weights, state in FORMATS:
+            options = {"weight_format": weights, "state_format": state}
+            title = f"{name}, {str(dtype).removeprefix('torch.')} {weights} + {state}"
+            yield Check(title, partial(_against_reference, name, options, device, dtype, kinds))
+
+    yield from in_formats("AdamW", len(_SHAPES))
+    for name in names():
+        yield Check(
+            f"{name}, fp32", partial(_against_reference, name, {}, device, torch.float32, len(_SHAPES))
+        )
+    for name in sorted(set(names()) - {"AdamW"}):
+        yield from in_formats(name, 1)
