@@ -64,6 +64,8 @@ def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch
         return torch.where(negative, -1, 1) * (0.1 + 0.8 * uniform)
     if buffer.storage == "u16":  # from 1/32 to 1 as bf16, and from 1.25 to 1.9 as fp16
         return 0x3D00 + (0x280 * uniform).long() - 0x8000 * negative
+    if buffer.storage in ("i32", "i64"):  # a count
+        return (9 * uniform).floor()
     limits = torch.iinfo(_DTYPES[buffer.storage])
     return (limits.min + uniform * (limits.max - limits.min + 1)).floor()
 

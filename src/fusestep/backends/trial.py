@@ -56,13 +56,13 @@ def trial(
 
 
 def _telling_run(samples: Samples) -> list[_Phase]:
-    """Made-up options may turn everything into NaN, as a positive `beta2_decay` does. That shows nothing."""
+    """Made-up options may give NaN, as a positive `beta2_decay` does, or a rate of 0. That shows nothing."""
     best, least = [], math.inf
     for content in samples.contents():
         phases = _oracle(samples, content)
-        if (share := _undefined_share(samples, phases[-1])) < least:
+        if (share := _blindness(samples, phases[-1])) < least:
             best, least = phases, share
-        if least < 0.1:
+        if least < 0.5:
             break
     return best
 
@@ -81,16 +81,18 @@ def _oracle(samples: Samples, content: Tensor) -> list[_Phase]:
     return phases
 
 
-def _undefined_share(samples: Samples, phase: _Phase) -> float:
-    """Of the entries of the first job's most affected output."""
-    job, shares = samples.jobs[0], [0.0]
-    after, bounds = (samples.memory(each).tensors for each in (phase.after, phase.bounds))
+def _blindness(samples: Samples, phase: _Phase) -> float:
+    """The shares of each of the first job's outputs that any kernel might get right, added up."""
+    job, total = samples.jobs[0], 0.0
     for buffer in _outputs(job.program, phase.number):
-        undefined = ~job.tensor(buffer, after).isfinite()
+        before, after, bound = (job.tensor(buffer, samples.memory(each).tensors) for each in phase[1:])
+        blind = ~after.isfinite()
         if buffer.role != "result":
-            undefined |= job.tensor(buffer, bounds) != 0
-        shares.append(undefined.double().mean().item())
-    return max(shares)
+            blind |= bound != 0
+        if buffer.role == "weight":
+            blind |= after == before
+        total += blind.double().mean().item()
+    return total
 
 
 def _outputs(program: Program, phase: int) -> list[Buffer]:

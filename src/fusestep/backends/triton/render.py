@@ -352,8 +352,8 @@ class _WordKernel(_Kernel):
         """Each result is stored as soon as it is known, since a thread has no registers for all of them."""
         self.define([node for node in self.pass_.nodes if node.op == "load"])
         self.f.do("tl.debug_barrier()")
-        for buffer, node in sorted(self.pass_.stores, key=lambda store: _branches(store[1])):
-            self.define(ir.walk([node]))
+        for buffer, node in sorted(self.pass_.stores, key=lambda store: len(_branches(store[1]))):
+            self.define(ir.walk([*_branches(node), node]))
             if buffer.level == Level.ELEMENT:
                 field = words.field_of(node, buffer.storage)
                 x = self.spread(self.values[field.source], "0")
@@ -362,9 +362,9 @@ class _WordKernel(_Kernel):
                 self.store(buffer, self.values[node])
 
 
-def _branches(node: Node) -> int:
+def _branches(node: Node) -> list[Node]:
     """Division and square root each may call a slow path, and whatever is unfinished must outlast that."""
-    return sum(x.op in ("div", "sqrt") and x.dtype == "f32" for x in ir.walk([node]))
+    return [x for x in ir.walk([node]) if x.op in ("div", "sqrt") and x.dtype == "f32"]
 
 
 def _sum(*terms: str) -> str:

@@ -82,6 +82,9 @@ def _cheaper(x: Node) -> Node:
         ):
             # The last instruction of `c` is predicated, and works in place.
             return _op("select", condition, _op("hide", a), c)
+        case "select", (condition, a, Node(op="add", args=(b, _)) as total) if b is a:
+            # The same. LLVM would select between the addend and zero.
+            return _op("select", condition, a, _op("hide", total))
         case "shl", (Node(op="add", args=(a, b)), count) if _is_coarse(b):
             # One multiply-add.
             return _op("add", _op("shl", a, count), _op("hide", _op("shl", b, count)))
