@@ -93,7 +93,7 @@ def test_triton_raises_at_every_step_and_nothing_moves(device, monkeypatch, tmp_
         ("SGD", (37,), {}, (r"tl.load\(skip\) == 0", "tl.load(skip) >= 0"), "to be skipped"),
         ("SGD", (37,), {}, (r"(tl.store\(.*), mask=\w+\)", r"\1)"), "outside its results"),
         ("SGD", (37,), {}, (r"(tl.store\(.*, mask=\w+)\)", r"\1 & False)"), "wrong"),  # the edge
-        ("Lars", (20_000,), {}, (r"part < parts", "part < 1", "combine"), "result"),
+        ("Lars", (37,), {}, (r"part < parts", "part < 1", "combine"), "result"),
         # One bit of the rounding's noise.
         ("Lion", (128, 32), dict(state_format="bf16"), (r">> 16\) & 65535", ">> 16) & 65407"), "exp_avg"),
     ],

@@ -39,7 +39,8 @@ def test_check_notices_a_wrong_update(capsys, monkeypatch):
     assert re.search(r"SGD .*WRONG", capsys.readouterr().out)
 
 
-def test_the_full_check_writes_its_report(tmp_path, capsys):
+def test_the_full_check_writes_its_report(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(full, "_PROCESSES", 1)  # each takes seconds to start
     path = tmp_path / "report.txt"
     only = "speed: AdamW, bf16 master24|against torch: SGD|graph: Lamb|^Lion, fp32|^Lars.*int4"
     assert (
@@ -78,14 +79,14 @@ def test_no_failure_stops_the_full_check(tmp_path, monkeypatch):
     path = tmp_path / "report.txt"
     reads = f"Verdict('ok' if 'status 7' in open({str(path)!r}).read() else 'LATE')"
     checks = [
-        Check("raises", partial(int, "no number")),
         Check("crashes", partial(os._exit, 7)),
         Check("reads", partial(eval, reads, {"Verdict": Verdict})),
+        Check("raises", partial(int, "no number")),
     ]
     monkeypatch.setattr(full, "_PROCESSES", 1)
     assert full.run([], checks, CPU, path) == 1
     report = path.read_text()
-    assert re.search(r"(?s)FAILED +raises.*ValueError.*CRASHED +crashes.*\nok +reads", report)
+    assert re.search(r"(?s)CRASHED +crashes.*\nok +reads.*FAILED +raises.*ValueError", report)
 
 
 def test_the_full_check_ends_when_its_time_is_up(monkeypatch):

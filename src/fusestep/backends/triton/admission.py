@@ -18,12 +18,12 @@ from .schedule import sources_of
 from .text import Source
 from .tiling import Kind, Outline, kind_of, outline_of, tiling
 
-# The first has several whole chunks and an edge along each axis that is cut up. The second is all edge.
+# The first has several tiles, and whole chunks and an edge along each axis. The second is all edge.
 _EXTENTS: dict[Outline, list[Extents]] = {
-    "line": [(1, 1, 10284), (1, 1, 70)],
-    "wide": [(1, 19, 528), (2, 3, 130)],
-    "narrow": [(1, 139, 48), (2, 5, 7)],
-    "tiny": [(139, 3, 3), (2, 4, 2)],
+    "line": [(1, 1, 18476), (1, 1, 70)],
+    "wide": [(1, 37, 528), (2, 3, 130)],
+    "narrow": [(1, 267, 48), (2, 5, 7)],
+    "tiny": [(523, 3, 3), (2, 4, 2)],
 }
 
 _admitted: dict[tuple[torch.device, Kind], set[Source]] = defaultdict(set)
