@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from other_device import replace_everywhere, send_residues
+from other_device import replace_everywhere
 
 from fusestep.backends.batched import tiles
 from fusestep.runtime.weights import plan
@@ -22,7 +22,6 @@ def tile(monkeypatch):
 def no_float64(monkeypatch):
     """The CPU counts as a device without float64."""
     replace_everywhere(monkeypatch, "widest_float", lambda device: torch.float32)
-    send_residues(monkeypatch)
     plan._shared_plan.cache_clear()
     yield
     plan._shared_plan.cache_clear()

@@ -7,10 +7,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fusestep.backends import batched
-from fusestep.backends.job import residues_of
-from fusestep.backends.transfer import Mirror
-
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "true_divide")
 # The host needs a value for these, if only to learn a shape.
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select")
@@ -23,21 +19,6 @@ def replace_everywhere(monkeypatch, name, value):
     assert holders
     for module in holders:
         monkeypatch.setattr(module, name, value)
-
-
-def send_residues(monkeypatch):
-    """Stands in for the runtime, which leaves `Memory.residues` empty."""
-    sent, send, run = {}, Mirror.send, batched.Launcher.run
-
-    def send_both(mirror, words):
-        send(mirror, words)
-        sent[id(mirror.tensor)] = torch.tensor(residues_of(words), dtype=torch.float32)
-
-    def run_with_them(launcher, memory, phase):
-        run(launcher, memory._replace(residues=sent.get(id(memory.tensors[-3]))), phase)
-
-    monkeypatch.setattr(Mirror, "send", send_both)
-    monkeypatch.setattr(batched.Launcher, "run", run_with_them)
 
 
 def name_of(operation):

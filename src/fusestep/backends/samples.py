@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..rule.ir import BLOCK_SIZE, Buffer, Level
-from ..rule.maths import SIZE_FACTS
 from ..rule.passes import MATRIX, Program
+from ..rule.reductions import SIZE_FACTS
 from .job import Job, Memory, is_strided, result_starts, size_at, stride_fact
 from .table import Extents
 

@@ -13,7 +13,8 @@ import torch
 
 from ..rule import ir
 from ..rule.ir import BLOCK_SIZE, Buffer, Level, Storage, Stores
-from ..rule.maths import LEVELS, where
+from ..rule.maths import where
+from ..rule.reductions import LEVELS
 from ..rule.trace import Slot, StateFormat
 from ..rule.value import Value, arithmetic, bitwise, convert
 from .floats import (

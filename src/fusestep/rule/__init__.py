@@ -1,26 +1,8 @@
 """What an update rule is written with. See docs/writing-a-rule.md."""
 
 from .common import MOMENTS, adam_update, cautious, debias, decay, moments, scaled
-from .maths import (
-    amax,
-    cos,
-    count,
-    ema,
-    ema_of_square,
-    exp,
-    lerp,
-    log,
-    maximum,
-    mean,
-    minimum,
-    norm,
-    orthogonalize,
-    rms,
-    sign,
-    sqrt,
-    total,
-    where,
-)
+from .maths import cos, ema, ema_of_square, exp, lerp, log, maximum, minimum, sign, sqrt, where
+from .reductions import amax, count, mean, norm, orthogonalize, rms, total
 from .trace import Options, Slot, State, Weight, limit_rounding
 from .value import RuleError, Value
 

@@ -1,6 +1,7 @@
 """The maths that many optimizers have in common."""
 
-from .maths import ema, ema_of_square, maximum, mean, sqrt, where
+from .maths import ema, ema_of_square, maximum, sqrt, where
+from .reductions import mean
 from .trace import Options, Slot, State, limit_rounding
 from .value import Value
 

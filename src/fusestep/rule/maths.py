@@ -1,21 +1,7 @@
-"""The functions that a rule may call."""
-
-from typing import Literal
+"""The functions of single values that a rule may call."""
 
 from . import ir
-from .ir import Level, Node
-from .value import Operand, RuleError, Value, arithmetic, convert, lift, reinterpret, unify
-
-Per = Literal["tensor", "matrix", "row", "column"]
-
-LEVELS = {
-    "element": Level.ELEMENT,
-    "row": Level.ROW,
-    "column": Level.COLUMN,
-    "matrix": Level.MATRIX,
-    "tensor": Level.TENSOR,
-}
-SIZE_FACTS = ("global_batches", "global_rows", "global_columns")
+from .value import Operand, RuleError, Value, arithmetic, lift, unify
 
 
 def sqrt(x: Operand) -> Value:
@@ -83,69 +69,3 @@ def ema(average: Value, sample: Operand, beta: Operand) -> Value:
 def ema_of_square(average: Value, sample: Value, beta: Operand) -> Value:
     """`ema` of `sample ** 2`. It scales before it squares, as torch does, and so overflows as late."""
     return beta * average + (1 - beta) * sample * sample
-
-
-def _level(per: Per) -> Level:
-    if per not in LEVELS or LEVELS[per] == Level.ELEMENT:
-        raise RuleError(f"per={per!r} is not one of 'tensor', 'matrix', 'row' and 'column'.")
-    return LEVELS[per]
-
-
-def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
-    level, real = x.level & _level(per), lift(like)._real
-    if level == x.level:
-        return Value(x, real)
-    return Value(ir.node("reduce", x, dtype="f64", level=level, attr=op), real)
-
-
-def count(x: Value, per: Per = "tensor") -> Value:
-    """How many entries of `x` the whole tensor has, or each of its matrices, rows or columns."""
-    x = lift(x)
-    product = Value(ir.const(1, "f64"), x._real)
-    for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
-        if axis & x._node.level and not axis & _level(per):
-            product = product * Value(ir.cast(ir.fact(name), "f64"))
-    return product
-
-
-def total(x: Value, per: Per = "tensor") -> Value:
-    """The sum over the tensor, or one sum for each matrix, row or column. A condition counts as 0 or 1."""
-    return _reduce("sum", unify(x)[0][0], x, per)
-
-
-def amax(x: Value, per: Per = "tensor") -> Value:
-    """The largest entry of the tensor, or of each matrix, row or column."""
-    return _reduce("max", unify(x)[0][0], x, per)
-
-
-def mean(x: Value, per: Per = "tensor") -> Value:
-    """The mean over the tensor, or over each matrix, row or column. That of no entries is 0."""
-    return total(x, per) / maximum(count(x, per), 1)
-
-
-def sum_of_squares(x: Value, per: Per = "tensor") -> Value:
-    wide = ir.cast(lift(x)._node, "f64")  # squares of fp32 values would overflow and underflow
-    return _reduce("sum", ir.node("mul", wide, wide), x, per)
-
-
-def norm(x: Value, per: Per = "tensor") -> Value:
-    """The L2 norm of the tensor, or of each matrix, row or column."""
-    return sqrt(sum_of_squares(x, per))
-
-
-def rms(x: Value, per: Per = "tensor") -> Value:
-    """The root mean square over the tensor, or over each matrix, row or column."""
-    return sqrt(sum_of_squares(x, per) / maximum(count(x, per), 1))
-
-
-def orthogonalize(x: Value) -> Value:
-    """Each matrix of `x` after Muon's Newton-Schulz iteration, in bf16. A rule may do this once.
-
-    The iteration follows the options `ns_coefficients`, `ns_steps` and `eps`, which the group must have.
-    """
-    if lift(x)._node.level != Level.ELEMENT:
-        raise RuleError("orthogonalize() takes a value with an entry for each element of the weight.")
-    single = convert(x, "f32")
-    bits = reinterpret(single, "i32")
-    codes = where(single != single, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # ties to even
-    return convert(reinterpret(Value(ir.node("orthogonalize", codes._node)) << 16, "f32"), x._real)

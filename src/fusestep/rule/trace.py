@@ -14,8 +14,8 @@ import torch
 
 from . import ir
 from .ir import DType, Level, Node
-from .maths import LEVELS
 from .option_values import shape_of
+from .reductions import LEVELS
 from .value import Operand, RuleError, Value, lift
 
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]

@@ -129,7 +129,9 @@ class Device:
         """Adds the shared tensors to the arguments. Whatever else a run allocates is torch's own."""
         if skip is not None:
             skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
-        memory = Memory(arguments.tensors, arguments.addresses, skip, array("q", [0, 0]))
+        memory = Memory(
+            arguments.tensors, arguments.addresses, skip, array("q", [0, 0]), self.numbers.residues
+        )
         shared = [self.numbers.tensor, self.results]
         if self.matrix_groups:
             present = (solo.job for solo in self._solos if not solo.job.is_absent(memory))
@@ -178,4 +180,4 @@ def _run_logged(
 ) -> None:
     progress = array("q", [0, 0])
     log.append(Write(members, progress))
-    launcher.run(Memory(memory.tensors, memory.addresses, memory.skip, progress), phase)
+    launcher.run(memory._replace(progress=progress), phase)

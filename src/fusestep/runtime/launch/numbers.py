@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ...backends.job import residues_of
 from ...backends.reference import widest_float
 from ...backends.transfer import Mirror
 from ...rule.ir import Buffer
@@ -21,6 +22,9 @@ class Numbers:
         self._wanted = wanted
         self._mirror = Mirror(len(wanted), widest_float(device), device)
         self.tensor = self._mirror.tensor
+        narrow = self.tensor.dtype != torch.float64
+        self._residues = Mirror(len(wanted), self.tensor.dtype, device) if narrow else None
+        self.residues = None if self._residues is None else self._residues.tensor
 
     def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
         """`settings` are the runtime's own numbers, the same for every group."""
@@ -43,6 +47,8 @@ class Numbers:
             if is_option and value != value:
                 raise ValueError(f"Invalid {buffer.name} in group {group}: nan")
         self._mirror.send(values)
+        if self._residues is not None:
+            self._residues.send(residues_of(values))
         if on_device:
             targets = [self.tensor[index] for index, _ in on_device]
             copy_each = _torch.foreach("copy_", "An option that is a tensor on a GPU")

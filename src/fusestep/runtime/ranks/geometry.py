@@ -11,7 +11,7 @@ from typing import Literal
 from ...backends.job import stride_fact
 from ...formats.noise import Indexing
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level
-from ...rule.maths import SIZE_FACTS
+from ...rule.reductions import SIZE_FACTS
 from .shards import Shape, Shard, contiguous_strides
 
 View = Literal["stack", "flatten"]

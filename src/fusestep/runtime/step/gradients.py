@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import _torch
 from ...backends.transfer import capturing, keep_for_replays, upload
 from ...formats.floats import REALS, read_float, write_float
-from ...rule import maths
+from ...rule import reductions
 from ...rule.passes import Program, split
 from ...rule.trace import setting
 from ...rule.value import convert
@@ -63,12 +63,12 @@ def _norm_program(order: float | None, dtype: torch.dtype) -> Program:
     """The sum of |g|^order, or the largest |g|. None takes the order at run time."""
     g = read_float("grad", dtype)
     if order == 2:
-        result = maths.sum_of_squares(g)
+        result = reductions.sum_of_squares(g)
     elif order == math.inf:
-        result = maths.amax(abs(g))
+        result = reductions.amax(abs(g))
     else:
         size = abs(convert(g, "f64"))
-        result = maths.total(size if order == 1 else size ** setting("order"))
+        result = reductions.total(size if order == 1 else size ** setting("order"))
     return split((), (result._node,))
 
 
