@@ -33,6 +33,7 @@ def torch_maths(ndim, view):
     mean = reduction(torch.mean)
     return types.SimpleNamespace(
         sqrt=torch.sqrt, exp=torch.exp, log=torch.log, cos=torch.cos,
+        tanh=torch.tanh, atan2=torch.atan2, floor=torch.floor, clamp=torch.clamp,
         maximum=torch.maximum, minimum=torch.minimum, where=torch.where,
         mean=mean, amax=reduction(torch.amax), total=reduction(torch.sum),
         rms=lambda x, per: mean(x * x, per).sqrt(),
@@ -56,6 +57,10 @@ def _expression(rng, depth):
             lambda m, x, y, g: m.where((g > 0) | ~(g > -1), x, y),
             lambda m, x, y, g: m.cos(x) * m.exp(-abs(y)),
             lambda m, x, y, g: m.log(1 + abs(x)) + (1 + abs(y)) ** -0.3,
+            lambda m, x, y, g: m.tanh(x) + m.atan2(y, 1 + abs(x)) / 2,
+            lambda m, x, y, g: m.clamp(x, -1, 0.5) + m.clamp(y, None, abs(x)) / 2,
+            # These jump, so they take only the gradient, which has the same bits everywhere.
+            lambda m, x, y, g: x * (g % -0.75) + y * (m.floor(g) + g // 0.5) / 8,
             lambda m, x, y, g: m.mean(x, per) + y,
             lambda m, x, y, g: m.amax(x * g, per) * y / 4,
             lambda m, x, y, g: x / (1 + m.rms(y, per)),

@@ -12,6 +12,9 @@ from helpers import build, planned, raw, train, weights
 from fusestep.backends.llvm import jit, pool
 from fusestep.backends.llvm.render import render
 from fusestep.backends.llvm.target import OVERRIDE, Target, host
+from fusestep.rule import ir, maths
+from fusestep.rule.passes import split
+from fusestep.rule.value import Value
 from fusestep.runtime.weights.program import Prologue
 
 TARGETS = {
@@ -21,7 +24,7 @@ TARGETS = {
     "AArch64": Target("aarch64-unknown-linux-gnu", "generic"),
     "Windows": Target("x86_64-pc-windows-msvc", "x86-64-v3", vectors="avx2"),
 }
-# Between them: every format, every kind of reduction, and every function of the maths library.
+# Between them: every format, every kind of reduction, and every function that our optimizers take.
 CASES = [
     ("AdamW", torch.bfloat16, {"weight_format": "master24", "state_format": "int8"}),
     ("AdamW", torch.float16, {"weight_format": "stochastic", "state_format": "int4"}),
@@ -47,6 +50,17 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
         program = plan.program(dtype, Prologue())
         called |= called_symbols(jit.assembly(render(program, 0, TARGETS[target]), TARGETS[target]))
     assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("dtype", "suffix"), [("f32", "f"), ("f64", "")])
+def test_the_other_functions_of_rules_call_only_those_that_we_bind(target, dtype, suffix):
+    buffer = ir.Buffer("weight", "", dtype, ir.Level.ELEMENT)
+    x = Value(ir.load(buffer), dtype)
+    result = x % 8 + 3 // x + maths.floor(x) + maths.tanh(x) + maths.atan2(x, 2)
+    text = render(split(((buffer, result._node),)), 0, TARGETS[target])
+    called = called_symbols(jit.assembly(text, TARGETS[target]))
+    assert {name + suffix for name in ("fmod", "tanh", "atan2")} <= called <= {*jit.MATH_SYMBOLS}
 
 
 FAR_APART = """

@@ -239,7 +239,7 @@ class OtherProcessor(reference.Launcher):
             if node.op == "cast" and args[0].is_floating_point() and node.dtype == "i32":
                 return args[0].double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
             x = compute(self, node, args)
-            if node.op in ("exp", "log", "cos", "pow"):
+            if node.op in ("exp", "log", "cos", "tanh", "atan2", "pow"):
                 x = x * (1 + 2 * torch.finfo(x.dtype).eps)
             if node.op == "bitcast" and args[0].dtype == FP32:
                 x = torch.where(args[0].isnan(), 0x7FFF_FFFF, x)

@@ -19,6 +19,7 @@ from triton_runs import BF16, FORMATS, FP32, FP64, schedules
 
 import fusestep
 from fusestep.backends.triton import compiler
+from fusestep.rule import maths
 
 SM_90, GFX942 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
 build = functools.cache(compiler.build)
@@ -98,6 +99,20 @@ def test_a_spread_compiles_for_gfx942(name, options):
     code = compiled(GFX942, name, **options)[-1].asm["amdgcn"]
     assert options.get("gaps") or re.search(r"_load_dwordx4 v", code)
     assert re.search(r"\.vgpr_spill_count:\s+0\b", code)
+
+
+class Wavy(fusestep.Optimizer):
+    @staticmethod
+    def rule(w, g, state, h):
+        def waves(x, y):
+            return x % y + x // y + maths.floor(x) + maths.tanh(x) + maths.atan2(x, y)
+
+        return waves(w, g) * waves(state.step, h.lr)
+
+
+@pytest.mark.parametrize("target", [SM_90, GFX942], ids=["sm_90", "gfx942"])
+def test_the_functions_that_no_optimizer_of_ours_needs_compile(target):
+    compiled(target, functools.partial(Wavy, defaults={"lr": 0.1}))
 
 
 @pytest.fixture(scope="module")

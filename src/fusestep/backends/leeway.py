@@ -7,6 +7,7 @@ from ..rule import ir
 from ..rule.ir import Buffer, Level, Node
 from ..rule.passes import Pass, Program, Reduction
 
+_APPROXIMATE = ("exp", "log", "cos", "tanh", "atan2", "pow")
 _NEVER = ir.const(False, "bool")
 
 
@@ -31,7 +32,7 @@ def leeway(program: Program) -> Program:
 def is_approximate(program: Program) -> bool:
     """Whether it takes a library's function in fp32. One in fp64 is too close to change a stored code."""
     nodes = (x for each in program.passes for x in each.nodes)
-    return any(x.op in ("exp", "log", "cos", "pow") and x.dtype == "f32" for x in nodes)
+    return any(x.op in _APPROXIMATE and x.dtype == "f32" for x in nodes)
 
 
 def _leeway_of(pass_: Pass) -> Pass:

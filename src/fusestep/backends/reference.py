@@ -20,6 +20,11 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "cos": torch.cos,
+    "tanh": torch.tanh,
+    "atan2": torch.atan2,
+    "floor": torch.floor,
+    # In fp32, torch's is NaN on the CPU where the quotient overflows.
+    "fmod": lambda x, y: x.double().fmod(y.double()).to(x.dtype) if x.is_cpu else x.fmod(y),
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,

@@ -1,7 +1,23 @@
 """What an update rule is written with. See docs/writing-a-rule.md."""
 
 from .common import MOMENTS, adam_update, cautious, debias, decay, moments, scaled
-from .maths import cos, ema, ema_of_square, exp, lerp, log, maximum, minimum, sign, sqrt, where
+from .maths import (
+    atan2,
+    clamp,
+    cos,
+    ema,
+    ema_of_square,
+    exp,
+    floor,
+    lerp,
+    log,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    tanh,
+    where,
+)
 from .reductions import amax, count, mean, norm, orthogonalize, rms, total
 from .trace import Options, Slot, State, Weight, limit_rounding
 from .value import RuleError, Value
@@ -16,7 +32,9 @@ __all__ = [
     "Weight",
     "adam_update",
     "amax",
+    "atan2",
     "cautious",
+    "clamp",
     "cos",
     "count",
     "debias",
@@ -24,6 +42,7 @@ __all__ = [
     "ema",
     "ema_of_square",
     "exp",
+    "floor",
     "lerp",
     "limit_rounding",
     "log",
@@ -37,6 +56,7 @@ __all__ = [
     "scaled",
     "sign",
     "sqrt",
+    "tanh",
     "total",
     "where",
 ]

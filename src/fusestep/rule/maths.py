@@ -24,6 +24,21 @@ def cos(x: Operand) -> Value:
     return arithmetic("cos", x)
 
 
+def tanh(x: Operand) -> Value:
+    """The hyperbolic tangent."""
+    return arithmetic("tanh", x)
+
+
+def atan2(y: Operand, x: Operand) -> Value:
+    """The angle of the point (x, y), from -π to π. It is finite at (0, 0)."""
+    return arithmetic("atan2", y, x)
+
+
+def floor(x: Operand) -> Value:
+    """The largest whole number that is not above `x`."""
+    return arithmetic("floor", x)
+
+
 def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
     """`a` where the condition holds, otherwise `b`. Both are computed; a NaN in the other one is harmless."""
     if isinstance(condition, bool):
@@ -49,6 +64,12 @@ def minimum(a: Operand, b: Operand) -> Value:
     """The smaller of two values; NaN if either is."""
     a = lift(a)
     return where(a > b, b, a) if _is_number(b) else where((a < b) | (a != a), a, b)
+
+
+def clamp(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Value:
+    """`x`, kept within the bounds that are not None. As in torch, NaN passes and `high` wins over `low`."""
+    x = lift(x) if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def sign(x: Value) -> Value:

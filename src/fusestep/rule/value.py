@@ -22,13 +22,20 @@ _INSTEAD = {
         "exp": "exp(x)",
         "log": "log(x)",
         "cos": "cos(x)",
+        "tanh": "tanh(x)",
+        "atan2 arctan2": "atan2(y, x)",
+        "floor": "floor(x)",
+        "ceil": "-floor(-x)",
+        "remainder mod": "x % y",
+        "floor_divide": "x // y",
         "sign sgn": "sign(x)",
         "abs absolute": "abs(x)",
         "pow power square": "x ** y",
         "add sub subtract mul multiply div divide neg addcmul addcdiv": "+ - * /, and assign the result",
         "lerp": "lerp(start, end, weight)",
         "where masked_fill": "where(condition, a, b)",
-        "maximum minimum clamp clamp_min clamp_max clip": "maximum(x, low) and minimum(x, high)",
+        "maximum minimum": "maximum(x, y) or minimum(x, y)",
+        "clamp clamp_min clamp_max clip": "clamp(x, low, high)",
         "max amax": "amax(x), or maximum(x, y) for two values",
         "min amin": "-amax(-x), or minimum(x, y) for two values",
         "sum": "total(x)",
@@ -47,14 +54,14 @@ def _unknown_function(described: str, name: str = "") -> NoReturn:
     if advice := _INSTEAD.get(name.removesuffix("_")):
         raise RuleError(f"{described} cannot be traced. Write {advice}. The functions are in fusestep.rule.")
     raise RuleError(
-        f"{described} cannot be traced. Use + - * / **, abs() and the functions of fusestep.rule, "
+        f"{described} cannot be traced. Use + - * / // % **, abs() and the functions of fusestep.rule, "
         "such as sqrt(x), maximum(x, y) and norm(x)."
     )
 
 
-def _refusal(described: str) -> Callable[..., NoReturn]:
+def _refusal(described: str, name: str = "") -> Callable[..., NoReturn]:
     def refuse(*_: object) -> NoReturn:
-        _unknown_function(described)
+        _unknown_function(described, name)
 
     return refuse
 
@@ -62,7 +69,7 @@ def _refusal(described: str) -> Callable[..., NoReturn]:
 class Value:
     """A weight, gradient, state or option inside a rule, or anything computed from them.
 
-    It supports `+ - * / **`, `abs` and comparisons, and `& | ~` on conditions. It holds no data.
+    It supports `+ - * / // % **`, `abs` and comparisons, and `& | ~` on conditions. It holds no data.
     """
 
     __slots__ = ("_node", "_real")
@@ -96,6 +103,18 @@ class Value:
 
     def __rtruediv__(self, other: Operand) -> Value:
         return arithmetic("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return _divmod(self, other)[0]
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return _divmod(other, self)[0]
+
+    def __mod__(self, other: Operand) -> Value:
+        return _divmod(self, other)[1]
+
+    def __rmod__(self, other: Operand) -> Value:
+        return _divmod(other, self)[1]
 
     def __pow__(self, exponent: Operand) -> Value:
         if not isinstance(exponent, Value):
@@ -178,7 +197,8 @@ class Value:
 
     if not TYPE_CHECKING:  # so that a type checker flags these too
         __float__ = __index__ = __round__ = _refusal("A function of Python numbers")
-        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("Division with // or %")
+        __floor__ = _refusal("math.floor", "floor")
+        __ceil__ = _refusal("math.ceil", "ceil")
         __matmul__ = __rmatmul__ = _refusal("A matrix product")
         __getitem__ = __setitem__ = _refusal("Indexing")
         __iter__ = __len__ = _refusal("A loop over elements")
@@ -220,6 +240,26 @@ def unify(*operands: Operand, beside: Value | None = None) -> tuple[list[Node], 
 def arithmetic(op: str, *operands: Operand, result: DType | None = None) -> Value:
     nodes, real = unify(*operands)
     return Value(ir.node(op, *nodes, dtype=result), real)
+
+
+def _divmod(dividend: Operand, divisor: Operand) -> tuple[Value, Value]:
+    """As in torch: the quotient is rounded down, and a remainder has the divisor's sign."""
+    nodes, real = unify(dividend, divisor)
+    x, y = (Value(each, real) for each in nodes)
+
+    def select(condition: Value, a: Value, b: Value) -> Value:
+        return Value(ir.node("select", condition._node, a._node, b._node), real)
+
+    rest = arithmetic("fmod", x, y)
+    opposite = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+    # x / y may be rounded up to a whole number, as 1 / 0.1 is. This quotient is whole but for its rounding.
+    near = arithmetic("div", x - rest, y)
+    near = select(opposite, near - 1, near)
+    whole = arithmetic("floor", near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    ratio = arithmetic("div", x, y)
+    whole = select(near == 0, ratio * 0, whole)  # a zero has the ratio's sign
+    return select(y == 0, ratio, whole), select(opposite, rest + y, rest)
 
 
 def bitwise(op: str, x: Value, y: Operand) -> Value:

@@ -15,7 +15,9 @@ from .target import Target
 
 # All that a kernel may call. The linker refuses any other symbol with an exception.
 MATH_SYMBOLS = tuple(
-    name + suffix for name in ("exp", "log", "cos", "pow", "exp2", "exp10") for suffix in ("", "f")
+    name + suffix
+    for name in ("exp", "log", "cos", "tanh", "atan2", "pow", "exp2", "exp10", "floor", "fmod")
+    for suffix in ("", "f")
 )
 
 _lock = threading.Lock()

@@ -24,6 +24,7 @@ _FLOAT_OPS = {
     "sub": "fsub",
     "mul": "fmul",
     "div": "fdiv",
+    "fmod": "frem",
     "neg": "fneg",
     "lt": "fcmp olt",
     "le": "fcmp ole",
@@ -40,11 +41,12 @@ _INTEGER_OPS = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl"
     "eq": "icmp eq",
     "ne": "icmp ne",
 }
-_INTRINSICS = {op: op for op in ("sqrt", "exp", "log", "cos", "pow")} | {
+_INTRINSICS = {op: op for op in ("sqrt", "exp", "log", "cos", "pow", "floor")} | {
     "abs": "fabs",
     "max": "smax",
     "min": "smin",
 }
+_LIBRARY_CALLS = ("tanh", "atan2")  # LLVM 14 has no intrinsic for these
 
 
 def vector(scalar: str, width: int) -> str:
@@ -95,12 +97,28 @@ class Function:
         return register
 
     def call(self, name: str, result: str, *args: tuple[str, str]) -> str:
-        self.declarations.add(f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in args)})")
-        instruction = f"call {result} @llvm.{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
+        """Of an intrinsic."""
+        return self._call(f"llvm.{name}", result, *args)
+
+    def _call(self, name: str, result: str, *args: tuple[str, str]) -> str:
+        self.declarations.add(f"declare {result} @{name}({', '.join(kind for kind, _ in args)})")
+        instruction = f"call {result} @{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
         if result != "void":
             return self.let(instruction)
         self.do(instruction)
         return ""
+
+    def _library_call(self, op: str, dtype: DType, args: list[str], width: int) -> str:
+        """A function of the C library, lane by lane."""
+        scalar, name = TYPES[dtype], op + ("f" if dtype == "f32" else "")
+        if width == 1:
+            return self._call(name, scalar, *((scalar, x) for x in args))
+        kind, result = vector(scalar, width), "undef"
+        for i in range(width):
+            lanes = [self.let(f"extractelement {kind} {x}, i32 {i}") for x in args]
+            lane = self._library_call(op, dtype, lanes, 1)
+            result = self.let(f"insertelement {kind} {result}, {scalar} {lane}, i32 {i}")
+        return result
 
     def prefetch(self, pointer: str) -> None:
         self.call("prefetch.p0i8", "void", ("i8*", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1"))
@@ -239,6 +257,8 @@ class Function:
         ):
             # This product is exact, so fusing it with a reduction's add changes no bit.
             return self.let(f"fmul contract {kind} {', '.join(args)}")
+        if node.op in _LIBRARY_CALLS:
+            return self._library_call(node.op, source, args, width)
         if node.op in _INTRINSICS:
             suffix = source if width == 1 else f"v{width}{source}"
             return self.call(f"{_INTRINSICS[node.op]}.{suffix}", kind, *((kind, x) for x in args))

@@ -36,7 +36,9 @@ def _elementwise(function: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _interpreted(source: Source) -> Any:
-    maths = {"exp": np.exp, "log": np.log, "cos": np.cos, "pow": np.power}
+    maths = dict(
+        exp=np.exp, log=np.log, cos=np.cos, tanh=np.tanh, pow=np.power, atan2=np.arctan2, fmod=np.fmod
+    )
     function = define(
         source,
         fold_sum=_fold(tl.standard._sum_combine),

@@ -39,9 +39,10 @@ _OPS = {op: f"{{}} {sign} {{}}" for op, sign in (_INFIX | {"and": "&", "or": "|"
     "div": "{} // {}",
     "hide": "hide({})",
     "unsigned_min": "tl.minimum({}.to(tl.uint32), {}.to(tl.uint32)).to(tl.int32)",
-    # tl.exp and its kin are approximations in fp32.
-    **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "cos")},
-    "pow": "libdevice.pow({}, {})",
+    "floor": "tl.floor({})",
+    # tl.exp and its kin are approximations in fp32, and `%` of floats is not exact.
+    **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "cos", "tanh")},
+    **{op: f"libdevice.{op}({{}}, {{}})" for op in ("pow", "atan2", "fmod")},
 }
 # So are fp32's `/` and tl.sqrt.
 _ROUNDED = {
