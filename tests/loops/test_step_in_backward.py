@@ -5,10 +5,12 @@ import pickle
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from helpers import build, movement_error, raw, snapshot
 from loop_models import Branching, batch, mlp
+from omegaconf import OmegaConf
 from torch import nn
 
 import fusestep
@@ -280,6 +282,23 @@ def test_a_rate_set_after_backward_raises(lr):
     backward(model)
     optimizer.param_groups[0]["lr"] *= 2
     with pytest.raises(RuntimeError, match="lr of group 0 changed between backward and step"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "form", [list, np.array, torch.tensor, OmegaConf.create], ids=["list", "NumPy", "tensor", "OmegaConf"]
+)
+def test_an_option_in_any_form_raises_only_if_it_changes_after_backward(form):
+    model, betas = mlp(), form([0.5, 0.75])
+    optimizer = fusestep.AdamW(model.parameters())
+    optimizer.param_groups[0]["betas"] = betas
+    optimizer.step_in_backward()
+    backward(model)
+    optimizer.step()
+    assert optimizer.state[model[0].bias]["step"] == 1
+    backward(model)
+    betas[0] = 0.25
+    with pytest.raises(RuntimeError, match="betas of group 0 changed between backward and step"):
         optimizer.step()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _torch
+from ...rule.option_values import plain
 from ..members import Groups, Member
 from ..step.scaling import Scaling
 from ..step.update import listed
@@ -14,10 +15,11 @@ from ..weights.definition import MicroBatchRules
 
 
 def _value(option: Any) -> Any:
+    option = plain(option)
     if isinstance(option, tuple | list):
         return tuple(map(_value, option))
     if isinstance(option, Tensor):  # reading it from a device would wait
-        return option.item() if option.is_cpu else (id(option), _torch.version(option))
+        return option.tolist() if option.is_cpu else (id(option), _torch.version(option))
     return option
 
 
