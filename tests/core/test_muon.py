@@ -41,6 +41,15 @@ def test_a_larger_weight_moves_as_its_matrices_do_in_torch(view, shape, layout, 
     assert movement_error([ours], [torch.stack(theirs).view(shape)], [start]) < TOLERANCE
 
 
+@pytest.mark.parametrize("shape", [(7, 19), (19, 7)])
+def test_spectral_unclamped_scales_by_the_root_of_rows_over_columns(shape):
+    ours, theirs, start = (weights([shape]) for _ in range(3))
+    train(fusestep.Muon(ours, 0.02, weight_decay=0, adjust_lr_fn="spectral_unclamped"), ours, 5)
+    # torch's default has the same scale, but never below 1.
+    train(torch.optim.Muon(theirs, 0.02 * min(1, shape[0] / shape[1]) ** 0.5, weight_decay=0), theirs, 5)
+    assert movement_error(ours, theirs, start) < TOLERANCE
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
