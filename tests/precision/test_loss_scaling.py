@@ -174,13 +174,13 @@ def test_a_convolutional_model_under_autocast_follows_torch(dynamic):
     assert losses[-1] < losses[0] / 2
 
 
-def with_a_reader(how, params, read):
+def with_a_reader(how, params, lr, read):
     class Reading(fusestep.SGD):
         def step(self, closure=None):
             read()
             return super().step(closure)
 
-    optimizer = (Reading if how == "subclass" else fusestep.SGD)(params, lr=1.0)
+    optimizer = (Reading if how == "subclass" else fusestep.SGD)(params, lr=lr)
     if how == "patched":
         optimizer.step = types.MethodType(lambda self: (read(), fusestep.SGD.step(self)), optimizer)
     elif how in ("pre", "post"):
@@ -199,10 +199,11 @@ def test_code_inside_the_step_sees_unscaled_gradients(how, dtype, request):
 
     if how == "global":
         request.addfinalizer(register_optimizer_step_pre_hook(read).remove)
-    optimizer, scaler = with_a_reader(how, [w], read), GradScaler("cpu", 1024)
+    lr = 2.0**12  # lifts the small gradient's update into fp16's range; a flushed one would leave 0
+    optimizer, scaler = with_a_reader(how, [w], lr, read), GradScaler("cpu", 1024)
     scaler.scale((w.float() * torch.tensor([0.5, small])).sum()).backward()
     address = w.grad.data_ptr()
     scaler.step(optimizer)
     assert seen == ([[0.5, small]] if how else [])
-    assert optimizer.master_weight(w).tolist() == [-0.5, -small]
+    assert optimizer.master_weight(w).tolist() == [-0.5 * lr, -small * lr]
     assert (w.grad.dtype, w.grad.data_ptr(), w.grad[0]) == (dtype, address, 0.5 if how else 512)
