@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -44,6 +45,7 @@ def _serve(rank, connection, directory):
 
 def _launch(connections, directory):
     """Imports and compiles once, then forks the ranks: most of a rank's time would go into those two."""
+    faulthandler.register(signal.SIGUSR1)
     os.setpgid(0, 0)
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
@@ -97,7 +99,9 @@ class Pool:
                     deadline = min(deadline, time.monotonic() + 5)
         finally:
             if len(replies) < len(connections):
-                self.close(patience=0)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._launcher.pid, signal.SIGUSR1)  # each rank prints where it is waiting
+                self.close(patience=0.5)
         failures = [text for ok, text in replies.values() if not ok]
         if failures or waiting:
             raise AssertionError("\n".join([*failures[:1], f"{len(waiting)} ranks did not answer"]))

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from spread import held, whole
 from test_ranks_checkpoint import NARROW, Run
-from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
 FORMATS = {"default": {}, "narrow": NARROW}
 FLAT = dict(flatten_optimizer_state_dict=True)
@@ -28,13 +28,20 @@ def weights_from(source, run):
         p.data.copy_(q.data)
 
 
-def on_rank_0(path):
-    return torch.load(path) if dist.get_rank() == 0 else {"weights": {}, "state": {}}
+def from_rank_0(run, path):
+    """Not by `set_state_dict`: it skips the model on the ranks that give it no weights, and so hangs."""
+    saved = torch.load(path)["state"] if dist.get_rank() == 0 else {}
+    options = StateDictOptions(**WHOLE, broadcast_from_rank0=True)
+    set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
 
 
-def flattened_whole(source, run, **options):
-    options = StateDictOptions(**WHOLE, **FLAT, **options)
-    run.set(source.state(options), options)
+def flattened_whole(source, run):
+    """torch fails to load any optimizer with both options."""
+    saved = source.state(both := StateDictOptions(**WHOLE, **FLAT))["state"]
+    with pytest.raises(ValueError, match="flatten_optimizer_state_dict alone"):
+        set_optimizer_state_dict(run.model, run.optimizer, saved, options=both)
+    set_optimizer_state_dict(run.model, run.optimizer, saved, options=StateDictOptions(**FLAT))
+    weights_from(source, run)
 
 
 SAVES = {
@@ -56,10 +63,7 @@ LOADS = {
     "folder of whole tensors": [(False, lambda run, path: run.load(path)), BY_OUR_CALL],
     "one file": [
         (True, lambda run, path: run.set(torch.load(path), StateDictOptions(**WHOLE))),
-        (
-            True,
-            lambda run, path: run.set(on_rank_0(path), StateDictOptions(**WHOLE, broadcast_from_rank0=True)),
-        ),
+        (True, from_rank_0),
         (True, lambda run, path: run.optimizer.load_state_dict(torch.load(path)["state"])),
     ],
     "own files": [

@@ -80,7 +80,12 @@ def blank_template(members: Sequence[Member], saved: Mapping[str, Any], request:
 
     It needs one tensor, to learn the device. Without a broadcast it also needs every scalar's key.
     """
-    source = {} if request.broadcast else saved if request.flat else request.given
+    if request.flat:
+        raise ValueError(
+            "torch cannot load an optimizer with both full_state_dict and flatten_optimizer_state_dict. Give "
+            "every rank the whole flattened state, and load it with flatten_optimizer_state_dict alone"
+        )
+    source = {} if request.broadcast else request.given
     state, given = _blank([{}, *source.get("state", {}).values()]), source.get("param_groups", [])
     groups = [
         _blank([{}, *(given[i : i + 1] if len(given) == len(saved["param_groups"]) else given)])
