@@ -88,7 +88,6 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "tanh": torch.tanh,
     "atan2": torch.atan2,
     "floor": torch.floor,
-    "fmod": torch.fmod,
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,
@@ -228,8 +227,18 @@ class Emitter:
         self._low_bits[node] = shifted, kept
         return self._call(torch.bitwise_and, shifted, _constant((1 << kept) - 1, x.dtype))
 
+    def _fmod(self, x: Operand, y: Operand) -> Operand:
+        """torch's can be NaN where the quotient overflows, so large multiples of `y` are taken off first."""
+        factor = _constant(2.0 ** (100 if y.dtype == torch.float32 else 700), y.dtype)
+        large = self._call(torch.mul, y, factor)
+        for divisor in (self._call(torch.mul, large, factor), large, y):
+            x = self._call(torch.fmod, x, divisor)
+        return x
+
     def _reduce(self, function: Callable[..., Tensor], x: Operand, axes: int) -> Operand:
         dims = [dim for dim, axis in enumerate(DIMS) if axis & x.axes & ~axes]
+        if not dims:  # to torch, that would mean all of them
+            return x
         return self._call(functools.partial(function, dim=dims, keepdim=True), x, axes=axes)
 
     def _value(self, node: Node, args: list[Operand]) -> Operand:
@@ -264,6 +273,8 @@ class Emitter:
                 return self._shift_right(node, *args)
             case "div" if not dtype.is_floating_point:
                 return self._call(functools.partial(torch.div, rounding_mode="trunc"), *args)
+            case "fmod":
+                return self._fmod(*args)
             case "block_max":
                 x = self._convert(args[0], dtype, self._axes)
                 return self._reduce(torch.amax, x, self._axes & ~_LANES)
