@@ -6,7 +6,7 @@ from helpers import raw, set_gradients, snapshot, train, weights
 
 import fusestep
 from fusestep import extend
-from fusestep.rule import MOMENTS, Slot, adam_update, decay, moments, norm
+from fusestep.rule import MOMENTS, Slot, adam_update, decay, descend, moments, norm
 
 
 def define(rule, slots=None):
@@ -29,8 +29,9 @@ class Anchored(fusestep.Optimizer, family="Anchor", non_negative=["eps"], clip_e
     @staticmethod
     def rule(w, g, state, h):
         state.anchor = w
-        decayed, g = decay(w, g, h, decoupled=True)
-        return decayed - adam_update(*moments(g, state, *h.betas), state, h.lr, h.betas, h.eps)
+        shrink, g = decay(w, g, h, decoupled=True)
+        update = adam_update(*moments(g, state, *h.betas), state, h.lr, h.betas, h.eps)
+        return descend(w, g, h, update, shrink=shrink)
 
     def check_group(self, group):
         extend.check_betas(group)

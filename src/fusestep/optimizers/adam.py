@@ -21,6 +21,7 @@ from ..rule import (
     adam_update,
     debias,
     decay,
+    descend,
     ema,
     limit_rounding,
     maximum,
@@ -85,14 +86,14 @@ class Adam(AdamLike, family="Adam"):
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m, v = moments(g, state, beta1, beta2)
         if h.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
             limit_rounding(state, "exp_avg", _NOISE * debias(beta1, state) * sqrt(v / debias(beta2, state)))
         if not h.bias_correction:
-            return decayed - h.lr * m / (sqrt(v) + h.eps)
-        return decayed - adam_update(m, v, state, h.lr, h.betas, h.eps)
+            return descend(w, g, h, h.lr * m / (sqrt(v) + h.eps), shrink=shrink)
+        return descend(w, g, h, adam_update(m, v, state, h.lr, h.betas, h.eps), shrink=shrink)
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # A running maximum would keep every upward error of a coarse v.
@@ -174,11 +175,11 @@ class Adamax(AdamLike, family="Adamax"):
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m = state.exp_avg = ema(state.exp_avg, g, beta1)
         u = state.exp_inf = maximum(beta2 * state.exp_inf, abs(g) + h.eps)
         limit_rounding(state, "exp_avg", _NOISE * debias(beta1, state) * u)
-        return decayed - h.lr / debias(beta1, state) * m / u
+        return descend(w, g, h, h.lr / debias(beta1, state) * m / u, shrink=shrink)
 
 
 class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "momentum_decay")):
@@ -219,7 +220,7 @@ class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "mome
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m, v = moments(g, state, beta1, beta2)
         mu, mu_next = (
             beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (state.step, state.step + 1)
@@ -227,7 +228,8 @@ class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "mome
         product = state.mu_product = state.mu_product * mu
         rate = 1 / (sqrt(v / debias(beta2, state)) + h.eps)
         by_gradient = h.lr * (1 - mu) / (1 - product) * g * rate
-        return decayed - by_gradient - h.lr * mu_next / (1 - product * mu_next) * m * rate
+        by_momentum = h.lr * mu_next / (1 - product * mu_next) * m * rate
+        return descend(w, g, h, by_gradient, by_momentum, shrink=shrink)
 
 
 class RAdam(AdamLike, family="RAdam"):
@@ -265,10 +267,10 @@ class RAdam(AdamLike, family="RAdam"):
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m, v = moments(g, state, beta1, beta2)
         limit = 2 / (1 - beta2) - 1
         rho = limit - 2 * state.step * beta2**state.step / debias(beta2, state)
         rectifier = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
         rate = where(rho > 5, rectifier * sqrt(debias(beta2, state)) / (sqrt(v) + h.eps), 1)
-        return decayed - h.lr / debias(beta1, state) * m * rate
+        return descend(w, g, h, h.lr / debias(beta1, state) * m * rate, shrink=shrink)

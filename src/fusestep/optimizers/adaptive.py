@@ -18,14 +18,18 @@ from ..rule import (
     Weight,
     cautious,
     decay,
+    descend,
     ema,
     ema_of_square,
+    masked,
+    scaled,
     sqrt,
     where,
 )
 from .corrected_decay import decay_rate, peak_lr
 from .signatures import (
     OptionsAfterAllModes,
+    OptionsAfterCautionAndForeach,
     OptionsAfterForeach,
 )
 
@@ -70,11 +74,11 @@ class Adagrad(
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         state.sum = state.sum + g * g
         update = h.lr / (1 + (state.step - 1) * h.lr_decay) * g / (sqrt(state.sum) + h.eps)
         # With ε = 0, the rows that a sparse gradient leaves out would be 0 / 0.
-        return decayed - where(g == 0, 0, update)
+        return descend(w, g, h, where(g == 0, 0, update), shrink=shrink)
 
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         if group["weight_decay"] != 0:
@@ -126,9 +130,10 @@ class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay"
         v = state.square_avg = ema_of_square(state.square_avg, g, h.rho)
         delta = sqrt(state.acc_delta + h.eps) / sqrt(v + h.eps) * g
         state.acc_delta = ema_of_square(state.acc_delta, delta, h.rho)
-        if h.decoupled_weight_decay:  # Δ is so small that rounding w twice would show beside it
-            _, delta = decay(w, delta, h, decoupled=False)
-        return w - h.lr * delta
+        if not h.decoupled_weight_decay:
+            return descend(w, g, h, h.lr * delta)
+        delta, rate = masked(w, g, h, delta, h.weight_decay)
+        return w - h.lr * (delta + scaled(rate, w))  # Δ is so small that rounding w twice would show
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
@@ -201,11 +206,11 @@ class RMSprop(_RMSpropLike, family="RMSprop"):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        decayed, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         update = g / (sqrt(_variance(g, state, h)) + h.eps)
         if h.momentum:
             update = state.momentum_buffer = h.momentum * state.momentum_buffer + update
-        return decayed - h.lr * update
+        return descend(w, g, h, h.lr * update, shrink=shrink)
 
 
 class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
@@ -234,7 +239,7 @@ class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
         lr_in_momentum: bool = True,
         caution: bool = False,
         foreach: bool | None = None,
-        **options: Unpack[OptionsAfterForeach],
+        **options: Unpack[OptionsAfterCautionAndForeach],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -254,12 +259,12 @@ class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        decayed, g = decay(w, g, h, h.decoupled_decay, 1 if h.fixed_decay else decay_rate(h))
+        shrink, g = decay(w, g, h, h.decoupled_decay, 1 if h.fixed_decay else decay_rate(h))
         update = g / sqrt(_variance(g, state, h) + h.eps)
         if not h.momentum:
-            return decayed - h.lr * update
+            return descend(w, g, h, h.lr * update, shrink=shrink)
         update = h.momentum * state.momentum_buffer + (h.lr * update if h.lr_in_momentum else update)
         state.momentum_buffer = update
         if h.caution:
             update = cautious(update, g)
-        return decayed - (update if h.lr_in_momentum else h.lr * update)
+        return descend(w, g, h, update if h.lr_in_momentum else h.lr * update, shrink=shrink)

@@ -21,6 +21,7 @@ from ..rule import (
     count,
     debias,
     decay,
+    descend,
     exp,
     lerp,
     log,
@@ -93,7 +94,7 @@ class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay"
                 alpha * progress,
                 minimum(exp(1 / lerp(1 / log(beta1), 1 / log(beta3), progress)), beta3),
             )
-        decayed, g = decay(w, g, h, h.weight_decouple, 1 if h.fixed_decay else h.lr)
+        shrink, g = decay(w, g, h, h.weight_decouple, 1 if h.fixed_decay else h.lr)
         m, v = moments(g, state, beta1, beta2)
         slow = state.exp_avg_slow = lerp(state.exp_avg_slow, g, 1 - beta3)
         if h.cautious:  # the peer's mask is normalised otherwise than timm's
@@ -101,7 +102,7 @@ class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay"
         update = (m / debias(beta1, state) + alpha * slow) / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps)
         if h.stable_adamw:
             update = update / maximum(1, sqrt(mean(g * g / maximum(v, 1e-16))))
-        return decayed - h.lr * update
+        return descend(w, g, h, h.lr * update, shrink=shrink)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

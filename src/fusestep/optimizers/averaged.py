@@ -18,10 +18,13 @@ from ..rule import (
     Weight,
     debias,
     decay,
+    descend,
     ema_of_square,
     lerp,
+    masked,
     maximum,
     minimum,
+    scaled,
     sqrt,
     where,
 )
@@ -70,7 +73,7 @@ class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",)):
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         _, g = decay(w, g, h, decoupled=False)
         eta = where(state.step == 1, h.lr, state.eta)
-        new = w * (1 - h.lambd * eta) - eta * g
+        new = descend(w * (1 - h.lambd * eta), g, h, eta * g)
         state.ax = where(state.mu == 1, new, lerp(state.ax, new, state.mu))
         state.eta = h.lr / (1 + h.lambd * h.lr * state.step) ** h.alpha
         state.mu = 1 / maximum(1, state.step - h.t0)
@@ -138,7 +141,8 @@ class ScheduleFreeAdamW(
         state.weight_sum = state.weight_sum + weight
         c = where(state.weight_sum == 0, 0, weight / state.weight_sum)
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
-        _, update = decay(w, g / (sqrt(v / debias(beta2, state)) + h.eps), h, decoupled=False)
+        update, rate = masked(w, None, h, g / (sqrt(v / debias(beta2, state)) + h.eps), h.weight_decay)
+        update = update + scaled(rate, w)
         z = where(state.step == 1, w, state.z)
         state.z = z - lr * update
         return where(c == 1, z, lerp(w, z, c)) + lr * (beta1 * (1 - c) - 1) * update

@@ -20,9 +20,10 @@ from ..rule import (
     Value,
     Weight,
     cos,
-    decay,
+    masked,
     maximum,
     moments,
+    scaled,
     sqrt,
     where,
 )
@@ -85,8 +86,8 @@ class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay"))
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         m, v = moments(g, state, h.b1, h.b2)
-        _, update = decay(w, m / (sqrt(v) + h.e), h, decoupled=False)
-        return w - h.lr * _schedule(state, h) * update
+        update, rate = masked(w, g, h, m / (sqrt(v) + h.e), h.weight_decay)
+        return w - h.lr * _schedule(state, h) * (update + scaled(rate, w))
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

@@ -18,8 +18,9 @@ from ..rule import (
     State,
     Value,
     Weight,
-    decay,
+    descend,
     ema,
+    masked,
     maximum,
     mean,
     minimum,
@@ -82,8 +83,8 @@ class Adafactor(Optimizer, family="Adafactor"):
             rate = 1 / sqrt(state.variance)
         update = g * minimum(rate, 1 / eps1)
         size = maximum(eps2, rms(w)) * minimum(h.lr, 1 / sqrt(state.step))
-        decayed, _ = decay(w, g, h, decoupled=True)
-        return decayed - size / maximum(1, rms(update) / h.d) * update
+        update = size / maximum(1, rms(update) / h.d) * update
+        return descend(w, g, h, update, shrink=h.lr * h.weight_decay)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
@@ -171,7 +172,8 @@ class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
         if w.ndim > 1:
             m = m * _factored_rate((update - m) ** 2 + eps2, state, "exp_avg_res", beta3)
         lr = h.lr * maximum(1e-3, rms(w)) if h.scale_parameter else h.lr
-        return w - scaled(lr * h.weight_decay, w) - lr * m
+        m, shrink = masked(w, g, h, m, lr * h.weight_decay)
+        return w - scaled(shrink, w) - lr * m
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

@@ -16,9 +16,9 @@ from ..rule import (
     Weight,
     cautious,
     debias,
-    decay,
     ema_of_square,
     limit_rounding,
+    masked,
     minimum,
     norm,
     scaled,
@@ -29,7 +29,7 @@ from .adam import AdamLike
 from .corrected_decay import decay_rate, peak_lr
 from .signatures import (
     Betas,
-    OptionsAfterClippingAndForeach,
+    OptionsAfterCautionClippingAndForeach,
 )
 
 
@@ -63,7 +63,7 @@ class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
         foreach: bool | None = None,
         *,
         max_weight_norm: float | None = None,
-        **options: Unpack[OptionsAfterClippingAndForeach],
+        **options: Unpack[OptionsAfterCautionClippingAndForeach],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -96,10 +96,12 @@ class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
             update = m / (sqrt(v) + h.eps)
         if h.caution:
             update = cautious(update, g)
+        rate = decay_rate(h) * h.weight_decay if h.decoupled_decay else h.weight_decay
+        update, rate = masked(w, g, h, update, rate)
         if h.decoupled_decay:
-            decayed = w - scaled(decay_rate(h) * h.weight_decay, w)
+            decayed = w - scaled(rate, w)
         else:
-            decayed, update = decay(w, update, h, decoupled=False)
+            decayed, update = w, update + scaled(rate, w)
         if h.adam:
             return decayed - h.lr * update
         size = norm(decayed) if h.max_weight_norm is None else minimum(norm(decayed), h.max_weight_norm)

@@ -18,13 +18,14 @@ from ..rule import (
     Weight,
     cautious,
     decay,
+    descend,
     ema,
     sign,
 )
 from .corrected_decay import decay_rate, peak_lr
 from .signatures import (
     Betas,
-    OptionsAfterForeach,
+    OptionsAfterCautionAndForeach,
 )
 
 
@@ -49,7 +50,7 @@ class Lion(Optimizer, family="Lion", counts_steps=False, non_negative=("weight_d
         corrected_weight_decay: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
-        **options: Unpack[OptionsAfterForeach],
+        **options: Unpack[OptionsAfterCautionAndForeach],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -67,8 +68,8 @@ class Lion(Optimizer, family="Lion", counts_steps=False, non_negative=("weight_d
         beta1, beta2 = h.betas
         update = sign(ema(state.exp_avg, g, beta1))
         state.exp_avg = ema(state.exp_avg, g, beta2)
-        decayed, _ = decay(w, g, h, True, decay_rate(h))
-        return decayed - h.lr * (cautious(update, g) if h.caution else update)
+        shrink, _ = decay(w, g, h, True, decay_rate(h))
+        return descend(w, g, h, h.lr * (cautious(update, g) if h.caution else update), shrink=shrink)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

@@ -24,6 +24,7 @@ from ..rule import (
     adam_update,
     count,
     decay,
+    descend,
     lerp,
     maximum,
     moments,
@@ -86,11 +87,10 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        decayed, _ = decay(w, g, h, decoupled=True)
+        shrink, _ = decay(w, g, h, decoupled=True)
         if not h.use_muon:
-            return decayed - adam_update(
-                *moments(g, state, *h.adamw_betas), state, h.lr, h.adamw_betas, h.adamw_eps
-            )
+            m, v = moments(g, state, *h.adamw_betas)
+            return descend(w, g, h, adam_update(m, v, state, h.lr, h.adamw_betas, h.adamw_eps), shrink=shrink)
         b = state.momentum_buffer = lerp(state.momentum_buffer, g, 1 - h.momentum)
         update = lerp(b, g, 1 - h.momentum) if h.nesterov else b
         rows, columns = count(w, "column"), count(w, "row")
@@ -100,7 +100,7 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
             scale = sqrt(rows / columns)
         else:
             scale = sqrt(maximum(1, rows / columns))
-        return decayed - h.lr * scale * orthogonalize(update)
+        return descend(w, g, h, h.lr * scale * orthogonalize(update), shrink=shrink)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

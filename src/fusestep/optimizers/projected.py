@@ -6,7 +6,6 @@ from typing import Any, Literal, Unpack
 from torch import Tensor
 
 from ..extend import (
-    CommonOptions,
     Optimizer,
     Params,
 )
@@ -19,6 +18,7 @@ from ..rule import (
     cautious,
     count,
     debias,
+    descend,
     maximum,
     moments,
     norm,
@@ -30,6 +30,7 @@ from ..rule import (
 from .adam import AdamLike
 from .signatures import (
     Betas,
+    OptionsAfterCaution,
 )
 
 
@@ -87,7 +88,7 @@ class AdamP(AdamLike, family="AdamP"):
         wd_ratio: float = 0.1,
         nesterov: bool = False,
         caution: bool = False,
-        **options: Unpack[CommonOptions],
+        **options: Unpack[OptionsAfterCaution],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -108,7 +109,7 @@ class AdamP(AdamLike, family="AdamP"):
         if h.nesterov:
             m = beta1 * m + (1 - beta1) * g
         update, ratio = project(w, g, m / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps), h)
-        return w * (1 - h.lr * h.weight_decay * ratio) - h.lr / debias(beta1, state) * update
+        return descend(w, g, h, h.lr / debias(beta1, state) * update, shrink=h.lr * h.weight_decay * ratio)
 
     def to_peer(
         self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
@@ -140,7 +141,7 @@ class SGDP(Optimizer, family="SGDP", counts_steps=False, non_negative=("momentum
         delta: float = 0.1,
         wd_ratio: float = 0.1,
         caution: bool = False,
-        **options: Unpack[CommonOptions],
+        **options: Unpack[OptionsAfterCaution],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -160,7 +161,7 @@ class SGDP(Optimizer, family="SGDP", counts_steps=False, non_negative=("momentum
         v = state.momentum = h.momentum * state.momentum + (1 - h.dampening) * g
         update, ratio = project(w, g, g + h.momentum * v if h.nesterov else v, h)
         shrink = where(h.weight_decay == 0, 0, h.lr * h.weight_decay * ratio / (1 - h.momentum))
-        return w * (1 - shrink) - h.lr * update
+        return descend(w, g, h, h.lr * update, shrink=shrink)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

@@ -17,6 +17,7 @@ from ..rule import (
     State,
     Value,
     Weight,
+    descend,
     maximum,
     minimum,
     sign,
@@ -58,7 +59,7 @@ class Rprop(Optimizer, family="Rprop"):
         size = size * where(agreement > 0, grow, where(agreement < 0, shrink, 1))
         state.step_size = minimum(maximum(size, smallest), largest)
         state.prev = where(agreement < 0, 0, g)
-        return w - sign(state.prev) * state.step_size
+        return descend(w, g, h, sign(state.prev) * state.step_size)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

@@ -18,6 +18,7 @@ from ..rule import (
     Value,
     Weight,
     decay,
+    descend,
     minimum,
     norm,
     where,
@@ -76,7 +77,7 @@ _SGD1 = MicroBatchRules(
     _next_batch,
     _last_batch,
     _no_batch,
-    ("momentum", "dampening", "weight_decay", "nesterov", "maximize", "dampen_first_step"),
+    ("momentum", "dampening", "weight_decay", "nesterov", "maximize", "dampen_first_step", "caution"),
 )
 
 
@@ -141,11 +142,12 @@ class SGD(_Momentum, family="SGD"):
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         _, g = decay(w, g, h, decoupled=False)
-        return w - h.lr * heavy_ball(g, state, h, h.dampen_first_step)
+        return descend(w, g, h, h.lr * heavy_ball(g, state, h, h.dampen_first_step))
 
     def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
         momentum = isinstance(group["momentum"], Tensor) or group["momentum"]
-        plain = momentum and not group["nesterov"] and self.rule is SGD.rule
+        # Nesterov momentum and caution need the whole gradient beside the velocity.
+        plain = momentum and not (group["nesterov"] or group.get("caution")) and self.rule is SGD.rule
         return _SGD1 if plain and group["state_format"] == "fp32" else None
 
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
@@ -197,4 +199,4 @@ class Lars(_Momentum, family="Lars"):
             ratio = minimum(ratio / h.lr, 1)
         _, g = decay(w, g, h, decoupled=False)
         g = g * where((h.weight_decay != 0) | bool(h.always_adapt), ratio, 1)
-        return w - h.lr * heavy_ball(g, state, h, dampen_first_step=False)
+        return descend(w, g, h, h.lr * heavy_ball(g, state, h, dampen_first_step=False))

@@ -18,14 +18,27 @@ class _Modes(TypedDict, total=False):
     differentiable: bool
 
 
-class OptionsAfterAllModes(OwnOptions, _Clipping, total=False): ...
+class _Caution(TypedDict, total=False):
+    caution: bool
 
 
-class OptionsAfterForeach(OwnOptions, _Clipping, _Modes, total=False): ...
-
-
-class OptionsAfterClippingAndForeach(OwnOptions, _Modes, total=False): ...
-
-
-class OptionsAfterClipping(OptionsAfterClippingAndForeach, total=False):
+class _Foreach(TypedDict, total=False):
     foreach: bool | None
+
+
+class OptionsAfterAllModes(OwnOptions, _Caution, _Clipping, total=False): ...
+
+
+class OptionsAfterForeach(OwnOptions, _Caution, _Clipping, _Modes, total=False): ...
+
+
+class OptionsAfterClipping(OwnOptions, _Caution, _Foreach, _Modes, total=False): ...
+
+
+class OptionsAfterCaution(OwnOptions, _Clipping, _Foreach, _Modes, total=False): ...
+
+
+class OptionsAfterCautionAndForeach(OwnOptions, _Clipping, _Modes, total=False): ...
+
+
+class OptionsAfterCautionClippingAndForeach(OwnOptions, _Modes, total=False): ...

@@ -1,6 +1,6 @@
 """What an update rule is written with. See docs/writing-a-rule.md."""
 
-from .common import MOMENTS, adam_update, cautious, debias, decay, moments, scaled
+from .common import MOMENTS, adam_update, cautious, debias, decay, descend, masked, moments, scaled
 from .maths import (
     atan2,
     clamp,
@@ -39,6 +39,7 @@ __all__ = [
     "count",
     "debias",
     "decay",
+    "descend",
     "ema",
     "ema_of_square",
     "exp",
@@ -46,6 +47,7 @@ __all__ = [
     "lerp",
     "limit_rounding",
     "log",
+    "masked",
     "maximum",
     "mean",
     "minimum",

@@ -2,7 +2,7 @@
 
 from .maths import ema, ema_of_square, maximum, sqrt, where
 from .reductions import mean
-from .trace import Options, Slot, State, limit_rounding
+from .trace import Options, Slot, State, is_on, limit_rounding
 from .value import Value
 
 MOMENTS = {"exp_avg": Slot("signed", flush="eps"), "exp_avg_sq": Slot("square", flush="eps")}
@@ -15,11 +15,14 @@ def scaled(factor: Value, w: Value) -> Value:
 
 def decay(
     w: Value, g: Value, h: Options, decoupled: bool, rate: Value | float | None = None
-) -> tuple[Value, Value]:
-    """For λ = `h.weight_decay`: w shrinks by `rate` (lr by default) times λ, or g gains λw. Returns both."""
+) -> tuple[Value | None, Value]:
+    """The share of w that λ = `h.weight_decay` takes away, for `descend`, and the gradient.
+
+    Decoupled, the share is `rate` (lr by default) times λ. Otherwise it is None, and g gains λw.
+    """
     if decoupled:
-        return w * (1 - (h.lr if rate is None else rate) * h.weight_decay), g
-    return w, g + scaled(h.weight_decay, w)
+        return (h.lr if rate is None else rate) * h.weight_decay, g
+    return None, g + scaled(h.weight_decay, w)
 
 
 def moments(g: Value, state: State, beta1: Value, beta2: Value) -> tuple[Value, Value]:
@@ -44,3 +47,31 @@ def cautious(update: Value, g: Value) -> Value:
     """Drops the entries that disagree with the gradient, and scales up the rest (Liang et al., 2024)."""
     agrees = update * g > 0
     return where(agrees, update / maximum(mean(agrees), 1e-3), 0)
+
+
+def masked(w: Value, g: Value | None, h: Options, update: Value, shrink: Value) -> tuple[Value, Value]:
+    """The update after the option `caution`, and the decay's share after `cautious_weight_decay`.
+
+    For a rule that cannot end in `descend`. With no `g`, the class refuses `caution`.
+    """
+    if g is not None and is_on(h, "caution"):
+        update = cautious(update, g)
+    return update, where(update * w >= 0, shrink, 0) if is_on(h, "cautious_weight_decay") else shrink
+
+
+def descend(
+    w: Value, g: Value, h: Options, update: Value, *more: Value, shrink: Value | None = None
+) -> Value:
+    """The new weight, (1 − shrink)·w − update, after the options `caution` and `cautious_weight_decay`.
+
+    An update may come in several parts, which are subtracted one by one.
+    """
+    whole, parts = sum(more, update), [update, *more]
+    if is_on(h, "caution"):
+        whole = cautious(whole, g)
+        parts = [whole]
+    if shrink is not None:
+        w = w * (1 - masked(w, None, h, whole, shrink)[1])
+    for part in parts:
+        w = w - part
+    return w

@@ -21,6 +21,8 @@ from .value import Operand, RuleError, Value, lift
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
 # The optimizer itself gives these keys of a group a meaning, so they cannot be a rule's options.
 _TAKEN_OPTIONS = ("params", "param_names", "seed", "max_grad_norm")
+MASKS = ("caution", "cautious_weight_decay")  # options of every class, which `common.masked` serves
+_COMMON = "common "  # before such a name; no attribute can be spelt so
 _HIDES_SUBNORMALS = 1e-10  # beside it, the root of even 1e5 flushed values is lost in rounding
 _ORTHOGONALIZE_OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
@@ -189,15 +191,25 @@ class Options(_Attributes):
         return self.__read(name)
 
 
+def is_on(h: Options, mask: str) -> bool:
+    """Whether one of `MASKS` is set. An option of that name that is the class's own does not count."""
+    return bool(getattr(h, _COMMON + mask))
+
+
 class _OptionReader:
     """Hands a rule its options, and notes which it has read and which of those it has tested for zero."""
 
-    def __init__(self, group: Mapping[str, Any], real: DType) -> None:
+    def __init__(self, group: Mapping[str, Any], real: DType, own: frozenset[str]) -> None:
         self._group = group
         self._real = real
+        self._own = own
         self.tested: dict[str, bool] = {}
 
     def __call__(self, name: str) -> Any:
+        if name.startswith(_COMMON):
+            mask = name.removeprefix(_COMMON)
+            self.tested[mask] = True
+            return mask not in self._own and self._group.get(mask)
         if name in _TAKEN_OPTIONS:
             raise RuleError(f"fusestep uses the name {name!r} itself. Give the option another.")
         if name not in self._group:
@@ -209,7 +221,7 @@ class _OptionReader:
 
     def describe(self) -> str:
         """For an error's message, since the fault may lie in an option and not in the rule."""
-        read = ", ".join(f"{name}={self._group[name]!r}" for name in self.tested)
+        read = ", ".join(f"{name}={self._group[name]!r}" for name in self.tested if name in self._group)
         return f"\nThe options that the rule had read: {read}" if read else ""
 
     def _wrap(self, option: Any, name: str, indices: tuple[int, ...]) -> Any:
@@ -247,11 +259,19 @@ class Trace:
     unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
 
 
-def trace(rule: Rule, slots: Mapping[str, Slot], group: Mapping[str, Any], real: DType, ndim: int) -> Trace:
+def trace(
+    rule: Rule,
+    slots: Mapping[str, Slot],
+    group: Mapping[str, Any],
+    real: DType,
+    ndim: int,
+    own: frozenset[str],
+) -> Trace:
+    """`own` are the names of common options that the class has for options of its own."""
     if inspect.ismethod(rule) and not isinstance(rule.__self__, type):
         # Whatever it read from `self` would be frozen into the kernel.
         _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
-    state, options = State(slots, real), _OptionReader(group, real)
+    state, options = State(slots, real), _OptionReader(group, real, own)
     try:
         weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, Options(options))
     except RuleError as error:

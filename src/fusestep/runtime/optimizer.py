@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch import Tensor
 from .. import _torch
 from ..formats.state import BLOCK_FORMATS
 from ..rule.option_values import plain
-from ..rule.trace import Options, Rule, Slot, State, Weight
+from ..rule.trace import MASKS, Options, Rule, Slot, State, Weight
 from ..rule.value import Value
 from .checkpoint import distributed, folders, loading, saving
 from .checkpoint.layout import FORMAT_VERSION, Translation
@@ -26,8 +27,8 @@ from .launch.tensors import is_passive
 from .options import (
     FAMILY_KEY,
     GROUP_DEFAULTS,
-    SETTING_NAMES,
     VERSION_KEY,
+    YIELDING_OPTIONS,
     CommonOptions,
     check_common_options,
     check_non_negative,
@@ -36,6 +37,7 @@ from .options import (
 )
 from .weights.coded_state import CodedState
 from .weights.definition import Definition, Live, MicroBatchRules
+from .weights.flags import Flags, check_masks_are_served, traced
 from .weights.install import make_codes_readable
 from .weights.master import join_master, widened
 from .weights.plan import Planner
@@ -58,10 +60,15 @@ class Optimizer(_torch.OptimizerBase):
         state_format: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, `"int8"` or `"int4"`. Per group.
         lr_multiplier: multiplies a group's lr; schedulers leave it alone. Per group.
         apply_lr_multiplier: false leaves that key to a training loop that applies it itself.
+        caution: drops the update's entries that disagree with the gradient, and rescales. Per group.
+        cautious_weight_decay: decays a weight only where the update shrinks it too. Per group.
+        ema_decay: keeps an fp32 moving average of the weights, with this decay; see `ema_weights`.
+        ema_warmup: in step t, that decay is at most (1 + t) / (10 + t).
         max_grad_norm: clips by the norm of all gradients, inside the step. `.grad` is not written.
         skip_nonfinite: a step with an inf or NaN gradient changes nothing.
         seed: of stochastic rounding; 0 by default.
-        backend: `"auto"` (default), or `"llvm"`, `"triton"` or `"reference"`, which never fall back.
+        backend: `"auto"` (default), `"llvm"`, `"triton"`, `"torch"` or `"reference"`. Only `"auto"`
+            falls back.
         shard_state: a 1-D `DeviceMesh` to split the state of replicated weights over.
         shard_min_bytes: a weight smaller than this keeps its state whole; 65,536 by default.
         foreach, fused, capturable: accepted as torch's, with no effect. `differentiable` must be false.
@@ -137,8 +144,8 @@ class Optimizer(_torch.OptimizerBase):
                 break
         return family or cls.__name__
 
-    def _live(self) -> Live:
-        definition = Definition(
+    def _definition(self) -> Definition:
+        return Definition(
             type(self).__name__,
             self.rule,
             self.matrix_view,
@@ -151,7 +158,9 @@ class Optimizer(_torch.OptimizerBase):
             self.micro_batch_rules,
             self.state_from_peer,
         )
-        return Live(definition, self._engine.settings, self.defaults, self.param_groups, self.state)
+
+    def _live(self) -> Live:
+        return Live(self._definition(), self._engine.settings, self.defaults, self.param_groups, self.state)
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -268,7 +277,7 @@ class Optimizer(_torch.OptimizerBase):
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # for torch's error
         self._check_options(self.defaults | param_group)
-        settings = [name for name in SETTING_NAMES if name not in param_group]
+        settings = [name for name in self._engine.settings.names if name not in param_group]
         super().add_param_group(param_group)
         for name in settings:  # they hold for the whole optimizer, and are in no checkpoint
             param_group.pop(name, None)
@@ -336,7 +345,11 @@ class Optimizer(_torch.OptimizerBase):
         state = dict(state)
         if "_settings" not in state:  # a host is replacing the state or the groups
             return super().__setstate__(state)
-        self._engine = Engine(state.pop("_settings"))
+        settings = state.pop("_settings")
+        if settings.own_options is None:
+            own = YIELDING_OPTIONS.intersection(state["defaults"])
+            settings = dataclasses.replace(settings, own_options=own)
+        self._engine = Engine(settings)
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):  # an older pickle lacks the newer options
             group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
@@ -350,8 +363,23 @@ class Optimizer(_torch.OptimizerBase):
         for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
             check_number(name, group.get(name))
         check_common_options(group, self._engine.settings)
-        check_non_negative(group, ("lr", *self.__non_negative))
+        no_rate = group.get("lr", 0) is None
+        check_non_negative(group, self.__non_negative if no_rate else ("lr", *self.__non_negative))
         self.check_group(group)
+        own = self._engine.settings.own_options or ()
+        if "params" in group and (no_rate or any(name not in own and group.get(name) for name in MASKS)):
+            self.__try_rule(group, no_rate)
+
+    def __try_rule(self, group: Mapping[str, Any], no_rate: bool) -> None:
+        """Only the rule can tell whether it does without an lr, or has something to mask."""
+        flags = Flags(self._definition(), self._engine.settings, self.rule, group)
+        try:
+            trace = traced(flags, "f32", 2)
+        except TypeError as error:
+            if no_rate:
+                raise ValueError("Invalid learning rate: None") from error
+            raise
+        check_masks_are_served(type(self).__name__, flags, trace)
 
     # What follows is for subclasses to call and to refine.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..backends import Backend
 from ..formats.weights import WeightFormat
 from ..rule.option_values import plain
-from ..rule.trace import StateFormat
+from ..rule.trace import MASKS, StateFormat
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 class OwnOptions(TypedDict, total=False):
     """The common options that no peer's signature has a place for."""
 
+    cautious_weight_decay: bool
+    ema_decay: float | None
+    ema_warmup: bool
     weight_format: WeightFormat
     state_format: StateFormat
     lr_multiplier: float
@@ -40,6 +43,7 @@ class CommonOptions(OwnOptions, total=False):
     `fusestep.Optimizer` describes them.
     """
 
+    caution: bool
     max_grad_norm: float | None
     foreach: bool | None
     capturable: bool
@@ -47,6 +51,9 @@ class CommonOptions(OwnOptions, total=False):
 
 
 VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
+_AVERAGING = ("ema_decay", "ema_warmup")
+# These are in no group unless they are set, and a class may have options of its own by these names.
+YIELDING_OPTIONS = frozenset((*MASKS, *_AVERAGING))
 GROUP_DEFAULTS = {
     "weight_format": "master32",
     "state_format": "fp32",
@@ -84,10 +91,13 @@ class Settings:
     shard_state: DeviceMesh | None = None
     shard_min_bytes: int = 65536
     apply_lr_multiplier: bool = True
+    ema_decay: float | None = None
+    ema_warmup: bool = False
+    own_options: frozenset[str] | None = None  # the class's among `YIELDING_OPTIONS`; None in old pickles
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, get_args(Backend))
-        for name in ("skip_nonfinite", "apply_lr_multiplier"):
+        for name in ("skip_nonfinite", "apply_lr_multiplier", "ema_warmup"):
             one_of(name, getattr(self, name), (False, True))
         check_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
@@ -100,28 +110,51 @@ class Settings:
                 raise ValueError(f"Invalid {name}: {value!r}. It is a whole number, at least 0")
         if self.shard_state is not None and getattr(self.shard_state, "ndim", None) != 1:
             raise ValueError(f"Invalid shard_state: {self.shard_state!r}. It is a 1-D DeviceMesh")
+        check_number("ema_decay", self.ema_decay)
+        if self.ema_decay is None and self.ema_warmup:
+            raise ValueError("ema_warmup needs an ema_decay")
+        if self.ema_decay is not None and (
+            type(self.ema_decay) not in (int, float) or not 0 <= self.ema_decay <= 1
+        ):
+            raise ValueError(f"Invalid ema_decay: {self.ema_decay!r}. It is a number from 0 to 1, or None")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The keywords that set these, as far as the class has left them to us."""
+        return tuple([name for name in _SETTING_NAMES if name not in (self.own_options or ())])
 
 
-SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+_SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings) if field.name != "own_options")
 
 
 def split_options(
     owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings]:
     """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
-    for name in options.keys() - GROUP_DEFAULTS.keys() - {*SETTING_NAMES, VERSION_KEY, FAMILY_KEY}:
+    for name in options.keys() - GROUP_DEFAULTS.keys() - {*_SETTING_NAMES, *MASKS, VERSION_KEY, FAMILY_KEY}:
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     if own.get("lr_multiplier", 1) != 1:
         raise ValueError(
             "an option cannot be named 'lr_multiplier': fusestep multiplies lr by it. Give it another"
         )
+    own_options = YIELDING_OPTIONS.intersection(own)
+    for name in own_options & options.keys():
+        raise TypeError(f"{owner} has an option of its own named {name!r}, so it cannot take fusestep's")
+    masks = {name: options[name] for name in MASKS if name in options}
+    _check_masks(masks, ())
     common = {name: options.get(name, own.get(name, default)) for name, default in GROUP_DEFAULTS.items()}
-    defaults = {**own, **common}
+    defaults = {**own, **common, **{name: True for name, value in masks.items() if value}}
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-    given = {name: plain(options[name]) for name in SETTING_NAMES if name in options}
+    given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
     # They are among the defaults too, so that `type(optimizer)(params, **optimizer.defaults)` keeps them.
-    return given | defaults, Settings(**given)
+    return given | defaults, Settings(**given, own_options=own_options)
+
+
+def _check_masks(group: Mapping[str, Any], own: Container[str]) -> None:
+    for name in MASKS:
+        if name in group and name not in own:
+            one_of(name, plain(group[name]), (False, True, None))
 
 
 def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
@@ -133,7 +166,8 @@ def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
         raise RuntimeError(
             "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"
         )
-    for name in SETTING_NAMES:
+    _check_masks(group, settings.own_options or ())
+    for name in settings.names:
         # ZeroRedundancyOptimizer copies the constructor's options into every group.
         if name in group and group[name] != getattr(settings, name):
             raise ValueError(

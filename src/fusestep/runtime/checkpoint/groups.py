@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ...rule.option_values import plain
-from ..options import FAMILY_KEY, SETTING_NAMES, VERSION_KEY, check_non_negative, check_number
-from ..weights.definition import Group
+from ..options import FAMILY_KEY, VERSION_KEY, check_non_negative, check_number
+from ..weights.definition import Group, Live
 from .layout import FORMAT_VERSION, Translation
 
 # These describe this optimizer, not the training run, so a checkpoint does not change them.
@@ -49,10 +49,10 @@ def _check_origin(defaults: Group, live: Group, saved: Group) -> None:
         )
 
 
-def _check_peer(defaults: Group, live: Group, options: Group) -> None:
+def _check_peer(defaults: Group, live: Group, options: Group, settings: tuple[str, ...]) -> None:
     family = defaults[FAMILY_KEY]
-    foreign = _numeric(options) - live.keys() - _SCHEDULER_KEYS - set(SETTING_NAMES)
-    lacking = _numeric(defaults) - options.keys() - {"lr_multiplier", VERSION_KEY, *SETTING_NAMES}
+    foreign = _numeric(options) - live.keys() - _SCHEDULER_KEYS - set(settings)
+    lacking = _numeric(defaults) - options.keys() - {"lr_multiplier", VERSION_KEY, *settings}
     if foreign and lacking:
         raise ValueError(
             f"the checkpoint is another optimizer's: it has {sorted(foreign)}, "
@@ -72,12 +72,13 @@ def _check_own(defaults: Group, group: Group) -> None:
     check_non_negative(group, ["lr"] if group.get("lr") is not None else [])
 
 
-def merged_group(defaults: Group, translation: Translation, live: Group, saved: Group) -> dict[str, Any]:
+def merged_group(optimizer: Live, translation: Translation, live: Group, saved: Group) -> dict[str, Any]:
+    defaults, settings = optimizer.defaults, optimizer.settings.names
     _check_origin(defaults, live, saved)
     options = translation.group_from_peer({key: plain(x) for key, x in copy.deepcopy(dict(saved)).items()})
     if FAMILY_KEY not in saved:
-        _check_peer(defaults, live, options)
-    kept = (*_KEPT, *SETTING_NAMES, VERSION_KEY)
+        _check_peer(defaults, live, options, settings)
+    kept = (*_KEPT, *settings, VERSION_KEY)
     merged = dict(live) | {key: x for key, x in options.items() if key not in kept}
     # A schedule can end below zero, by rounding or by running past its end.
     lr = merged.get("lr")

@@ -105,9 +105,7 @@ def load(
     _check_structure(live, saved)
     sources, foreign = saved["param_groups"], bitsandbytes.reader(saved, live.defaults[FAMILY_KEY])
     sources = list(map(foreign.group, sources)) if foreign else sources
-    groups = [
-        merged_group(live.defaults, translation, *pair) for pair in zip(live.groups, sources, strict=True)
-    ]
+    groups = [merged_group(live, translation, *pair) for pair in zip(live.groups, sources, strict=True)]
     keys = list(itertools.chain.from_iterable(group["params"] for group in sources))
     # A wrapper may keep entries of its own beside those of the weights.
     strays = {key: saved["state"][key] for key in sorted(saved["state"].keys() - set(keys), key=str)}

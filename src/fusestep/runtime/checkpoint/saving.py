@@ -10,7 +10,7 @@ from torch import Tensor
 from ...rule.option_values import plain
 from ..launch.tensors import kind_fault
 from ..members import Member
-from ..options import FAMILY_KEY, SETTING_NAMES, VERSION_KEY
+from ..options import FAMILY_KEY, VERSION_KEY
 from ..weights.coded_state import CodedState
 from ..weights.definition import Live, StateDict
 from ..weights.install import conformed, install
@@ -89,11 +89,13 @@ def for_peer(
             on_device = live.groups[member.group]["capturable"] or live.groups[member.group]["fused"]
             if isinstance(decoded.get("step"), torch.Tensor) and not on_device:
                 decoded["step"] = decoded["step"].cpu()
-    settings = {name: getattr(live.settings, name) for name in SETTING_NAMES}
+    settings = {name: getattr(live.settings, name) for name in live.settings.names}
     for group in groups:
         # The peer has no multiplier, so ours goes into the rates.
         multiplier = group.pop("lr_multiplier") if live.settings.apply_lr_multiplier else 1
         for key in _RATES & group.keys() if multiplier != 1 else ():
+            if group[key] is None:
+                raise ValueError("the peer has no lr_multiplier, and with lr=None no rate can take it in")
             group[key] = group[key] * multiplier
         translation.to_peer(group, [states[i] for i in group["params"] if i in states], settings)
     others = {key: copy.deepcopy(x) for key, x in live.state.items() if not isinstance(key, Tensor)}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ...rule.trace import MASKS
 from ..members import Groups, Member
 from ..options import Settings
 from ..step.interrupts import interrupts_put_off
@@ -176,7 +177,7 @@ class Driver:
 
     def _move(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
         if not self.progress.moved:
-            self.progress.note_options(live.groups, range(len(live.groups)), live.defaults)
+            self.progress.note_options(live.groups, range(len(live.groups)), [*live.defaults, *MASKS])
         begun = self.progress.summing.get(id(member.param))
         record = functools.partial(self._record_moves, [member])
         self._stepper.step(live, [member], [grad], scaling, begun[1].last if begun else None, record)

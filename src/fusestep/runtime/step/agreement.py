@@ -10,8 +10,8 @@ from ...backends.transfer import capturing
 from ...formats.floats import REALS
 from ...rule import ir
 from ...rule.option_values import plain
+from ...rule.trace import MASKS
 from ..members import Member
-from ..options import SETTING_NAMES
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
 from ..weights.definition import Live
@@ -34,13 +34,10 @@ def _plain(value: Any) -> Any:
 
 
 def _options(live: Live) -> object:
-    settings = [
-        getattr(live.settings, name) for name in SETTING_NAMES if name not in ("shard_state", "backend")
-    ]
-    return settings, [
-        [(name, _plain(group[name])) for name in live.defaults if name not in SETTING_NAMES]
-        for group in live.groups
-    ]
+    names = live.settings.names
+    settings = [getattr(live.settings, name) for name in names if name not in ("shard_state", "backend")]
+    options = [name for name in dict.fromkeys([*live.defaults, *MASKS]) if name not in names]
+    return settings, [[(name, _plain(group.get(name))) for name in options] for group in live.groups]
 
 
 def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:

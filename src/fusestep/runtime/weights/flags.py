@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from ...rule.ir import DType
 from ...rule.option_values import shape_of, stand_in
-from ...rule.trace import Rule, Trace, trace
-from ..options import one_of
+from ...rule.trace import MASKS, Rule, Trace, trace
+from ..options import Settings, one_of
 from ..ranks.geometry import View
 from .definition import Definition, Group
 from .program import STEP
@@ -19,6 +19,7 @@ _RUNTIME_FLAGS = {
     "matrix_view": False,
     "lr_multiplier": False,
     "maximize": True,
+    **dict.fromkeys(MASKS, True),
 }
 _CHANGEABLE = object()  # stands for a value that can change and yet stay the same object
 
@@ -44,8 +45,9 @@ class _Reading(Mapping[str, Any]):
 class Flags:
     """A rule with one group's options, equal to any other that gives the same plans."""
 
-    def __init__(self, definition: Definition, rule: Rule, group: Group) -> None:
+    def __init__(self, definition: Definition, settings: Settings, rule: Rule, group: Group) -> None:
         self.rule, self.counts_steps = rule, definition.counts_steps
+        self.own_options = settings.own_options or frozenset()
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
         self.read_for_slots = dict.fromkeys(reading.names - {"params", "param_names"}, True)
         self.view: View = group.get("matrix_view", definition.matrix_view)
@@ -56,7 +58,8 @@ class Flags:
             name: stand_in(x) for name, x in group.items() if name not in ("params", "param_names")
         }
         shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
-        self._key = rule, self.counts_steps, tuple(self.slots.items()), self.view, self.maximize, shapes
+        slots = tuple(self.slots.items())
+        self._key = rule, self.counts_steps, self.own_options, slots, self.view, self.maximize, shapes
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -68,7 +71,16 @@ class Flags:
 
 @functools.lru_cache(maxsize=1024)
 def traced(flags: Flags, real: DType, ndim: int) -> Trace:
-    return trace(flags.rule, flags.slots, flags.options, real, ndim)
+    return trace(flags.rule, flags.slots, flags.options, real, ndim, flags.own_options)
+
+
+def check_masks_are_served(name: str, flags: Flags, trace: Trace) -> None:
+    for mask, lacking in zip(MASKS, ("update to mask", "decoupled weight decay to mask"), strict=True):
+        if flags.options.get(mask) and mask not in flags.own_options and mask not in trace.options:
+            raise ValueError(
+                f"{name} does not take {mask}=True: with these options, its rule has no {lacking}. "
+                "A rule offers one through fusestep.rule.descend"
+            )
 
 
 def _is_constant(value: Any) -> bool:

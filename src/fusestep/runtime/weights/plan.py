@@ -22,7 +22,7 @@ from ..options import check_common_options
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shard, local, shard_of
 from .definition import Live
-from .flags import Flags, traced
+from .flags import Flags, check_masks_are_served, traced
 from .program import Prologue, update_program
 
 SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
@@ -181,7 +181,9 @@ class Planner:
     def flags(self, group: int) -> Flags:
         if group not in self._flags:
             check_common_options(self._live.groups[group], self._live.settings)
-            self._flags[group] = Flags(self._live.definition, self._rule, self._live.groups[group])
+            self._flags[group] = Flags(
+                self._live.definition, self._live.settings, self._rule, self._live.groups[group]
+            )
         return self._flags[group]
 
     def plan(self, member: Member, shared: SharedDtypes = ()) -> Plan:
@@ -193,6 +195,8 @@ class Planner:
         key = flags, shard, param.dtype, local(param).device, shared
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
+            if flags.rule == definition.rule:
+                check_masks_are_served(definition.name, flags, plan.trace)
             if param.is_complex() and plan.geometry.by_rows:
                 raise RuntimeError(
                     f"{definition.name} does not support complex parameters, such as {member.label}"
