@@ -23,8 +23,9 @@ test: .venv/.dev
 	$(PIP) -e ".[demo]"
 	touch $@
 
-# timm's optimizers need nothing but torch; its dependencies would bring torchvision.
+# These peers need nothing but torch; timm's dependencies would bring torchvision.
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) -e ".[dev]"
-	$(PIP) --no-deps timm==1.0.32
+	$(PIP) --no-deps timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 \
+		torch-ema==0.3 torch-optimi==0.3.3
 	touch $@

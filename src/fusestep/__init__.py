@@ -1,6 +1,7 @@
 """Every PyTorch optimizer, fused."""
 
 from . import amp, extend, rule
+from .amp.masters import master_state_dict
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .optimizers.adaptive import Adadelta, Adagrad, RMSprop, RMSpropTF
 from .optimizers.ademamix import AdEMAMix
@@ -48,6 +49,7 @@ __all__ = [
     "amp",
     "create",
     "extend",
+    "master_state_dict",
     "muon_groups",
     "names",
     "rule",

@@ -423,3 +423,20 @@ def scaler_records(scaler: torch.amp.GradScaler) -> dict[int, dict[str, Any]]:
 def scaler_stage(name: str) -> object:
     """ "READY", "UNSCALED" or "STEPPED", as those records spell it."""
     return _imported(f"torch.amp.grad_scaler:OptState.{name}", _SCALER)
+
+
+# Wrappers of models. Without these names, a model counts as not wrapped.
+
+
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """The module inside a result of `torch.compile`."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
+def uncompiled_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_piece_of_flat_shard(param: Tensor) -> bool:
+    """Whether the first FSDP has flattened this weight, so that each rank holds another part of it."""
+    return hasattr(param, "_fsdp_flattened")

@@ -164,11 +164,12 @@ def test_the_public_names_are_these():
     optimizers += " AdamP SGDP RMSpropTF Lion CAME BertAdam AdEMAMix ScheduleFreeAdamW"
     assert fusestep.names() == sorted(optimizers.split())
     others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
+    others |= {"master_state_dict"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
     assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),
         *("grad_norm", "step_skipped", "clip_grad_norm_", "minimize", "master_weight", "explain"),
-        *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad"),
+        *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad", "ema_weights"),
         *(
             "apply_rule",
             "check_group",

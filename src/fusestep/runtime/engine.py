@@ -21,6 +21,7 @@ class Engine:
         self.outcome = Outcome()
         self.scaling = UNSCALED  # of the step that a loss scaler is about to ask for
         self.accumulating = 0  # how many `accumulate()` blocks are open
+        self.shows_averages = False  # inside `ema_weights()`
         self.lock = threading.RLock()
         self._stepper: Stepper | None = None
         self._driver: Driver | None = None
@@ -55,6 +56,10 @@ class Engine:
         if self.backward is not None:
             self.backward.check_between_steps(action)
 
+    def check_own_weights(self, action: str = "a step") -> None:
+        if self.shows_averages:
+            raise RuntimeError(f"{action} cannot run inside ema_weights(), where the model holds the average")
+
     def before_zero_grad(self, set_to_none: bool) -> None:
         if self.backward is not None:
             self.backward.before_zero_grad(set_to_none)
@@ -67,4 +72,5 @@ class Engine:
             if (backward := self.backward) is not None:
                 backward.finish(live, stepper, self.scaling)
             else:
-                stepper.step(live, *stepper.roster.with_gradients(), self.scaling)
+                members, grads = stepper.roster.with_gradients()
+                stepper.step(live, members, grads, self.scaling, resting=stepper.resting(live, members))

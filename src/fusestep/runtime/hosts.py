@@ -1,14 +1,18 @@
 """What a loss scaler and a trainer ask of an optimizer, beyond its public methods."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from .masters import check_averages, master_of
 from .optimizer import Optimizer
 from .step.scaling import Scaling, inverse_scale
+from .weights.master import widened as widened
+from .weights.plan import Planner
 
 _Result = TypeVar("_Result")
 
@@ -76,3 +80,12 @@ def measure_norm_in_backward(optimizer: Optimizer) -> None:
     """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
     if (backward := optimizer._engine.backward) is not None:
         backward.measure_norm()
+
+
+def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Tensor]]:
+    """For each weight, how to get its master or its average."""
+    engine, live = optimizer._engine, optimizer._live()
+    if average:
+        check_averages(live, "ema=True")
+    planner, average = Planner(live), average or engine.shows_averages
+    return {m.param: functools.partial(master_of, live, m, planner, average) for m in engine.members(live)}

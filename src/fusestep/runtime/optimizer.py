@@ -23,7 +23,7 @@ from .engine import Engine
 from .explain import explain
 from .in_backward.driver import Access
 from .in_backward.handle import StepInBackward as StepInBackward
-from .launch.tensors import is_passive
+from .masters import averages_in_place, check_averages, master_of
 from .options import (
     FAMILY_KEY,
     GROUP_DEFAULTS,
@@ -35,13 +35,13 @@ from .options import (
     check_number,
     split_options,
 )
+from .ranks.gathered import drop_gathered_weights
 from .weights.coded_state import CodedState
 from .weights.definition import Definition, Live, MicroBatchRules
 from .weights.flags import Flags, check_masks_are_served, traced
 from .weights.install import make_codes_readable
-from .weights.master import join_master, widened
 from .weights.plan import Planner
-from .weights.state import LOW_BITS, StateConverter
+from .weights.state import LOW_BITS
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Loss = TypeVar("_Loss")
@@ -154,7 +154,7 @@ class Optimizer(_torch.OptimizerBase):
             self.slots_for,
             self.check_weight,
             self.check_sparse,
-            self.check_step,
+            self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
             self.micro_batch_rules,
             self.state_from_peer,
         )
@@ -261,11 +261,28 @@ class Optimizer(_torch.OptimizerBase):
         live = self._live()
         for member in self._engine.members(live):
             if member.param is param:
-                if is_passive(param):
-                    return widened(param)
-                converter = StateConverter(member, Planner(live).plan(member), live.settings)
-                return join_master(converter, self.state.get(param, {}))
+                return master_of(live, member, Planner(live), self._engine.shows_averages)
         raise ValueError("master_weight() takes one of this optimizer's parameters")
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """A context in which the model holds the average that `ema_decay` keeps, to evaluate or save it.
+
+        Afterwards the weights have exactly their own bits again. It takes a copy of them meanwhile.
+        """
+        engine, live = self._engine, self._live()
+        check_averages(live, "ema_weights()")
+        if engine.shows_averages:
+            yield
+            return
+        if engine.backward is not None:
+            engine.backward.check_step_ended("ema_weights()")
+        try:
+            engine.shows_averages = True
+            with averages_in_place(live, engine.members(live)):
+                yield
+        finally:
+            engine.shows_averages = False
 
     def explain(self) -> str:
         """A table of each group's backend, formats, passes and bytes, then every fallback with its reason."""
@@ -303,6 +320,7 @@ class Optimizer(_torch.OptimizerBase):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
+        self._engine.check_own_weights("load_state_dict()")
         state_dict = dict(state_dict)
         for before in _torch.load_hooks(self, "pre"):
             replacement = before(self, state_dict)
@@ -338,6 +356,7 @@ class Optimizer(_torch.OptimizerBase):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.check_between_steps("a copy of the optimizer")
+        self._engine.check_own_weights("a copy of the optimizer")
         state = super().__getstate__() | {"_settings": self._engine.settings}
         return state | {"state": defaultdict(dict, self.state)}
 
@@ -401,6 +420,7 @@ class Optimizer(_torch.OptimizerBase):
         """
         if not name:
             raise ValueError("apply_rule() needs a name for the rule")
+        self._engine.check_own_weights(f"{name}()")
         chosen = {id(group): group for group in (self.param_groups if groups is None else groups)}
         if not chosen.keys() <= set(map(id, self.param_groups)):
             raise ValueError("apply_rule() takes groups from this optimizer's param_groups")
@@ -414,6 +434,7 @@ class Optimizer(_torch.OptimizerBase):
             stepper = self._engine.stepper(live)
             members = [m for m in stepper.roster.members if id(live.groups[m.group]) in chosen]
             stepper.apply(live, rule, name, [m for m in members if live.state.get(m.param)], [], set_options)
+            drop_gathered_weights([member.param for member in members])
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""

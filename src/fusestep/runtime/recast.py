@@ -19,6 +19,7 @@ class Recast:
     """The new weights and state, made aside. The optimizer changes only with `install`."""
 
     def __init__(self, optimizer: Optimizer, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+        optimizer._engine.check_own_weights("decorate()")
         live = self._live = optimizer._live()
         planner = Planner(live)
         self.values: dict[Tensor, Tensor] = {}  # of the weights whose dtype changes

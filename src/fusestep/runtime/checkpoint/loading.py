@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..members import Member
 from ..options import FAMILY_KEY, VERSION_KEY
 from ..ranks.shards import is_dtensor
+from ..weights.average import AVERAGE, COUNT
 from ..weights.definition import Group, Live, StateDict
 from ..weights.install import conformed, install
 from ..weights.plan import Plan, Planner
@@ -19,6 +21,9 @@ from .groups import merged_group
 from .layout import Translation
 
 _WAY_OUT = "optimizer.load_distributed_checkpoint() loads whatever the files hold"
+_NO_AVERAGE = (
+    "The checkpoint's average of the weights is not loaded. To keep it, pass ema_decay to the optimizer."
+)
 
 
 def _check_structure(live: Live, saved: Mapping[str, Any]) -> None:
@@ -63,6 +68,10 @@ class _StateLoader:
             return {}
         plan = self._planner.plan(member)
         state = distributed.as_stored(plan, state, member)
+        if FAMILY_KEY in source and COUNT in state and COUNT not in plan.codecs:
+            # Kept, it would go stale, and a later run would take it up as if it were current.
+            warnings.warn(_NO_AVERAGE, stacklevel=1)
+            state = {key: x for key, x in state.items() if key not in (AVERAGE, COUNT)}
         state = self._live.definition.state_from_peer(state, source) if state else state
         if FAMILY_KEY not in source:
             slots.check_not_anothers(member, plan, state)

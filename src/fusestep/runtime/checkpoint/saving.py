@@ -67,7 +67,7 @@ def _decoded(live: Live, member: Member, plan: Plan, state: StateDict) -> StateD
     converter = StateConverter(member, plan, live.settings)
     result = {key: copy.deepcopy(x) for key, x in state.items() if key not in plan.own_keys}
     for name, codec in plan.codecs.items():
-        if old := stored_codec(plan, codec, state):
+        if codec not in plan.averages and (old := stored_codec(plan, codec, state)):
             result[name] = converter.decode(state, old)
     return result
 

@@ -213,6 +213,10 @@ class Driver:
         if self.progress.summing:
             raise in_the_velocity(action)
 
+    def check_step_ended(self, action: str) -> None:
+        if self.progress.moved or self.progress.summing:
+            raise RuntimeError(f"step_in_backward() has begun a step. Call optimizer.step() before {action}")
+
     def before_zero_grad(self, set_to_none: bool) -> None:
         self.check_between_steps("zero_grad()")
         self._freed.zero_grad(set_to_none, self.progress.moved)
@@ -288,7 +292,9 @@ class Driver:
                     live, [member], grads, scaling, begun[1].last if grads else begun[1].move, record
                 )
         members, grads = list(left), list(left.values())
-        stepper.step(live, members, grads, scaling, None, functools.partial(self._record_moves, members))
+        resting = stepper.resting(live, [*progress.moved.values(), *members])
+        record = functools.partial(self._record_moves, members)
+        stepper.step(live, members, grads, scaling, None, record, resting)
         self._add_squares(live, members, grads)
         if progress.squares:
             total = torch.stack([each.to(progress.squares[0].device) for each in progress.squares]).sum()

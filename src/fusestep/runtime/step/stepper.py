@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,18 @@ from torch import Tensor
 
 from ...rule.trace import Rule
 from ..launch.cache import Launches
+from ..launch.tensors import is_passive
 from ..members import Groups, Member, Roster
 from ..options import Settings
 from ..ranks.gradients import is_split_otherwise, split_like_weights
+from ..weights.average import AT_REST, AVERAGE
 from ..weights.definition import Live
 from ..weights.program import Prologue
 from .agreement import Agreement
 from .gradients import Gradients, dense, in_memory
 from .multipliers import warn_if_applied_twice
 from .scaling import UNSCALED, Scaling
-from .update import Record, Update, Updater
+from .update import Record, Sequel, Update, Updater
 
 
 @dataclass
@@ -52,8 +54,12 @@ class Stepper:
         scaling: Scaling = UNSCALED,
         rule: Rule | None = None,
         record: Record | None = None,
+        resting: list[Member] | None = None,
     ) -> None:
-        """Steps some members, by the definition's rule unless another is given. There may be no `grads`."""
+        """Steps some members, by the definition's rule unless another is given. There may be no `grads`.
+
+        The averages of those that are `resting` move on too.
+        """
         settings = self._settings
         self.agreement.check(live, members)
         grads = self._split_like_weights(members, grads)
@@ -66,22 +72,45 @@ class Stepper:
         if self._watch_multipliers and len(live.groups) > 1 and (record is None or len(members) != 1):
             self._watch_multipliers = not warn_if_applied_twice(live.groups)
         clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
+        numbers, norm, skip = self._numbers(scaling), None, scaling.skip
         if not members:
             if clips or checks:  # other ranks may have gradients, and wait for this one's share of the norm
                 self._gradients.power_sum([], [], self.agreement.groups)
-            self._record(None, None, record, True)
+            self._then_average(
+                live, resting, numbers, skip, functools.partial(self._record, None, None, record)
+            )(True)
             return
 
         prologue = Prologue(scaling.inverse is not None and bool(grads), clips)
         update = self._prepare(live, members, grads, rule, "", prologue)
-        numbers, norm, skip = self._numbers(scaling), None, scaling.skip
         if clips or checks:
             squares = self._gradients.power_sum(members, update.inputs.grads, self.agreement.groups)
             numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, live.definition.clip_epsilon
             norm = scaling.unscaled(squares.sqrt())
             if checks:
                 skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
-        update.commit(numbers, skip, functools.partial(self._record, norm, skip, record))
+        record = functools.partial(self._record, norm, skip, record)
+        update.commit(numbers, skip, self._then_average(live, resting, numbers, skip, record))
+
+    def resting(self, live: Live, moving: Collection[Member]) -> list[Member] | None:
+        """The other members that have an average, or are to get one."""
+        if self._settings.ema_decay is None or moving is self.roster.members:
+            return None
+        moved = {id(member.param) for member in moving}
+        others = [m for m in self.roster.members if id(m.param) not in moved and not is_passive(m.param)]
+        return [m for m in others if m.param.requires_grad or AVERAGE in live.state.get(m.param, ())]
+
+    def _then_average(
+        self,
+        live: Live,
+        resting: list[Member] | None,
+        numbers: dict[str, Any],
+        skip: Tensor | None,
+        record: Record,
+    ) -> Record:
+        if not resting:
+            return record
+        return Sequel(self._prepare(live, resting, [], None, AT_REST, Prologue()), numbers, skip, record)
 
     def apply(
         self,
@@ -103,8 +132,14 @@ class Stepper:
             record(True)
 
     def _numbers(self, scaling: Scaling) -> dict[str, Any]:
-        seed, limit = self._settings.seed % 2**32, self._settings.max_grad_norm
-        return {"seed": seed, "max_grad_norm": limit, "inverse_scale": scaling.inverse}
+        settings = self._settings
+        return {
+            "seed": settings.seed % 2**32,
+            "max_grad_norm": settings.max_grad_norm,
+            "inverse_scale": scaling.inverse,
+            "ema_decay": settings.ema_decay,
+            "ema_warmup": settings.ema_warmup,
+        }
 
     def _record(self, norm: Tensor | None, skip: Tensor | None, more: Record | None, whole: bool) -> None:
         self.outcome.grad_norm, self.outcome.skipped = norm, skip

@@ -82,7 +82,7 @@ class Update(NamedTuple):
     def _row_gather(self) -> RowGather | None:
         rows = [task.member.param for task in self.launch.sharded if task.geometry.shard.kind == "rows"]
         mesh = self.live.settings.shard_state
-        return RowGather(rows, mesh) if rows and mesh is not None else None
+        return RowGather(rows, mesh) if rows and mesh is not None and self.launch.writes_weights else None
 
     def _install(self, members: list[Member]) -> None:
         for member in members if self.new_states else ():
@@ -118,6 +118,24 @@ class Update(NamedTuple):
         text += f" It may have written part of {len(unsure)} more: {listed(unsure)}." if unsure else ""
         text += "" if shared else " The other ranks may lack this rank's rows of them."
         error.add_note(f"{text} Load a checkpoint to undo that.")
+
+
+class Sequel:
+    """A `Record` that first writes a second update, once. So an exception finds both written, or neither."""
+
+    def __init__(
+        self, update: Update, settings: Mapping[str, Any], skip: Tensor | None, record: Record
+    ) -> None:
+        self._update, self._settings, self._skip, self._record = update, settings, skip, record
+        self._written = False
+
+    def __call__(self, whole: bool) -> None:
+        if whole and not self._written:
+            self._update.commit(self._settings, self._skip, self._note)
+        self._record(whole)
+
+    def _note(self, whole: bool) -> None:
+        self._written = True
 
 
 class Updater:

@@ -9,6 +9,7 @@ from ...rule.option_values import shape_of, stand_in
 from ...rule.trace import MASKS, Rule, Trace, trace
 from ..options import Settings, one_of
 from ..ranks.geometry import View
+from . import average
 from .definition import Definition, Group
 from .program import STEP
 
@@ -49,6 +50,11 @@ class Flags:
         self.rule, self.counts_steps = rule, definition.counts_steps
         self.own_options = settings.own_options or frozenset()
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
+        self.averages = settings.ema_decay is not None
+        if self.averages:
+            for name in self.slots.keys() & average.SLOTS.keys():
+                raise ValueError(f"a slot cannot be named {name!r} with ema_decay: fusestep uses that name")
+            self.slots |= average.SLOTS
         self.read_for_slots = dict.fromkeys(reading.names - {"params", "param_names"}, True)
         self.view: View = group.get("matrix_view", definition.matrix_view)
         one_of("matrix_view", self.view, get_args(View))
@@ -59,7 +65,16 @@ class Flags:
         }
         shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
         slots = tuple(self.slots.items())
-        self._key = rule, self.counts_steps, self.own_options, slots, self.view, self.maximize, shapes
+        self._key = (
+            rule,
+            self.counts_steps,
+            self.own_options,
+            self.averages,
+            slots,
+            self.view,
+            self.maximize,
+            shapes,
+        )
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:

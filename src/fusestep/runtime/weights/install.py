@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...formats.state import BLOCK_FORMATS
 from ..members import Member
+from .average import with_fitting_count
 from .coded_state import CodedState
 from .definition import Live, StateDict
 from .plan import Plan, Planner
@@ -19,6 +20,7 @@ def conformed(
     """`state` with each slot in its format, place and split, and every slot in use present."""
     group = live.groups[member.group]
     state = live.definition.state_from_peer(dict(state), group) if state else state
+    state = with_fitting_count(state) if plan.averages else state
     result = StateConverter(member, plan, live.settings).conform(state, group, copy)
     if plan.in_blocks:
         result = CodedState(result)

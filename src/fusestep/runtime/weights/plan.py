@@ -21,6 +21,7 @@ from ..members import Member
 from ..options import check_common_options
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shard, local, shard_of
+from . import average
 from .definition import Live
 from .flags import Flags, check_masks_are_served, traced
 from .program import Prologue, update_program
@@ -34,6 +35,7 @@ class Plan:
     weight: WeightCodec
     codecs: Mapping[str, Codec]  # of every declared slot
     used: tuple[Codec, ...]  # of the slots in use
+    averages: tuple[Codec, ...]  # those of them that hold the weight's average
     counts_steps: bool
     maximize: bool
     geometry: Geometry
@@ -43,7 +45,7 @@ class Plan:
     def program(self, grad: torch.dtype | None, prologue: Prologue, purpose: str = "") -> Program:
         key = grad, prologue, purpose
         if key not in self._programs:
-            own = self.trace, self.weight, self.used, self.geometry.indexing, self.maximize
+            own = self.trace, self.weight, self.used, self.averages, self.geometry.indexing, self.maximize
             self._programs[key] = update_program(*own, grad, prologue, purpose)
         return self._programs[key]
 
@@ -159,10 +161,21 @@ def _make_plan(
                 )
     if flags.counts_steps or "step" in trace.state or _rounds_at_random(weight, used):
         used.append(codecs["step"])
+    averages = tuple(codecs[name] for name in average.SLOTS if flags.averages)
     geometry = Geometry(shard, flags.view, dtype.is_complex, by_rows)
     if not by_rows and any(isinstance(each, Blocked) for each in used):
         geometry = replace(block_geometry(shard), rule_view=flags.view)
-    return Plan(trace, weight, codecs, tuple(used), flags.counts_steps, flags.maximize, geometry, device)
+    return Plan(
+        trace,
+        weight,
+        codecs,
+        (*used, *averages),
+        averages,
+        flags.counts_steps,
+        flags.maximize,
+        geometry,
+        device,
+    )
 
 
 # Optimizers share the plans of whole weights. That of a sharded one would keep its mesh alive.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...formats.floats import HALVES, REALS, read_float
-from ...formats.noise import Indexing, Noise
+from ...formats.noise import Indexing, Nearest, Noise
 from ...formats.state import Codec, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
@@ -14,6 +14,7 @@ from ...rule.maths import maximum, minimum, sqrt, where
 from ...rule.passes import Program, split
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
+from . import average
 
 STEP = Slot(per="tensor")
 
@@ -45,18 +46,29 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
     return x
 
 
+def _average(codecs: tuple[Codec, ...], old: Value, new: Value) -> ir.Stores:
+    values = average.averaged(codecs[0].decode(), codecs[1].decode(), old, new)
+    return tuple(store for each in codecs for store in each.encode(values[each.name], Nearest()))
+
+
 @functools.lru_cache(maxsize=1024)
 def update_program(
     trace: Trace,
     weight: WeightCodec,
     codecs: tuple[Codec, ...],
+    averages: tuple[Codec, ...],
     indexing: Indexing,
     maximize: bool,
     grad: torch.dtype | None,
     prologue: Prologue,
     purpose: str,
 ) -> Program:
-    """A step, or with a `purpose` some other update, which is not counted as one."""
+    """A step, or with a `purpose` some other update, which is not counted as one.
+
+    `averages` are the codecs of the weight's average and of its count, if it has them.
+    """
+    if purpose == average.AT_REST:
+        return split(_average(averages, weight.decode(), weight.decode()))
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
@@ -86,4 +98,6 @@ def update_program(
             stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
     if trace.weight is not weight_input("weight", real):
         stores += weight.encode(moved, noise)
+    if averages and not purpose:
+        stores += _average(averages, weight.decode(), moved)
     return split(stores)
