@@ -14,6 +14,10 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
     "SGDP": {"lr": 1e-2, "momentum": 0.9, "weight_decay": 0.01},
     "Adadelta": {"lr": 1.0},
+    # From the default d0, the first steps would be a few of fp32's own.
+    "Prodigy": {"lr": 1.0, "d0": 3e-3},
+    "DAdaptAdam": {"lr": 1.0, "d0": 3e-3},
+    "TransformersAdafactor": {"lr": 1e-2, "relative_step": False, "scale_parameter": False},
 }
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 

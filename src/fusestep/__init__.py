@@ -2,23 +2,31 @@
 
 from . import amp, extend, rule
 from .amp.masters import master_state_dict
+from .optimizers.adabelief import AdaBelief
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
+from .optimizers.adan import Adan
 from .optimizers.adaptive import Adadelta, Adagrad, RMSprop, RMSpropTF
 from .optimizers.ademamix import AdEMAMix
-from .optimizers.averaged import ASGD, ScheduleFreeAdamW
+from .optimizers.averaged import ASGD
 from .optimizers.bert_adam import BertAdam
-from .optimizers.factored import CAME, Adafactor
+from .optimizers.distance import DAdaptAdam, Prodigy
+from .optimizers.factored import CAME, Adafactor, TransformersAdafactor
 from .optimizers.lamb import Lamb
 from .optimizers.lion import Lion
 from .optimizers.muon import Muon, muon_groups
+from .optimizers.normalized import Adopt, LaProp
 from .optimizers.projected import SGDP, AdamP
 from .optimizers.rprop import Rprop
+from .optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from .optimizers.sgd import SGD, Lars
+from .optimizers.stable_adamw import StableAdamW
 from .registry import create, names
 from .runtime.optimizer import Optimizer
 from .runtime.options import CommonOptions
 
 __version__ = "0.1.0"
+
+AdamWScheduleFree = ScheduleFreeAdamW  # some trainers call `train()` only on names with this ending
 
 __all__ = [
     "ASGD",
@@ -26,26 +34,37 @@ __all__ = [
     "SGD",
     "SGDP",
     "AdEMAMix",
+    "AdaBelief",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamP",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Adan",
+    "Adopt",
     "BertAdam",
     "CommonOptions",
+    "DAdaptAdam",
+    "LaProp",
     "Lamb",
     "Lars",
     "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
+    "RAdamScheduleFree",
     "RMSprop",
     "RMSpropTF",
     "Rprop",
+    "SGDScheduleFree",
     "ScheduleFreeAdamW",
+    "StableAdamW",
+    "TransformersAdafactor",
     "amp",
     "create",
     "extend",

@@ -13,8 +13,8 @@ def _classes() -> dict[str, type[Optimizer]]:
 
 
 def names() -> list[str]:
-    """The names that `create` takes."""
-    return sorted(_classes())
+    """The names that `create` takes, one for each class."""
+    return sorted(name for name, each in _classes().items() if each.__name__ == name)
 
 
 def create(name: str, params: Params, **options: Any) -> Optimizer:

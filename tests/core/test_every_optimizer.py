@@ -35,7 +35,9 @@ def tolerance(name):
 
 def test_names_lists_every_exported_optimizer():
     exported = {name for name in fusestep.__all__ if hasattr(getattr(fusestep, name), "slots")}
-    assert set(fusestep.names()) == exported - {"Optimizer"} and len(fusestep.names()) == 23
+    assert set(fusestep.names()) == exported - {"Optimizer", "AdamWScheduleFree"}
+    assert len(fusestep.names()) == 33
+    assert type(fusestep.create("AdamWScheduleFree", weights(SHAPES))) is fusestep.ScheduleFreeAdamW
 
 
 def test_same_bits_on_any_number_of_threads(name, threads):

@@ -63,6 +63,43 @@ VARIANTS = {
     "ScheduleFreeAdamW": [
         dict(betas=(0.7, 0.8), eps=1e-2, warmup_steps=5, r=0.5, weight_lr_power=1.0, **DECAY)
     ],
+    "RAdamScheduleFree": [
+        dict(betas=(0.7, 0.8), eps=1e-2, r=0.5, weight_lr_power=1.0, **DECAY),
+        dict(silent_sgd_phase=False),
+    ],
+    "SGDScheduleFree": [dict(momentum=0.7, warmup_steps=5, r=0.5, weight_lr_power=1.0, **DECAY)],
+    "Prodigy": [
+        dict(betas=(0.7, 0.8), beta3=0.6, eps=1e-2, d_coef=20.0, growth_rate=1.1, slice_p=1, **DECAY),
+        dict(decouple=False, use_bias_correction=True, safeguard_warmup=True, fsdp_in_use=False, **DECAY),
+        dict(betas=(0.0, 0.9), eps=1.0, d_coef=20.0),
+    ],
+    "DAdaptAdam": [
+        dict(betas=(0.7, 0.8), eps=1e-2, decouple=True, growth_rate=1.1, log_every=5, **DECAY),
+        dict(use_bias_correction=True, fsdp_in_use=False, **DECAY),
+    ],
+    "TransformersAdafactor": [
+        dict(eps=(1e-2, 0.2), clip_threshold=0.7, decay_rate=-0.5, beta1=0.8, scale_parameter=True, **DECAY),
+        dict(scale_parameter=True, warmup_init=False),
+    ],
+    "Adopt": [
+        dict(betas=(0.7, 0.8), eps=0.5, clip_exp=0.1, maximize=True, **DECAY),
+        dict(eps=0.1, clip_exp=None, caution=True, decoupled=True, corrected_weight_decay=True, **DECAY),
+    ],
+    "Adan": [dict(betas=(0.7, 0.8, 0.9), eps=1e-2, **DECAY), dict(no_prox=True, caution=True, **DECAY)],
+    "AdaBelief": [
+        dict(betas=(0.7, 0.8), eps=1e-2, amsgrad=True, rectify=False, **DECAY),
+        dict(amsgrad=True, decoupled_decay=False, degenerated_to_sgd=False, **DECAY),
+        dict(fixed_decay=True, weight_decay=0.01, rectify=False),
+    ],
+    "LaProp": [
+        dict(betas=(0.7, 0.8), eps=1e-2, **DECAY),
+        dict(caution=True, corrected_weight_decay=True, **DECAY),
+    ],
+    "StableAdamW": [
+        dict(betas=(0.7, 0.8), eps=0.3, kahan_sum=True, triton=False, gradient_release=False, **DECAY),
+        dict(decouple_lr=True, weight_decay=9e-4),
+        dict(decouple_lr=True, max_lr=2e-3, weight_decay=9e-4),
+    ],
     "Muon": [
         dict(nesterov=False, momentum=0.7, adjust_lr_fn="match_rms_adamw", weight_decay=0.5),
         dict(ns_steps=2, ns_coefficients=(1.5, -0.5, 0.0), eps=30.0, adjust_lr_fn="original"),

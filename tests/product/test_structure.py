@@ -162,9 +162,11 @@ def test_the_public_names_are_these():
         "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop ASGD Adafactor Muon Lamb Lars"
     )
     optimizers += " AdamP SGDP RMSpropTF Lion CAME BertAdam AdEMAMix ScheduleFreeAdamW"
+    optimizers += " Prodigy DAdaptAdam TransformersAdafactor SGDScheduleFree RAdamScheduleFree"
+    optimizers += " Adopt Adan AdaBelief LaProp StableAdamW"
     assert fusestep.names() == sorted(optimizers.split())
     others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
-    others |= {"master_state_dict"}
+    others |= {"master_state_dict", "AdamWScheduleFree"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
     assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),

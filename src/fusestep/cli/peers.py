@@ -15,11 +15,21 @@ _TIMM = {
     "SGDP": "sgdp",
     "RMSpropTF": "rmsprop_tf",
     "Lion": "lion",
+    "Adopt": "adopt",
+    "Adan": "adan",
+    "AdaBelief": "adabelief",
+    "LaProp": "laprop",
 }
 _OTHERS = {
     "CAME": ("came_pytorch", "CAME"),
     "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
     "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
+    "RAdamScheduleFree": ("schedulefree", "RAdamScheduleFree"),
+    "SGDScheduleFree": ("schedulefree", "SGDScheduleFree"),
+    "Prodigy": ("prodigyopt", "Prodigy"),
+    "DAdaptAdam": ("dadaptation", "DAdaptAdam"),
+    "StableAdamW": ("optimi", "StableAdamW"),
+    "TransformersAdafactor": ("transformers.optimization", "Adafactor"),
 }
 
 
@@ -43,7 +53,7 @@ def package_of(name: str) -> str | None:
     if name in _TIMM:
         return "timm"
     if name in _OTHERS:
-        return _OTHERS[name][0]
+        return _OTHERS[name][0].partition(".")[0]
     return "torch" if hasattr(torch.optim, name) else None
 
 

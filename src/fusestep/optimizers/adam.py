@@ -232,6 +232,13 @@ class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "mome
         return descend(w, g, h, by_gradient, by_momentum, shrink=shrink)
 
 
+def rectification(beta2: Value, state: State) -> tuple[Value, Value]:
+    """`RAdam`'s ρ and r. r is a number only where ρ > 4."""
+    limit = 2 / (1 - beta2) - 1
+    rho = limit - 2 * state.step * beta2**state.step / debias(beta2, state)
+    return rho, sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+
+
 class RAdam(AdamLike, family="RAdam"):
     """Rectified Adam, as `torch.optim.RAdam` (Liu et al., 2020).
 
@@ -269,8 +276,6 @@ class RAdam(AdamLike, family="RAdam"):
         beta1, beta2 = h.betas
         shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m, v = moments(g, state, beta1, beta2)
-        limit = 2 / (1 - beta2) - 1
-        rho = limit - 2 * state.step * beta2**state.step / debias(beta2, state)
-        rectifier = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        rho, rectifier = rectification(beta2, state)
         rate = where(rho > 5, rectifier * sqrt(debias(beta2, state)) / (sqrt(v) + h.eps), 1)
         return descend(w, g, h, h.lr / debias(beta1, state) * m * rate, shrink=shrink)

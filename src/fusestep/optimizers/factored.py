@@ -1,5 +1,6 @@
 """Optimizers that keep a matrix's second moment as row and column averages."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -20,14 +21,21 @@ from ..rule import (
     Weight,
     descend,
     ema,
-    masked,
     maximum,
     mean,
     minimum,
     rms,
-    scaled,
     sqrt,
 )
+
+_TRANSFORMERS_OPTIONS = {
+    "clip_threshold",
+    "decay_rate",
+    "beta1",
+    "scale_parameter",
+    "relative_step",
+    "warmup_init",
+}
 
 
 def _refuse_complex(name: str, param: Tensor, label: str) -> None:
@@ -64,6 +72,11 @@ class Adafactor(Optimizer, family="Adafactor"):
         maximize: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
+        if foreign := sorted(options.keys() & _TRANSFORMERS_OPTIONS) or ["lr=None"] * (lr is None):
+            raise TypeError(
+                f"fusestep.Adafactor is torch's, which does not take {', '.join(foreign)}. "
+                "For transformers' class, whose steps differ, use fusestep.TransformersAdafactor"
+            )
         defaults = dict(
             lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, weight_decay=weight_decay, maximize=maximize
         )
@@ -113,6 +126,120 @@ def _factored_rate(x: Value, state: State, name: str, beta: Value) -> Value:
     return sqrt(mean(rows, "matrix") / rows) * (1 / sqrt(columns))
 
 
+def _clipped_update(w: Weight, g: Value, state: State, h: Options, beta2: Value) -> Value:
+    """g over the root of its second moment, which a matrix keeps factored, with a bounded RMS."""
+    if w.ndim > 1:
+        update = g * _factored_rate(g * g + h.eps[0], state, "exp_avg_sq", beta2)
+    else:
+        state.exp_avg_sq = ema(state.exp_avg_sq, g * g + h.eps[0], beta2)
+        update = g / sqrt(state.exp_avg_sq)
+    return update / maximum(1, rms(update) / h.clip_threshold)
+
+
+def _check_clipping(group: Mapping[str, Any]) -> None:
+    check_pair(group, "eps")
+    if min(group["eps"]) < 0:
+        raise ValueError(f"Invalid eps: {group['eps']}. It holds two numbers, at least 0")
+    if not group["clip_threshold"] > 0:
+        raise ValueError(f"Invalid clip_threshold: {group['clip_threshold']}")
+
+
+_FACTORED = {
+    "exp_avg": Slot("signed", narrowest="int8", flush=True),
+    "exp_avg_sq": Slot("square"),
+    "exp_avg_sq_row": Slot("square", per="row"),
+    "exp_avg_sq_col": Slot("square", per="column"),
+}
+
+
+class TransformersAdafactor(Optimizer, family="TransformersAdafactor", non_negative=("weight_decay",)):
+    """Adafactor, as `transformers.optimization.Adafactor` (Shazeer and Stern, 2018).
+
+        u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / `clip_threshold`);  w ← (1 − αλ)w − αu
+
+    V is a factored average over the last two dimensions, with β2 = 1 − t^`decay_rate`. α is lr, or with
+    `relative_step` min(0.01, 1 / √t), where `warmup_init` puts t / 10⁶ for 0.01. `scale_parameter` multiplies
+    α by max(ε2, RMS(w)). With `beta1`, the step is a moving average of αu.
+    """
+
+    slots = {**_FACTORED, "RMS": Slot("square", per="tensor")}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        # Only here, because `AdafactorSchedule` writes an lr into the groups.
+        if lr is not None and relative_step:
+            raise ValueError("Cannot combine manual `lr` and `relative_step=True` options")
+        if warmup_init and not relative_step:
+            raise ValueError("`warmup_init=True` requires `relative_step=True`")
+        defaults = dict(
+            lr=lr,
+            eps=eps,
+            clip_threshold=clip_threshold,
+            decay_rate=decay_rate,
+            beta1=beta1,
+            weight_decay=weight_decay,
+            scale_parameter=scale_parameter,
+            relative_step=relative_step,
+            warmup_init=warmup_init,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        t, state.RMS = state.step, rms(w)
+        lr = (
+            h.lr_multiplier * minimum(1 / sqrt(t), 1e-6 * t if h.warmup_init else 1e-2)
+            if h.relative_step
+            else h.lr
+        )
+        if h.scale_parameter:
+            lr = lr * maximum(h.eps[1], state.RMS)
+        update = lr * _clipped_update(w, g, state, h, 1 - t**h.decay_rate)
+        if h.beta1 is not None:
+            update = state.exp_avg = ema(state.exp_avg, update, h.beta1)
+        return descend(w, g, h, update, shrink=lr * h.weight_decay, subtract=True)
+
+    @staticmethod
+    def _get_lr(param_group: Mapping[str, Any], param_state: Mapping[str, Any]) -> float:
+        """A weight's last α, before `lr_multiplier`. transformers' `AdafactorSchedule` calls this."""
+        if not (t := float(param_state.get("step", 0))):  # a loss scaler has skipped every step so far
+            return 0.0
+        relative = min(1 / math.sqrt(t), 1e-6 * t if param_group["warmup_init"] else 1e-2)
+        scale = max(param_group["eps"][1], float(param_state["RMS"])) if param_group["scale_parameter"] else 1
+        return float(scale * (relative if param_group["relative_step"] else param_group["lr"]))
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
+        _check_clipping(group)
+        if not group["decay_rate"] <= 0:
+            raise ValueError(f"decay_rate should be <= 0 but is: {group['decay_rate']}")
+        if group["beta1"] is not None and not 0 <= group["beta1"] < 1:
+            raise ValueError(f"Invalid beta1: {group['beta1']}")
+
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
+        _refuse_complex("TransformersAdafactor", param, label)
+
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
+        if group["relative_step"] and any(each["lr_multiplier"] != 1 for each in self.param_groups):
+            raise ValueError("the peer has no lr_multiplier, and with relative_step no rate can take it in")
+        for state in states:
+            state["step"] = int(state["step"])
+
+
 class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
     """Confidence-guided adaptive memory-efficient optimization, as `came_pytorch.CAME` (Luo et al., 2023).
 
@@ -125,10 +252,7 @@ class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
     """
 
     slots = {
-        "exp_avg": Slot("signed", narrowest="int8", flush=True),
-        "exp_avg_sq": Slot("square"),
-        "exp_avg_sq_row": Slot("square", per="row"),
-        "exp_avg_sq_col": Slot("square", per="column"),
+        **_FACTORED,
         "exp_avg_res_row": Slot("square", per="row"),
         "exp_avg_res_col": Slot("square", per="column"),
     }
@@ -159,30 +283,20 @@ class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        (beta1, beta2, beta3), (eps1, eps2) = h.betas, h.eps
+        beta1, beta2, beta3 = h.betas
         if h.beta2_decay is not None:
             beta2 = 1 - state.step**h.beta2_decay
-        if w.ndim > 1:
-            update = g * _factored_rate(g * g + eps1, state, "exp_avg_sq", beta2)
-        else:
-            state.exp_avg_sq = ema(state.exp_avg_sq, g * g + eps1, beta2)
-            update = g / sqrt(state.exp_avg_sq)
-        update = update / maximum(1, rms(update) / h.clip_threshold)
+        update = _clipped_update(w, g, state, h, beta2)
         m = state.exp_avg = ema(state.exp_avg, update, beta1)
         if w.ndim > 1:
-            m = m * _factored_rate((update - m) ** 2 + eps2, state, "exp_avg_res", beta3)
+            m = m * _factored_rate((update - m) ** 2 + h.eps[1], state, "exp_avg_res", beta3)
         lr = h.lr * maximum(1e-3, rms(w)) if h.scale_parameter else h.lr
-        m, shrink = masked(w, g, h, m, lr * h.weight_decay)
-        return w - scaled(shrink, w) - lr * m
+        return descend(w, g, h, lr * m, shrink=lr * h.weight_decay, subtract=True)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
         check_betas(group, 3, closed=True)
-        check_pair(group, "eps")
-        if min(group["eps"]) < 0:
-            raise ValueError(f"Invalid eps: {group['eps']}. It holds two numbers, at least 0")
-        if not group["clip_threshold"] > 0:
-            raise ValueError(f"Invalid clip_threshold: {group['clip_threshold']}")
+        _check_clipping(group)
         if group["beta2_decay"] is not None and not group["beta2_decay"] <= 0:
             raise ValueError(f"beta2_decay should be <= 0 but is: {group['beta2_decay']}")
 

@@ -60,18 +60,26 @@ def masked(w: Value, g: Value | None, h: Options, update: Value, shrink: Value) 
 
 
 def descend(
-    w: Value, g: Value, h: Options, update: Value, *more: Value, shrink: Value | None = None
+    w: Value,
+    g: Value,
+    h: Options,
+    update: Value,
+    *more: Value,
+    shrink: Value | None = None,
+    subtract: bool = False,
 ) -> Value:
     """The new weight, (1 − shrink)·w − update, after the options `caution` and `cautious_weight_decay`.
 
-    An update may come in several parts, which are subtracted one by one.
+    An update may come in several parts, which are subtracted one by one. `subtract` takes shrink·w away
+    instead of multiplying, which rounds otherwise, as some peers do.
     """
     whole, parts = sum(more, update), [update, *more]
     if is_on(h, "caution"):
         whole = cautious(whole, g)
         parts = [whole]
     if shrink is not None:
-        w = w * (1 - masked(w, None, h, whole, shrink)[1])
+        _, shrink = masked(w, None, h, whole, shrink)
+        w = w - scaled(shrink, w) if subtract else w * (1 - shrink)
     for part in parts:
         w = w - part
     return w

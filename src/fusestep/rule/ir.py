@@ -21,6 +21,7 @@ subexpressions are shared and a graph can be a cache key.
 | cast, bitcast | x | float to integer truncates, and gives any value when out of range |
 | block_max | x | the largest non-negative i32 of a block |
 | reduce | x, "sum" or "max" | to the node's level, in f64; max passes NaN on |
+| pool | x, a number | this weight's part of a sum over the optimizer; to a backend, a reduce |
 | orthogonalize | bf16 codes | Muon's step, which the runtime hands to torch |
 """
 

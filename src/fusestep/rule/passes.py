@@ -15,6 +15,7 @@ from .ir import SMALL_LEVELS, Buffer, Level, Node, Stores
 
 # The bf16 copy of a matrix that the runtime orthogonalises in place, between two passes.
 MATRIX = Buffer("matrix", "", "u16", Level.ELEMENT)
+_REDUCING = ("reduce", "pool")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Pass:
 @dataclass(frozen=True, eq=False)
 class Program:
     passes: tuple[Pass, ...]
+    pooled: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer, in their order
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
@@ -148,14 +150,18 @@ class _Splitter:
             self.prepare(x.args[0] for x in ready)
         first = len(self.results)
         buffers = [
-            Buffer("result", str(first + i), "f64", x.level) if x.op == "reduce" else MATRIX
+            Buffer("result", str(first + i), "f64", x.level) if x.op in _REDUCING else MATRIX
             for i, x in enumerate(ready)
         ]
         pairs = list(zip(buffers, ready, strict=True))
         self.emit(
             level,
-            tuple((buffer, x.args[0]) for buffer, x in pairs if x.op != "reduce"),
-            [Reduction(x.attr, x.args[0], buffer) for buffer, x in pairs if x.op == "reduce"],
+            tuple((buffer, x.args[0]) for buffer, x in pairs if x.op not in _REDUCING),
+            [
+                Reduction("sum" if x.op == "pool" else x.attr, x.args[0], buffer)
+                for buffer, x in pairs
+                if x.op in _REDUCING
+            ],
         )
         self.results.update((x, ir.load(buffer)) for buffer, x in pairs)
 
@@ -165,7 +171,7 @@ def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
     """The passes that perform `stores`. `outputs` are reductions for the caller, the first results."""
     splitter = _Splitter()
     roots = [*outputs, *(value for _, value in stores)]
-    pending = [x for x in ir.walk(roots) if x.op in ("reduce", "orthogonalize")]
+    pending = [x for x in ir.walk(roots) if x.op in (*_REDUCING, "orthogonalize")]
     while pending:
         ready = [x for x in pending if not set(pending).intersection(ir.walk(x.args))]
         # Small reductions first: they may let more of the others share one read of the tensor.
@@ -176,4 +182,4 @@ def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
     large = tuple(store for store in stores if store[0].level not in SMALL_LEVELS)
     splitter.prepare((value for _, value in large), tuple(store for store in stores if store not in large))
     splitter.emit(Level.ELEMENT, large)
-    return Program(tuple(splitter.passes))
+    return Program(tuple(splitter.passes), tuple(splitter.results[x].attr for x in outputs if x.op == "pool"))

@@ -1,13 +1,14 @@
-"""Sums and maxima over a weight, or over its matrices, rows or columns."""
+"""Sums and maxima over a weight, over its matrices, rows or columns, or over the whole optimizer."""
 
 from typing import Literal
 
 from . import ir
 from .ir import Level, Node
 from .maths import maximum, sqrt, where
+from .pools import pool
 from .value import RuleError, Value, convert, lift, reinterpret, unify
 
-Per = Literal["tensor", "matrix", "row", "column"]
+Per = Literal["optimizer", "tensor", "matrix", "row", "column"]
 
 LEVELS = {
     "element": Level.ELEMENT,
@@ -15,17 +16,22 @@ LEVELS = {
     "column": Level.COLUMN,
     "matrix": Level.MATRIX,
     "tensor": Level.TENSOR,
+    "optimizer": Level.TENSOR,
 }
 SIZE_FACTS = ("global_batches", "global_rows", "global_columns")
 
 
 def _level(per: Per) -> Level:
     if per not in LEVELS or LEVELS[per] == Level.ELEMENT:
-        raise RuleError(f"per={per!r} is not one of 'tensor', 'matrix', 'row' and 'column'.")
+        raise RuleError(f"per={per!r} is not one of 'optimizer', 'tensor', 'matrix', 'row' and 'column'.")
     return LEVELS[per]
 
 
 def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
+    if per == "optimizer":
+        if op != "sum":
+            raise RuleError("There are only sums over the optimizer, and no maxima.")
+        return pool(x, lift(like))
     level, real = x.level & _level(per), lift(like)._real
     if level == x.level:
         return Value(x, real)
@@ -39,11 +45,14 @@ def count(x: Value, per: Per = "tensor") -> Value:
     for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
         if axis & x._node.level and not axis & _level(per):
             product = product * Value(ir.cast(ir.fact(name), "f64"))
-    return product
+    return pool(product._node, product) if per == "optimizer" else product
 
 
 def total(x: Value, per: Per = "tensor") -> Value:
-    """The sum over the tensor, or one sum for each matrix, row or column. A condition counts as 0 or 1."""
+    """The sum over the tensor, or one sum for each matrix, row or column. A condition counts as 0 or 1.
+
+    With `per="optimizer"`, this and the other sums span every weight in the step, on all ranks.
+    """
     return _reduce("sum", unify(x)[0][0], x, per)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
 
 import torch
 
-from . import ir
+from . import ir, pools
 from .ir import DType, Level, Node
 from .option_values import shape_of
 from .reductions import LEVELS
@@ -34,7 +34,8 @@ class Slot:
     Args:
         kind: `"signed"`, or `"square"` for a second moment, which is never negative. It picks the code
             that a narrow `state_format` uses.
-        per: one value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`.
+        per: one value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`,
+            or one for the `"optimizer"`, which is kept in every parameter group under the slot's name.
         init: the starting value, or the name of the option that holds it.
         narrowest: the narrowest `state_format` that this slot can bear.
         keepdim: whether a row or column slot keeps the other dimensions, with size 1.
@@ -44,7 +45,7 @@ class Slot:
     """
 
     kind: Literal["signed", "square"] = "signed"
-    per: Literal["element", "row", "column", "matrix", "tensor"] = "element"
+    per: Literal["element", "row", "column", "matrix", "tensor", "optimizer"] = "element"
     init: float | str = 0.0
     narrowest: StateFormat = "int4"
     keepdim: bool = False
@@ -64,6 +65,8 @@ def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
 
 
 def slot_input(name: str, slot: Slot, real: DType) -> Node:
+    if slot.per == "optimizer":
+        return pools.shared_input(name)
     dtype = real if slot.per == "element" else "f64"
     return ir.node("input", dtype=dtype, level=LEVELS[slot.per], attr=("state", name))
 
@@ -132,6 +135,11 @@ class State(_Attributes):
             raise RuleError("state.step is counted for you; do not assign it.")
         old = slot_input(name, self._slot(name), self._real)
         new = lift(value)._node
+        if self._slot(name).per == "optimizer" and not pools.is_shared(new):
+            raise RuleError(
+                f"state.{name} holds one value for the optimizer, but this value depends on the weight. "
+                'Sum it first, as in total(x, per="optimizer").'
+            )
         if new.level | old.level != old.level:
             raise RuleError(
                 f"state.{name} holds one value per {self._slot(name).per}, but this value has more. "
@@ -257,6 +265,20 @@ class Trace:
     limits: Mapping[str, Node]  # from `limit_rounding`
     flushes: Mapping[str, Value | bool]  # for each slot that may be flushed, when
     unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
+    pools: tuple[Node, ...]  # the weight's part of each sum over the optimizer
+    shared: Mapping[str, Node]  # as `state`, for the optimizer's slots
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.weight, *self.state.values(), *self.pools]
+
+    @property
+    def joins_weights(self) -> bool:
+        return bool(self.pools or self.shared)
+
+    @property
+    def assigns_shared(self) -> bool:
+        return any(x is not pools.shared_input(name) for name, x in self.shared.items())
 
 
 def trace(
@@ -273,16 +295,20 @@ def trace(
         _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
     state, options = State(slots, real), _OptionReader(group, real, own)
     try:
-        weight = rule(Weight(real, ndim), Value(weight_input("grad", real), real), state, Options(options))
+        with pools.collecting() as sums:
+            weight = rule(
+                Weight(real, ndim), Value(weight_input("grad", real), real), state, Options(options)
+            )
     except RuleError as error:
         _point_at_rule(error, options.describe())
     if not isinstance(weight, Value):
         _refuse(rule, f"A rule must return the new weight, not {type(weight).__name__}.")
     values = {name: value._node for name, value in state._values.items()}
+    shared = {name: values.pop(name) for name in sorted(values) if slots[name].per == "optimizer"}
     for name in values:
         if isinstance(init := slots[name].init, str) and init not in group:
             _refuse(rule, f"The slot {name} starts at the option {init!r}, which is not among the defaults.")
-    iterations = sum(x.op == "orthogonalize" for x in ir.walk([weight._node, *values.values()]))
+    iterations = sum(x.op == "orthogonalize" for x in ir.walk([weight._node, *values.values(), *sums]))
     if iterations > 1:
         _refuse(rule, "A rule may orthogonalize() only one value.")
     if iterations and (missing := [name for name in _ORTHOGONALIZE_OPTIONS if name not in group]):
@@ -296,7 +322,8 @@ def trace(
         elif flush and shape_of(group.get(flush), False) is float and (epsilon := options(flush)):
             flushes[name] = epsilon >= _HIDES_SUBNORMALS
             unguarded.discard(name)
-    return Trace(ir.cast(weight._node, real), values, options.tested, limits, flushes, frozenset(unguarded))
+    moved = ir.cast(weight._node, real)
+    return Trace(moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared)
 
 
 def _refuse(rule: Rule, reason: str) -> NoReturn:

@@ -19,7 +19,7 @@ from .ranks.shards import local
 from .traffic import traffic
 from .weights.definition import Group, Live
 from .weights.plan import Plan, Planner
-from .weights.program import Prologue
+from .weights.program import SURVEY, Prologue
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -90,6 +90,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
     for member, plan in plans:
         group, weight = live.groups[member.group], plan.weight
         program = plan.program(member.param.dtype, Prologue())
+        survey = plan.program(member.param.dtype, Prologue(), SURVEY)
         backend, reason = backends.choose(settings.backend, plan.device)
         slots = [each for each in plan.used if each.slot.per != "tensor"]
         row = rows[
@@ -98,7 +99,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
             f"{backend} on {plan.device}",
             _name(weight.dtype) + (f" {weight.format}" if weight.dtype in HALVES else ""),
             ", ".join(f"{each.name} {_format(each)}" for each in slots) or "none",
-            sum(each.level == Level.ELEMENT for each in program.passes),
+            sum(each.level == Level.ELEMENT for each in (*survey.passes, *program.passes)),
         ]
         row.tensors += 1
         row.elements += member.param.numel()

@@ -151,6 +151,7 @@ class Optimizer(_torch.OptimizerBase):
             self.matrix_view,
             self.__counts_steps,
             self.__clip_epsilon,
+            self.slots,
             self.slots_for,
             self.check_weight,
             self.check_sparse,
@@ -295,9 +296,22 @@ class Optimizer(_torch.OptimizerBase):
             return super().add_param_group(param_group)  # for torch's error
         self._check_options(self.defaults | param_group)
         settings = [name for name in self._engine.settings.names if name not in param_group]
+        shared = self.__shared_state(self.defaults | param_group)
         super().add_param_group(param_group)
+        param_group.update(shared)
         for name in settings:  # they hold for the whole optimizer, and are in no checkpoint
             param_group.pop(name, None)
+
+    def __shared_state(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of the optimizer's own slots, for a new group."""
+        starts = {name: slot.init for name, slot in self.slots.items() if slot.per == "optimizer"}
+        for name in starts.keys() & {*self.defaults, "params", "param_names"}:
+            raise ValueError(f"a slot of the optimizer cannot be named {name!r}: the groups have that key")
+        if self.param_groups:
+            return {name: self.param_groups[0][name] for name in starts}
+        return {
+            name: float(group.get(name, group[x] if isinstance(x, str) else x)) for name, x in starts.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""

@@ -17,7 +17,7 @@ from .ranks.joins import Join, joins_of, matrix_phases
 from .step import agreement
 from .weights.definition import Live
 from .weights.plan import Plan
-from .weights.program import Prologue
+from .weights.program import SURVEY, Prologue
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -39,12 +39,18 @@ def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
     if live.settings.max_grad_norm is not None or live.settings.skip_nonfinite:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
     trainable = [(member, plan) for member, plan in plans if member.param.requires_grad]
-    joins: Counter[Join] = Counter()
+    joins: Counter[tuple[str, Join]] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[Geometry]] = defaultdict(list)
-    for member, plan in trainable:
-        program, geometry = plan.program(member.param.dtype, Prologue()), plan.geometry
+    for trace in [plan.trace for _, plan in trainable if plan.trace.joins_weights][:1]:
+        # With the count of weights, and the verdict on skipping.
+        calls += [Call("all-reduce", (len(trace.pools) + 2) * _NUMBER_BYTES) for _ in groups]
+    runs = [(SURVEY, *each) for each in trainable if each[1].trace.pools] + [
+        ("", *each) for each in trainable
+    ]
+    for purpose, member, plan in runs:
+        program, geometry = plan.program(member.param.dtype, Prologue(), purpose), plan.geometry
         for join, result in joins_of(program, geometry):
-            joins[join] += (
+            joins[purpose, join] += (
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
             )
         if geometry.shard.mesh is not None:

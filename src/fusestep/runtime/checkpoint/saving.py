@@ -44,6 +44,8 @@ def complete(live: Live, members: Sequence[Member], request: Request | None, sav
     """Turns what torch has packed into a checkpoint that loads, with `weights_only=True` too."""
     for group in saved["param_groups"]:
         group.update({key: plain(x) for key, x in group.items() if key not in ("params", "param_names")})
+        # A device's tensor would follow the run, and `dcp.load` would write into it.
+        group.update({name: float(group[name]) for name in live.definition.shared_slots})
     planner, least = Planner(live), least_planner(live)
     for member in members:
         state = saved["state"].get(member.index)
@@ -94,9 +96,7 @@ def for_peer(
         # The peer has no multiplier, so ours goes into the rates.
         multiplier = group.pop("lr_multiplier") if live.settings.apply_lr_multiplier else 1
         for key in _RATES & group.keys() if multiplier != 1 else ():
-            if group[key] is None:
-                raise ValueError("the peer has no lr_multiplier, and with lr=None no rate can take it in")
-            group[key] = group[key] * multiplier
+            group[key] = None if group[key] is None else group[key] * multiplier
         translation.to_peer(group, [states[i] for i in group["params"] if i in states], settings)
     others = {key: copy.deepcopy(x) for key, x in live.state.items() if not isinstance(key, Tensor)}
     return {"state": {index: x for index, x in states.items() if x} | others, "param_groups": groups}

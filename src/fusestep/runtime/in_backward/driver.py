@@ -15,9 +15,11 @@ from ...rule.trace import MASKS
 from ..members import Groups, Member
 from ..options import Settings
 from ..step.interrupts import interrupts_put_off
+from ..step.pool import refuse_in_backward
 from ..step.scaling import UNSCALED, Scaling, inverse_scale
 from ..step.stepper import Stepper
 from ..weights.definition import Live, MicroBatchRules
+from ..weights.plan import Planner
 from . import guard
 from .freed import FreedGradients
 from .graphs import MovedWeights
@@ -73,6 +75,8 @@ class Driver:
         live, _, stepper, _ = access()
         _torch.require_autograd_internals()
         _refuse(live.settings)
+        if any(trace.joins_weights for trace in Planner(live).traces(stepper(live).roster.members)):
+            refuse_in_backward(live.definition.name)
         self._refuse_dynamic_scale()
         self._follow(stepper(live))
         self._hooks.look_again()  # the model may yet be wrapped

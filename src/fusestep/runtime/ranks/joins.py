@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...rule.ir import Buffer
-from ...rule.passes import Program
+from ...rule.passes import Program, Reduction
 from .collectives import RankGroup
 from .geometry import Geometry, axes_of
 
@@ -20,8 +21,8 @@ class Join(NamedTuple):
     op: str
 
 
-def joins_of(program: Program, geometry: Geometry) -> Iterator[tuple[Join, Buffer]]:
-    """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
+def _partial_results(program: Program, geometry: Geometry) -> Iterator[tuple[int, int, Reduction]]:
+    """Each reduction of only this rank's part, after its phase and the mesh dimension that cuts it."""
     shard = geometry.shard
     if shard.mesh is None:
         return
@@ -31,7 +32,23 @@ def joins_of(program: Program, geometry: Geometry) -> Iterator[tuple[Join, Buffe
         for (axis, cut), each in itertools.product(enumerate(shard.cuts), pass_.reductions):
             summed_over = cut.dim is not None and axes[cut.dim] & pass_.level & ~each.result.level
             if summed_over and shard.mesh.size(axis) > 1:
-                yield Join(phase, RankGroup.of(shard.mesh, axis), each.op), each.result
+                yield phase, axis, each
+
+
+def joins_of(program: Program, geometry: Geometry) -> Iterator[tuple[Join, Buffer]]:
+    """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
+    mesh: Any = geometry.shard.mesh
+    for phase, axis, each in _partial_results(program, geometry):
+        if each.result not in program.pooled:  # those are first summed over this rank's weights
+            yield Join(phase, RankGroup.of(mesh, axis), each.op), each.result
+
+
+def parts_of(result: Buffer, program: Program, geometry: Geometry) -> int:
+    """How many different parts of a pooled result the ranks hold."""
+    mesh: Any = geometry.shard.mesh
+    return math.prod(
+        mesh.size(axis) for _, axis, x in _partial_results(program, geometry) if x.result == result
+    )
 
 
 def matrix_phases(program: Program) -> list[int]:

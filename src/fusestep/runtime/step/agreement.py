@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...backends.transfer import capturing
-from ...formats.floats import REALS
 from ...rule import ir
 from ...rule.option_values import plain
 from ...rule.trace import MASKS
@@ -15,7 +14,6 @@ from ..members import Member
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
 from ..weights.definition import Live
-from ..weights.flags import traced
 from ..weights.plan import Planner
 
 _SUBJECTS = ("class", "parameters", "parameters that have gradients", "options")
@@ -44,13 +42,8 @@ def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:
     """Whether a step may send values of single weights, whichever of them have gradients on this rank."""
     if live.settings.shard_state is not None:
         return True
-    params = [(member.group, member.param) for member in members if is_dtensor(member.param)]
-    planner = Planner(live)
-    for group, real, ndim in {(group, REALS[p.dtype], p.ndim) for group, p in params if p.dtype in REALS}:
-        trace = traced(planner.flags(group), real, ndim)
-        if any(x.op in ("reduce", "orthogonalize") for x in ir.walk([trace.weight, *trace.state.values()])):
-            return True
-    return False
+    traces = Planner(live).traces(member for member in members if is_dtensor(member.param))
+    return any(x.op in ("reduce", "orthogonalize") for trace in traces for x in ir.walk(trace.roots))
 
 
 class Agreement:

@@ -15,12 +15,16 @@ from ..launch.tensors import is_passive
 from ..members import Groups, Member, Roster
 from ..options import Settings
 from ..ranks.gradients import is_split_otherwise, split_like_weights
+from ..ranks.partners import partners
 from ..weights.average import AT_REST, AVERAGE
 from ..weights.definition import Live
+from ..weights.flags import traced
+from ..weights.plan import Planner
 from ..weights.program import Prologue
 from .agreement import Agreement
 from .gradients import Gradients, dense, in_memory
 from .multipliers import warn_if_applied_twice
+from .pool import NOTHING, Pool, Ranks, Shape, ranks_for, refuse_in_backward
 from .scaling import UNSCALED, Scaling
 from .update import Record, Sequel, Update, Updater
 
@@ -44,6 +48,7 @@ class Stepper:
         self._watch_multipliers = settings.apply_lr_multiplier
         self._new_launches = functools.partial(Launches, settings.backend, len(self.roster.members))
         self._gradients = Gradients(self._new_launches)
+        self._ranks: Ranks | None = None  # that share the sums over the optimizer
         self._updaters: dict[tuple[Rule, str, Prologue], Updater] = {}
 
     def step(
@@ -73,24 +78,43 @@ class Stepper:
             self._watch_multipliers = not warn_if_applied_twice(live.groups)
         clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
         numbers, norm, skip = self._numbers(scaling), None, scaling.skip
-        if not members:
-            if clips or checks:  # other ranks may have gradients, and wait for this one's share of the norm
-                self._gradients.power_sum([], [], self.agreement.groups)
-            self._then_average(
-                live, resting, numbers, skip, functools.partial(self._record, None, None, record)
-            )(True)
-            return
-
-        prologue = Prologue(scaling.inverse is not None and bool(grads), clips)
-        update = self._prepare(live, members, grads, rule, "", prologue)
-        if clips or checks:
-            squares = self._gradients.power_sum(members, update.inputs.grads, self.agreement.groups)
+        update = None
+        if members:
+            prologue = Prologue(scaling.inverse is not None and bool(grads), clips)
+            update = self._prepare(live, members, grads, rule, "", prologue)
+            if update.pooled and record is not None:
+                refuse_in_backward(live.definition.name)
+        if clips or checks:  # with no gradients too, since other ranks may wait for this one's share
+            squares = self._gradients.power_sum(
+                members, update.inputs.grads if update else [], self.agreement.groups
+            )
             numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, live.definition.clip_epsilon
-            norm = scaling.unscaled(squares.sqrt())
+            norm = scaling.unscaled(squares.sqrt()) if update else None
             if checks:
                 skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
-        record = functools.partial(self._record, norm, skip, record)
-        update.commit(numbers, skip, self._then_average(live, resting, numbers, skip, record))
+        if update.pooled if update else record is None:
+            skip, record = self._join_weights(live, update, numbers, skip)
+        record = functools.partial(self._record, norm, skip if update else None, record)
+        record = self._then_average(live, resting, numbers, skip, record)
+        if update:
+            update.commit(numbers, skip, record)
+        else:
+            record(True)
+
+    def _join_weights(
+        self, live: Live, update: Update | None, numbers: dict[str, Any], skip: Tensor | None
+    ) -> tuple[Tensor | None, Record | None]:
+        """Adds the sums over the optimizer to `numbers`. The record keeps the optimizer's new state."""
+        if self._ranks is None:
+            self._ranks = ranks_for(self.agreement.groups, partners(live.groups, self.roster.members))
+        if update and update.pooled:
+            pool, shape = update.pooled
+            return pool.prepare(live, shape, update.members, update.inputs, numbers, skip, self._ranks)
+        # No weight here has a gradient, but those of other ranks may.
+        shape = Shape.of(traced(Planner(live).flags(0), "f32", 2)) if self._ranks.groups else NOTHING
+        if shape == NOTHING:
+            return skip, None
+        return Pool(self._new_launches).prepare(live, shape, [], None, numbers, skip, self._ranks)
 
     def resting(self, live: Live, moving: Collection[Member]) -> list[Member] | None:
         """The other members that have an average, or are to get one."""
@@ -127,7 +151,8 @@ class Stepper:
         grads = self._split_like_weights(members, grads)
         if members:
             update = self._prepare(live, members, grads, rule, purpose, Prologue(scaling.inverse is not None))
-            update.commit(self._numbers(scaling), None, record)
+            shared = update.pooled[1].numbers(live) if update.pooled else {}
+            update.commit(self._numbers(scaling) | shared, None, record)
         else:
             record(True)
 
@@ -157,7 +182,7 @@ class Stepper:
     ) -> Update:
         key = rule or live.definition.rule, purpose, prologue
         if key not in self._updaters:
-            self._updaters[key] = Updater(*key, self._new_launches())
+            self._updaters[key] = Updater(*key, self._new_launches)
         update = self._updaters[key].prepare(live, members, grads or [None] * len(members))
         if update.launch.communicates:
             self.agreement.before_mixing(members)

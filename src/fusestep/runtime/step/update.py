@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...backends.job import BEGUN, FINISHED
 from ...rule.trace import Rule
+from ...rule.value import RuleError
 from ..launch.cache import Launches
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
@@ -21,14 +22,16 @@ from ..members import Member
 from ..ranks.rows import RowGather
 from ..ranks.shards import local
 from ..ranks.wrappers import inside, is_wrapper
+from ..weights.average import AT_REST
 from ..weights.definition import Live, StateDict
 from ..weights.flags import ReadFlags
 from ..weights.install import conformed, install
 from ..weights.plan import Planner
-from ..weights.program import Prologue
+from ..weights.program import SURVEY, Prologue
 from ..weights.state import shared_dtypes
 from .gradients import dense
 from .interrupts import interrupts_put_off
+from .pool import NOTHING, Pool, Shape
 
 _PARAM = operator.attrgetter("param")
 _LISTED = 6  # weights named in a message
@@ -50,6 +53,7 @@ class Update(NamedTuple):
     new_states: dict[Member, StateDict]
     launch: Launch
     arguments: Arguments
+    pooled: tuple[Pool, Shape] | None  # if the rule joins the weights
 
     def commit(self, settings: Mapping[str, Any], skip: Tensor | None, record: Record) -> None:
         """Writes it. After an exception at any point, the optimizer knows of whatever was written."""
@@ -141,11 +145,24 @@ class Sequel:
 class Updater:
     """Prepares the updates by one rule. It plans each weight once, and again only if something changes."""
 
-    def __init__(self, rule: Rule, purpose: str, prologue: Prologue, launches: Launches) -> None:
+    def __init__(
+        self, rule: Rule, purpose: str, prologue: Prologue, new_launches: Callable[[], Launches]
+    ) -> None:
         """A `purpose` makes the update no step: it is not counted, and has rounding noise of its own."""
         self._rule, self._purpose, self._prologue = rule, purpose, prologue
-        self._launches = launches
+        self._launches, self._new_launches = new_launches(), new_launches
         self._flags: dict[int, ReadFlags] = {}
+        self._shapes: dict[Member, Shape] = {}
+        self._pool: Pool | None = None  # once the rule has joined any weights
+
+    def _shape(self, live: Live, members: list[Member]) -> Shape:
+        first, *others = {self._shapes.get(member, NOTHING): member for member in members}.items()
+        for _, member in others:
+            raise ValueError(
+                f"{live.definition.name} has sums or state of the whole optimizer, and they differ between "
+                f"{first[1].label} and {member.label}. Give their groups the same options"
+            )
+        return first[0]
 
     def prepare(self, live: Live, members: list[Member], grads: Sequence[Tensor | None]) -> Update:
         """The gradients are split as their weights are, or all None."""
@@ -158,7 +175,11 @@ class Updater:
         inputs = Inputs(weights, list(grads), list(map(live.state.get, weights)))
         new_states: dict[Member, StateDict] = {}
         renew = functools.partial(self._renew, live, Planner(live, self._rule), members, inputs, new_states)
-        return Update(live, members, inputs, new_states, *self._launches.prepare(members, inputs, renew))
+        launch, arguments = self._launches.prepare(members, inputs, renew)
+        pooled = None
+        if self._pool is not None and (shape := self._shape(live, members)) != NOTHING:
+            pooled = self._pool, shape
+        return Update(live, members, inputs, new_states, launch, arguments, pooled)
 
     def _renew(
         self,
@@ -183,8 +204,18 @@ class Updater:
         self._flags[member.group] = flags.widened(
             group, {**plan.trace.options, **planner.flags(member.group).read_for_slots}
         )
-        program = plan.program(None if grad is None else grad.dtype, self._prologue, self._purpose)
         direct = plan.geometry.shard.mesh is None and not is_wrapper(member.param)
-        return (make_task if direct else make_indirect_task)(
-            member, program, plan.geometry, tensors, plan.decoded_keys
-        )
+
+        def task(purpose: str) -> Task:
+            program = plan.program(None if grad is None else grad.dtype, self._prologue, purpose)
+            make = make_task if direct else make_indirect_task
+            return make(member, program, plan.geometry, tensors, plan.decoded_keys)
+
+        self._shapes.pop(member, None)
+        if plan.trace.joins_weights and self._purpose != AT_REST:
+            if self._purpose and (plan.trace.pools or plan.trace.assigns_shared):
+                raise RuleError("Only a step may sum over the optimizer, or assign a slot of the optimizer.")
+            self._shapes[member] = Shape.of(plan.trace)
+            self._pool = self._pool or Pool(self._new_launches)
+            self._pool.note(member, task(SURVEY if plan.trace.pools else self._purpose))
+        return task(self._purpose)

@@ -41,12 +41,17 @@ class Definition(NamedTuple):
     matrix_view: View
     counts_steps: bool
     clip_epsilon: float
+    slots: Mapping[str, Slot]
     slots_for: Callable[[Group], Mapping[str, Slot]]
     check_weight: Callable[[Tensor, Group, str], None]
     check_sparse: Callable[[Group, str], None]
     check_step: Callable[[], None]
     micro_batch_rules: Callable[[Group], MicroBatchRules | None]
     state_from_peer: Callable[[StateDict, Group], StateDict]
+
+    @property
+    def shared_slots(self) -> list[str]:
+        return [name for name, slot in self.slots.items() if slot.per == "optimizer"]
 
 
 class Live(NamedTuple):

@@ -50,6 +50,9 @@ class Flags:
         self.rule, self.counts_steps = rule, definition.counts_steps
         self.own_options = settings.own_options or frozenset()
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
+        shared = definition.shared_slots
+        for name in {name for name, slot in self.slots.items() if slot.per == "optimizer"} - set(shared):
+            raise ValueError(f"the slot {name!r} belongs to the optimizer, so declare it in `slots` itself")
         self.averages = settings.ema_decay is not None
         if self.averages:
             for name in self.slots.keys() & average.SLOTS.keys():
@@ -60,9 +63,8 @@ class Flags:
         one_of("matrix_view", self.view, get_args(View))
         self.maximize = bool(group.get("maximize"))
         # Caches hold on to this, so it must not hold the user's tensors.
-        self.options = {
-            name: stand_in(x) for name, x in group.items() if name not in ("params", "param_names")
-        }
+        others = {"params", "param_names", *shared}
+        self.options = {name: stand_in(x) for name, x in group.items() if name not in others}
         shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
         slots = tuple(self.slots.items())
         self._key = (

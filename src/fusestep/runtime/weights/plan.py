@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -116,7 +116,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _needs_matrices(trace: Trace) -> bool:
-    nodes = ir.walk([trace.weight, *trace.state.values()])
+    nodes = ir.walk(trace.roots)
     return any(x.level not in (Level.TENSOR, Level.ELEMENT) or x.op == "orthogonalize" for x in nodes)
 
 
@@ -146,7 +146,8 @@ def _make_plan(
     codecs = {}
     for name, slot in flags.slots.items():
         wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
-        codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
+        if slot.per != "optimizer":
+            codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
     for name, held in shared:
         if name in codecs:
             codecs[name] = _kept_codec(name, flags.slots[name], held, codecs[name])
@@ -198,6 +199,13 @@ class Planner:
                 self._live.definition, self._live.settings, self._rule, self._live.groups[group]
             )
         return self._flags[group]
+
+    def traces(self, members: Iterable[Member]) -> list[Trace]:
+        """Of the rule for these members, which need not be ready for a step."""
+        kinds = {
+            (m.group, REALS[m.param.dtype], m.param.ndim): None for m in members if m.param.dtype in REALS
+        }
+        return [traced(self.flags(group), real, ndim) for group, real, ndim in kinds]
 
     def plan(self, member: Member, shared: SharedDtypes = ()) -> Plan:
         param, settings, definition = member.param, self._live.settings, self._live.definition

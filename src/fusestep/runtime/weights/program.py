@@ -17,6 +17,7 @@ from ...rule.value import RuleError, Value, convert
 from . import average
 
 STEP = Slot(per="tensor")
+SURVEY = "for the sums"  # the purpose of a program that leaves a step's parts of the sums over the optimizer
 
 
 class Prologue(NamedTuple):
@@ -80,14 +81,16 @@ def update_program(
     stores: ir.Stores = ()
     step = old.get(slot_input("step", STEP, real), Value(ir.const(0, "f64")))
     counter = next((each for each in codecs if each.name == "step"), None)
-    if counter is not None and not purpose:
+    if counter is not None and purpose in ("", SURVEY):
         step = old[slot_input("step", STEP, real)] = step + 1
         stores += counter.encode(step, Noise(step, indexing))
     noise = Noise(step, indexing, purpose, g)
 
-    if grad is None and weight_input("grad", real) in ir.walk([trace.weight, *trace.state.values()]):
+    if grad is None and weight_input("grad", real) in ir.walk(trace.roots):
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
+    if purpose == SURVEY:
+        return split((), tuple(ir.substitute(trace.pools, inputs)))
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
     new = dict(zip(trace.state, values, strict=True))
     for each in codecs:

@@ -1,0 +1,255 @@
+"""Optimizers that average their iterates in place of a schedule (Defazio et al., 2024)."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from ..extend import Optimizer, Params, check_betas, count_in_group
+from ..rule import (
+    Options,
+    Slot,
+    State,
+    Value,
+    Weight,
+    debias,
+    decay,
+    ema_of_square,
+    lerp,
+    masked,
+    maximum,
+    minimum,
+    scaled,
+    sqrt,
+    where,
+)
+from .adam import rectification
+from .signatures import Betas, OptionsAfterForeach
+
+_SLOTS = {
+    "z": Slot(narrowest="fp32"),
+    "weight_sum": Slot(per="tensor"),
+    "lr_max": Slot(per="tensor", init=-1.0),
+}
+
+
+def _advance(w: Value, update: Value, lr: Value, momentum: Value, state: State, h: Options) -> Value:
+    """Moves z against the update, takes it into the average x, and returns the new y."""
+    state.lr_max = maximum(lr, state.lr_max)
+    weight = state.step**h.r * state.lr_max**h.weight_lr_power
+    state.weight_sum = state.weight_sum + weight
+    c = where(state.weight_sum == 0, 0, weight / state.weight_sum)
+    z = where(state.step == 1, w, state.z)
+    state.z = z - lr * update
+    return where(c == 1, z, lerp(w, z, c)) + lr * (momentum * (1 - c) - 1) * update
+
+
+def _with_decay(w: Value, update: Value, h: Options) -> Value:
+    update, rate = masked(w, None, h, update, h.weight_decay)
+    return update + scaled(rate, w)
+
+
+def _towards_z(w: Value, state: State, share: Value) -> Value:
+    return where(state.step == 0, w, lerp(w, state.z, share))
+
+
+class _ScheduleFree(Optimizer):
+    """A subclass gives the rules that move the weights from y to x, and back."""
+
+    @staticmethod
+    def _to_average(w: Weight, g: Value, state: State, h: Options) -> Value:
+        return _towards_z(w, state, 1 - 1 / h.betas[0])
+
+    @staticmethod
+    def _to_training_point(w: Weight, g: Value, state: State, h: Options) -> Value:
+        return _towards_z(w, state, 1 - h.betas[0])
+
+    def train(self) -> None:
+        """Moves the weights to the point y, at which gradients are taken."""
+        self._switch(True)
+
+    def eval(self) -> None:
+        """Moves the weights to the average x, which is the model to evaluate and save."""
+        self._switch(False)
+
+    def _switch(self, training: bool) -> None:
+        if groups := [group for group in self.param_groups if group["train_mode"] != training]:
+            rule, name = (self._to_training_point, "train") if training else (self._to_average, "eval")
+            self.apply_rule(rule, name, groups, then={"train_mode": training})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, in the mode that the others are in."""
+        if self.param_groups and isinstance(param_group, dict):
+            param_group.setdefault("train_mode", self.param_groups[0]["train_mode"])
+        super().add_param_group(param_group)
+
+    def check_step(self) -> None:
+        if not all(group["train_mode"] for group in self.param_groups):
+            raise RuntimeError(
+                f"{type(self).__name__} is in eval mode. Call optimizer.train() before the forward pass"
+            )
+
+    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: x for key, x in group.items() if key not in ("k", "weight_sum", "lr_max", "scheduled_lr")
+        }
+
+    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+        if "k" not in group:
+            return state
+        return {"step": group["k"], "weight_sum": group["weight_sum"], "lr_max": group["lr_max"], **state}
+
+    def to_peer(
+        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
+        count_in_group(group, states, "k")
+        for key, start in (("weight_sum", 0.0), ("lr_max", -1.0)):
+            group[key] = max((float(state.pop(key)) for state in states), default=start)
+        group["scheduled_lr"] = group["lr"] * min(1, group["k"] / max(group.get("warmup_steps", 0), 1))
+
+
+class _Adaptive(_ScheduleFree, non_negative=("eps", "weight_decay", "warmup_steps")):
+    slots = {**_SLOTS, "exp_avg_sq": Slot("square", flush="eps")}
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
+        check_betas(group)
+        if not group["betas"][0] > 0:
+            raise ValueError(
+                "Invalid beta parameter at index 0: 0. The average cannot be recovered without momentum"
+            )
+
+
+class ScheduleFreeAdamW(_Adaptive, family="ScheduleFreeAdamW"):
+    """AdamW without a schedule, as `schedulefree.AdamWScheduleFree`.
+
+        u = g / (√v̂ + ε) + λy;  z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
+
+    γ is lr after `warmup_steps` of linear warm-up. c is this step's share of the weights t^r·γ_max^p, with
+    p the `weight_lr_power`. The model holds y while it trains and x otherwise: call `train()` before
+    stepping, and `eval()` before evaluating or saving. z stays fp32.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            r=r,
+            warmup_steps=warmup_steps,
+            train_mode=False,
+            weight_lr_power=weight_lr_power,
+            weight_decay=weight_decay,
+        )
+        super().__init__(params, defaults, foreach=None if options.get("fused") else foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
+        update = _with_decay(w, g / (sqrt(v / debias(beta2, state)) + h.eps), h)
+        return _advance(w, update, h.lr * minimum(state.step / h.warmup_steps, 1), beta1, state, h)
+
+
+class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree"):
+    """RAdam without a schedule or a warm-up, as `schedulefree.RAdamScheduleFree`.
+
+    It is `ScheduleFreeAdamW` with γ = lr·r, where r is `RAdam`'s rectification, once ρ > 4. Before that,
+    u = g + λy, and γ is 0 with `silent_sgd_phase` and lr without.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        silent_sgd_phase: bool = True,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            r=r,
+            train_mode=False,
+            weight_lr_power=weight_lr_power,
+            weight_decay=weight_decay,
+            silent_sgd_phase=silent_sgd_phase,
+        )
+        super().__init__(params, defaults, foreach=None if options.get("fused") else foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        beta1, beta2 = h.betas
+        rho, rectifier = rectification(beta2, state)
+        v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
+        update = _with_decay(w, where(rho > 4, g / (sqrt(v / debias(beta2, state)) + h.eps), g), h)
+        lr = h.lr * where(rho > 4, rectifier, 0 if h.silent_sgd_phase else 1)
+        return _advance(w, update, lr, beta1, state, h)
+
+
+class SGDScheduleFree(_ScheduleFree, family="SGDScheduleFree", non_negative=("weight_decay", "warmup_steps")):
+    """SGD without a schedule, as `schedulefree.SGDScheduleFree`.
+
+    It is `ScheduleFreeAdamW` with u = g + λy, and with `momentum` for β1.
+    """
+
+    slots = _SLOTS
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2,
+        foreach: bool | None = True,
+        **options: Unpack[OptionsAfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            r=r,
+            warmup_steps=warmup_steps,
+            train_mode=False,
+            weight_lr_power=weight_lr_power,
+            weight_decay=weight_decay,
+        )
+        super().__init__(params, defaults, foreach=None if options.get("fused") else foreach, **options)
+
+    @staticmethod
+    def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
+        _, g = decay(w, g, h, decoupled=False)
+        return _advance(w, g, h.lr * minimum(state.step / h.warmup_steps, 1), h.momentum, state, h)
+
+    @staticmethod
+    def _to_average(w: Weight, g: Value, state: State, h: Options) -> Value:
+        return _towards_z(w, state, 1 - 1 / h.momentum)
+
+    @staticmethod
+    def _to_training_point(w: Weight, g: Value, state: State, h: Options) -> Value:
+        return _towards_z(w, state, 1 - h.momentum)
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
+        if not 0 < group["momentum"] < 1:
+            raise ValueError(f"Invalid momentum: {group['momentum']}. It is above 0 and below 1")
