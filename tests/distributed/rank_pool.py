@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -43,7 +44,7 @@ def _serve(rank, connection, directory):
             connection.send((False, f"rank {rank}: {traceback.format_exc()}"))
 
 
-def _launch(connections, directory):
+def _launch(connections, directory, modules):
     """Imports and compiles once, then forks the ranks: most of a rank's time would go into those two."""
     faulthandler.register(signal.SIGUSR1)
     os.setpgid(0, 0)
@@ -51,6 +52,8 @@ def _launch(connections, directory):
     torch.set_num_threads(1)
     import spread
 
+    for name in modules:
+        importlib.import_module(name)
     spread.warm_up()
     children = []
     for rank, connection in enumerate(connections):
@@ -69,14 +72,14 @@ def _launch(connections, directory):
 
 
 class Pool:
-    def __init__(self):
-        self._launcher = None
+    def __init__(self, modules=()):
+        self._launcher, self._modules = None, modules
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._directory = tempfile.TemporaryDirectory()
         self._connections, theirs = zip(*(context.Pipe() for _ in range(WORLD)), strict=True)
-        self._launcher = context.Process(target=_launch, args=(theirs, self._directory.name))
+        self._launcher = context.Process(target=_launch, args=(theirs, self._directory.name, self._modules))
         self._launcher.start()
         for connection in theirs:
             connection.close()

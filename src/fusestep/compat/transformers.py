@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.training_args import OptimizerNames
 
 from ..amp.wrappers import unwrapped
@@ -185,6 +188,24 @@ class Trainer(transformers.Trainer):
         """Saves the model; with a schedule-free optimizer, its averaged weights."""
         self._show_average()
         super().save_model(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Trainer asks only the rank that writes, which under `shard_state` has only its own rows."""
+        optimizer = self._ours()
+        if not hosts.shards_state(optimizer):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        whole = hosts.whole_state_dict(optimizer, keep=self.args.should_save)
+        with optimizer.register_state_dict_post_hook(lambda *_: whole):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Trainer would put all the state on every device. Under `shard_state`, a rank reads its rows."""
+        paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if not (checkpoint and hosts.shards_state(self._ours()) and all(map(os.path.isfile, paths))):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        owners: tuple[Any, ...] = self.optimizer, self.lr_scheduler
+        for owner, path in zip(owners, paths, strict=True):
+            owner.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
 
     def _load_best_model(self) -> None:
         self._show_average()  # or the loaded average would be taken for the training point

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .masters import check_averages, master_of
+
+
+from .checkpoint.gathering import gathered
 from .optimizer import Optimizer
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
@@ -89,3 +92,12 @@ def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Te
         check_averages(live, "ema=True")
     planner, average = Planner(live), average or engine.shows_averages
     return {m.param: functools.partial(master_of, live, m, planner, average) for m in engine.members(live)}
+
+
+def shards_state(optimizer: Optimizer) -> bool:
+    return optimizer._engine.settings.shard_state is not None
+
+
+def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+    """Every rank makes this call. Those that `keep` the result get a checkpoint with no tensor split."""
+    return gathered(optimizer.state_dict(), keep)
