@@ -11,7 +11,7 @@ _APPROXIMATE = ("exp", "log", "cos", "tanh", "atan2", "pow")
 _NEVER = ir.const(False, "bool")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _Leeway(Program):
     original: Program
 
@@ -26,7 +26,7 @@ def leeway(program: Program) -> Program:
 
     Its reductions are of the terms' sizes, which is what a sum's rounding error is in proportion to.
     """
-    return _Leeway(tuple(map(_leeway_of, program.passes)), program)
+    return _Leeway(tuple(map(_leeway_of, program.passes)), original=program)
 
 
 def is_approximate(program: Program) -> bool:
