@@ -18,6 +18,8 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "Prodigy": {"lr": 1.0, "d0": 3e-3},
     "DAdaptAdam": {"lr": 1.0, "d0": 3e-3},
     "TransformersAdafactor": {"lr": 1e-2, "relative_step": False, "scale_parameter": False},
+    "RAdamScheduleFree": {"lr": 1e-2, "silent_sgd_phase": False},  # or its first four steps rest
+    "StableAdamW": {"lr": 1e-2, "triton": False},  # or the peer asks for a GPU
 }
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 

@@ -181,8 +181,11 @@ def test_empty_tensors_and_empty_groups(name, backend):
 def test_a_weight_without_a_gradient_rests_and_keeps_its_own_count(name):
     params, alone = weights([(43, 17), (43, 17)]), weights([(43, 17)])
     optimizer, other = (build(name, each, max_grad_norm=None) for each in (params, alone))
+    joined = any(slot.per == "optimizer" for slot in optimizer.slots.values())
     for step in range(6):
         set_gradients(params, step)
+        if joined:  # the other weight would have a say in the step size
+            params[1].grad = None
         if step % 3 == 1:
             train(other, alone, 1, step)
         else:
@@ -277,5 +280,5 @@ def test_bad_options_are_refused_by_name(name):
 
 
 def test_create_takes_any_letter_case(name):
-    optimizer = ready(fusestep.create(name.lower(), weights([(2, 2)]), lr=0.25))
+    optimizer = ready(fusestep.create(name.lower(), weights([(2, 2)]), **USUAL[name] | {"lr": 0.25}))
     assert type(optimizer) is getattr(fusestep, name) and optimizer.defaults["lr"] == 0.25

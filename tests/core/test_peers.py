@@ -65,7 +65,7 @@ VARIANTS = {
     ],
     "RAdamScheduleFree": [
         dict(betas=(0.7, 0.8), eps=1e-2, r=0.5, weight_lr_power=1.0, **DECAY),
-        dict(silent_sgd_phase=False),
+        dict(silent_sgd_phase=True),
     ],
     "SGDScheduleFree": [dict(momentum=0.7, warmup_steps=5, r=0.5, weight_lr_power=1.0, **DECAY)],
     "Prodigy": [
@@ -112,6 +112,8 @@ CASES = [
 ]
 # Rounding one product of the iteration the other way costs a bf16 step, 2^-8, and five rounds amplify it.
 MUON_TOLERANCE = 4 * 2**-8
+# The peers write these and never read them, or they hold an option, or our weight formats stand for them.
+UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp"}
 
 
 def tolerance(name):
@@ -135,8 +137,10 @@ def pair(name, make_weights, options=(), **ours_only):
 def assert_same_state(optimizer, params, other, others, limit):
     for p, q in zip(params, others, strict=True):
         for key, theirs in other.state[q].items():
-            if key != "RMS":  # CAME writes it and never reads it
+            if key not in UNUSED_STATE:
                 ours, theirs = optimizer.state[p][key], torch.as_tensor(theirs)
+                if isinstance(optimizer, fusestep.Prodigy) and key in ("s", "p0"):  # flat, or one zero
+                    theirs = theirs.expand(p.numel()).view(p.shape)
                 assert ours.shape == theirs.shape, key
                 assert (ours - theirs).abs().sum() <= limit * theirs.abs().sum(), key
 
@@ -214,7 +218,7 @@ def test_the_variants_cover_every_option_of_the_peers_outside_torch():
         if not hasattr(torch.optim, name):
             covered = {key for options in (USUAL[name], *VARIANTS[name]) for key in options}
             # delta and wd_ratio have a test of their own, below.
-            others = {"params", "foreach", "kwargs", "delta", "wd_ratio"}
+            others = {"params", "foreach", "capturable", "differentiable", "kwargs", "delta", "wd_ratio"}
             assert inspect.signature(peer(name)).parameters.keys() - others <= covered, name
 
 
@@ -239,7 +243,7 @@ def test_complex_weights_move_as_pairs_of_reals(name, backend):
     shapes = [(13, 17), (1, 1)]
     ours = weights(shapes, torch.complex64)
     optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
-    if name in ("Adafactor", "CAME", "AdamP", "SGDP", "Muon"):  # they have no meaning for a row of pairs
+    if name in ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", "Muon"):  # they need rows
         with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
             train(optimizer, ours, 1)
         return
@@ -323,7 +327,8 @@ def test_signature_and_defaults(name):
     keywords = {key: x.default for key, x in theirs.items() if x.kind == x.KEYWORD_ONLY}
     (optimizer, _), (other, _) = pair(name, lambda: weights([(2, 2)]), keywords)
     # What we keep for each weight, or for the whole optimizer.
-    elsewhere = {"k", "weight_sum", "lr_max", "scheduled_lr", "max_grad_norm"}
+    elsewhere = {"k", "weight_sum", "lr_max", "scheduled_lr", "max_grad_norm", "setup"}
+    elsewhere |= {key for key, slot in optimizer.slots.items() if slot.per == "optimizer"}
     for key in other.defaults.keys() - elsewhere:
         assert optimizer.defaults[key] == other.defaults[key], key
 
@@ -335,10 +340,10 @@ def test_state_keys(name):
         train(optimizer, params, 1)
     (optimizer, ours), (other, theirs) = runs
     for p, q in zip(ours, theirs, strict=True):
-        in_group = {"Lamb": {"step"}, "AdEMAMix": {"step"}}.get(name, set())
-        if name == "ScheduleFreeAdamW":
+        in_group = {"step"} if name in ("Lamb", "AdEMAMix", "Adan", "StableAdamW") else set()
+        if "ScheduleFree" in name:
             in_group = {"step", "weight_sum", "lr_max"}
-        assert optimizer.state[p].keys() == (other.state[q].keys() - {"RMS"}) | in_group
+        assert optimizer.state[p].keys() - {"RMS"} == (other.state[q].keys() - UNUSED_STATE) | in_group
 
 
 def through_a_file(checkpoint):
@@ -369,7 +374,9 @@ def test_checkpoints_go_both_ways(name, steps):
     # The new optimizers start with other options, so these too must come from the checkpoint. The
     # exceptions are the options that a peer takes only from its constructor.
     fresh = {"lr": 0.5} | {
-        k: x for k, x in options.items() if k in ("max_grad_norm", "initial_accumulator_value")
+        k: x
+        for k, x in (USUAL[name] | options).items()
+        if k in ("max_grad_norm", "initial_accumulator_value", "triton", "relative_step")
     }
     fresh |= {"maximize": True} if name == "AdEMAMix" else {}
     results = [

@@ -126,8 +126,7 @@ class Prodigy(_Estimating, family="Prodigy"):
         if beta1:
             m, v = moments(d * g, state, _resting(beta1, h), _resting(beta2, h))
         else:
-            m = d * g
-            v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, m, _resting(beta2, h))
+            v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, d * g, _resting(beta2, h))
         state.p0 = where(state.step == 1, w, state.p0)
         share = where(h.lr > 0, d / h.d0 * (d if h.safeguard_warmup else rate), 0)
         state.s = _resting(beta3, h) * state.s + share * g
@@ -143,7 +142,7 @@ class Prodigy(_Estimating, family="Prodigy"):
             setattr(state, name, where(denominator == 0, getattr(state, name), value))
 
         moves = denominator != 0
-        update = moves * rate * m / (sqrt(v) + state.d * h.eps)
+        update = moves * rate * (m if beta1 else state.d * g) / (sqrt(v) + state.d * h.eps)
         return descend(w, g, h, update, shrink=None if shrink is None else moves * shrink, subtract=True)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
@@ -152,7 +151,7 @@ class Prodigy(_Estimating, family="Prodigy"):
             raise ValueError(f"Invalid beta3: {group['beta3']}")
         if group["slice_p"] != 1:
             raise ValueError(
-                f'Invalid slice_p: {group["slice_p"]}. Only 1 is served; to save memory, pass state_format="int8"'
+                f'Invalid slice_p: {group["slice_p"]}. To save memory, pass state_format="int8" instead'
             )
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .masters import check_averages, master_of
-
-
 from .checkpoint.gathering import gathered
+from .masters import check_averages, master_of
 from .optimizer import Optimizer
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
