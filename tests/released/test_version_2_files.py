@@ -1,0 +1,44 @@
+"""Files of format version 2 open whole, and go on as the run that saved them did."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from samples import AFTER, advance, masters
+from samples_v2 import RUNS, WAYS, build_run, values
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+V2 = Path(__file__).with_name("v2")
+OUTCOMES = torch.load(V2 / "outcomes.pt", weights_only=True)
+# A later release may draw other random roundings, so narrow state is held to its format's error.
+LIMITS = {"int8": 0.05, "int4": 0.5}
+
+
+def assert_as_recorded(name, model, optimizer):
+    recorded = OUTCOMES[name]
+    torch.testing.assert_close(values(name, model, optimizer), recorded["loaded"], rtol=0, atol=0)
+    error = (masters(advance(optimizer, AFTER)) - recorded["later"]).abs().sum()
+    movement = (recorded["later"] - recorded["loaded"]["masters"]).abs().sum()
+    assert error / movement < LIMITS.get(name, 1e-5)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_saved_run(name, way):
+    _, load = WAYS[way]
+    assert_as_recorded(name, *load(*build_run(name), V2 / name / way))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_folder_by_our_own_call(name):
+    model, optimizer = build_run(name)
+    model.load_state_dict(torch.load(V2 / name / "file.pt", weights_only=True)["model"])
+    optimizer.load_distributed_checkpoint(model, V2 / name / "folder")
+    assert_as_recorded(name, model, optimizer)
+
+
+def test_the_samples_hold_what_version_2_has_changed():
+    _, saved = torch.load(V2 / "default/whole.pt", weights_only=True)
+    assert saved["param_groups"][0]["fusestep_version"] == 2
+    low_bits = saved["state"]["0"]["weight_master32"]
+    assert low_bits.dtype == torch.int32 and low_bits.min() < 0 < low_bits.max()
