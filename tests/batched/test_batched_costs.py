@@ -105,7 +105,7 @@ class PeakBytes(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         old = {x.untyped_storage() for x in tensors_in(args, kwargs)}
         result = operation(*args, **(kwargs or {}))
-        for storage in {x.untyped_storage() for x in tensors_in(result)} - old:
+        for storage in {x.untyped_storage() for x in tensors_in(result) if not x.is_meta} - old:
             self.alive[storage] = storage.nbytes()
             self.peak = max(self.peak, sum(self.alive.values()))
         return result

@@ -66,7 +66,9 @@ class Rootless(fusestep.Optimizer):
 
     @staticmethod
     def rule(w, g, state, h):
-        m, v = fusestep.rule.moments(g, state, h.beta, h.beta)
+        m = state.exp_avg = fusestep.rule.ema(state.exp_avg, g, h.beta)
+        v = state.exp_avg_sq = fusestep.rule.ema(state.exp_avg_sq, g * g, h.beta)
+        fusestep.rule.limit_rounding(state, "exp_avg", abs(g) / 8)  # `moments` would take a root here
         return w - h.lr * m / (1 + v)
 
 
