@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -55,6 +56,7 @@ def _launch(connections, directory, modules):
     for name in modules:
         importlib.import_module(name)
     spread.warm_up()
+    gc.freeze()  # or each collection, which Trainer and accelerate ask for, would walk and copy all modules
     children = []
     for rank, connection in enumerate(connections):
         if not (child := os.fork()):

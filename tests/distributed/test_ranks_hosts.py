@@ -18,6 +18,7 @@ from wrapped_models import Model, batch
 
 import fusestep
 from fusestep.amp.wrappers import unwrapped
+from fusestep.compat.accelerate import save_state
 from fusestep.compat.transformers import Trainer
 
 FORMATS = {"default": {}, "narrow": NARROW}
@@ -114,7 +115,7 @@ def test_what_our_trainer_saves_under_shard_state_loads_without_it(ranks, tmp_pa
     assert ranks.run(trainer_changes_its_way, "4", tmp_path) == [True] * 4
 
 
-def accelerate_run(mesh, how, formats, path, resume):
+def accelerate_run(mesh, how, formats, path, resume, save=accelerate.Accelerator.save_state):
     with launched():
         plugin = None
         if how in FSDP:
@@ -127,7 +128,7 @@ def accelerate_run(mesh, how, formats, path, resume):
         model, optimizer = accelerator.prepare(model, optimizer)
         for step in range(2 * resume, 4):
             if step == 2:
-                (accelerator.load_state if resume else accelerator.save_state)(path)
+                accelerator.load_state(path) if resume else save(accelerator, path)
             accelerator.backward(model(batch(step, dist.get_rank(), torch.bfloat16))["loss"])
             optimizer.step()
             optimizer.zero_grad()
@@ -135,11 +136,29 @@ def accelerate_run(mesh, how, formats, path, resume):
 
 
 def accelerate_resumes(mesh, how, formats, path):
-    return accelerate_run(mesh, how, formats, path, False) == accelerate_run(mesh, how, formats, path, True)
+    run = functools.partial(accelerate_run, mesh, how, formats, path)
+    unbroken = run(False, save_state) if how == "shard_state" else run(False)
+    return unbroken == run(True)
 
 
 @pytest.mark.parametrize("formats", FORMATS)
-@pytest.mark.parametrize("how", ["plain ddp", *FSDP])
+@pytest.mark.parametrize("how", WAYS)
 def test_accelerate_resumes_with_the_same_bits(ranks, tmp_path, how, formats):
     assert ranks.run(accelerate_resumes, "4", how, formats, tmp_path) == [True] * 4
     assert (tmp_path / "optimizer_0").is_dir() == (how == "fsdp, folder")
+
+
+def accelerate_loads_rank_0s_rows(mesh, path):
+    accelerate_run(mesh, "shard_state", "default", path, False)
+    with launched():
+        accelerator, model = accelerate.Accelerator(cpu=True), Hosted(seed=1)
+        optimizer = fusestep.AdamW(model.parameters(), **options_for(mesh, "shard_state", "default"))
+        accelerator.prepare(model, optimizer)
+        try:
+            accelerator.load_state(path)
+        except ValueError as error:
+            return "fusestep.compat.accelerate.save_state" in str(error) and not optimizer.state
+
+
+def test_accelerates_own_save_under_shard_state_is_refused_with_the_way_out(ranks, tmp_path):
+    assert ranks.run(accelerate_loads_rank_0s_rows, "4", tmp_path)[1:] == [True] * 3

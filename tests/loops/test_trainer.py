@@ -165,6 +165,15 @@ def test_schedule_free_ends_on_its_average_and_keeps_the_best_model(make, tmp_pa
     assert list(map(raw, best.model.parameters())) == list(map(raw, saved.parameters()))
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in fusestep.names() if hasattr(getattr(fusestep, name), "eval")]
+)
+def test_every_schedule_free_class_ends_on_its_average(make, name):
+    choice = {"optimizer_cls_and_kwargs": (getattr(fusestep, name), {})}
+    trainer = trained(make(extra=choice, adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8))
+    assert not any(group["train_mode"] for group in trainer.optimizer.param_groups)
+
+
 @pytest.mark.parametrize("name", fusestep.names())
 def test_every_optimizer_takes_the_training_arguments(make, name):
     cls = getattr(fusestep, name)

@@ -130,7 +130,8 @@ def test_private_names_of_torch_are_in_one_module():
     others = [name for name in FILES if name != "_torch"]
     ours = set().union(*map(own_names, others), {"_replace", "_fields", "_getframe"})
     # These hosts' private names are not torch's.
-    for name in set(others) - {"compat.transformers", "compat.lightning", "backends.triton.interpreter"}:
+    hosts = {"compat.transformers", "compat.accelerate", "compat.lightning", "backends.triton.interpreter"}
+    for name in set(others) - hosts:
         used = [node.attr for node in attributes(name)]
         for node in ast.walk(TREES[name]):
             if isinstance(node, ast.ImportFrom) and not node.level:

@@ -15,8 +15,8 @@ from transformers.training_args import OptimizerNames
 
 from ..amp.wrappers import unwrapped
 from ..optimizers.adam import AdamW
-from ..optimizers.averaged import ScheduleFreeAdamW
 from ..optimizers.muon import Muon, muon_groups
+from ..optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from ..runtime import hosts
 from ..runtime.optimizer import Optimizer, StepInBackward
 
@@ -29,6 +29,7 @@ if not all(hasattr(transformers.Trainer, name) for name in ("_clip_grad_norm", "
     )
 
 _ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE_FREE = (ScheduleFreeAdamW, RAdamScheduleFree, SGDScheduleFree)
 
 
 class Trainer(transformers.Trainer):
@@ -181,7 +182,7 @@ class Trainer(transformers.Trainer):
 
     def _show_average(self) -> None:
         """Trainer switches a schedule-free optimizer to its averaged weights only to evaluate them."""
-        if self.optimizer is not None and isinstance(optimizer := self._ours(), ScheduleFreeAdamW):
+        if self.optimizer is not None and isinstance(optimizer := self._ours(), _SCHEDULE_FREE):
             optimizer.eval()
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -191,11 +192,7 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Trainer asks only the rank that writes, which under `shard_state` has only its own rows."""
-        optimizer = self._ours()
-        if not hosts.shards_state(optimizer):
-            return super()._save_optimizer_and_scheduler(output_dir)
-        whole = hosts.whole_state_dict(optimizer, keep=self.args.should_save)
-        with optimizer.register_state_dict_post_hook(lambda *_: whole):
+        with hosts.saving_whole(self._ours(), keep=self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

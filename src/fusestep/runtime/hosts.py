@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -96,6 +96,11 @@ def shards_state(optimizer: Optimizer) -> bool:
     return optimizer._engine.settings.shard_state is not None
 
 
-def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
-    """Every rank makes this call. Those that `keep` the result get a checkpoint with no tensor split."""
-    return gathered(optimizer.state_dict(), keep)
+@contextlib.contextmanager
+def saving_whole(optimizer: Optimizer, keep: bool) -> Iterator[None]:
+    """Every rank enters. On those that `keep` it, `state_dict()` then has all that `shard_state` splits."""
+    with contextlib.ExitStack() as stack:
+        if shards_state(optimizer):
+            whole = gathered(optimizer.state_dict(), keep)
+            stack.enter_context(optimizer.register_state_dict_post_hook(lambda *_: whole))
+        yield

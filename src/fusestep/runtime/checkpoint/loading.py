@@ -45,7 +45,8 @@ def _check_own_piece(member: Member, plan: Plan, state: StateDict) -> None:
             raise ValueError(
                 f"the checkpoint holds another rank's piece of the state of {member.label}. Have each rank "
                 "save and load its own file, or use torch.distributed.checkpoint's get_state_dict, with "
-                "full_state_dict=True for one file"
+                "full_state_dict=True for one file. With accelerate, save by "
+                "fusestep.compat.accelerate.save_state"
             )
 
 
