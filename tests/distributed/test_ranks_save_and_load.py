@@ -110,6 +110,20 @@ def test_every_way_goes_on_with_the_same_bits_on_every_rank(ranks, tmp_path, how
     assert ranks.run(saved_and_loaded, "4", how, formats, tmp_path) == [18] * 4
 
 
+def whole_of_version_1(mesh):
+    """Its low bits are int16, which torch's broadcast cannot carry, so every rank is given it."""
+    source, run = (Run(mesh, "fsdp", "AdamW", torch.bfloat16, seed) for seed in (0, 1))
+    saved = source.train(2, spare=True).state(StateDictOptions(**WHOLE))
+    for state in saved["state"]["state"].values():
+        state["weight_master32"] = state["weight_master32"].to(torch.int16)
+    saved["state"]["param_groups"][0]["fusestep_version"] = 1
+    return held(run.set(saved, StateDictOptions(**WHOLE)).optimizer) == held(source.optimizer)
+
+
+def test_a_whole_state_dict_of_version_1_loads_without_a_broadcast(ranks):
+    assert ranks.run(whole_of_version_1, "4") == [True] * 4
+
+
 def rank_0s_file(mesh, how, path):
     run = Run(mesh, how, "AdamW").train(2)
     if dist.get_rank() == 0:
