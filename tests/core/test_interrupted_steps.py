@@ -83,7 +83,7 @@ def params_of(optimizer):
 
 
 def everything(optimizer):
-    modes = [group.get("train_mode") for group in optimizer.param_groups]
+    modes = [(group.get("train_mode"), group.get("d"), group.get("k")) for group in optimizer.param_groups]
     return snapshot(optimizer), len(optimizer.state), modes
 
 
@@ -122,13 +122,23 @@ def second_rule():
     return optimizer, optimizer.eval
 
 
+def sums_and_a_resting_average():
+    params = weights([(3,), (4,)])
+    optimizer = build("Prodigy", params, ema_decay=0.5, d_coef=50.0)
+    train(optimizer, params, 1)
+    params[1].grad = None
+    return optimizer, optimizer.step
+
+
 def go_on(optimizer):
     getattr(optimizer, "train", lambda: None)()
     train(optimizer, params_of(optimizer), 1, first=7)
     return everything(optimizer)
 
 
-@pytest.mark.parametrize("start", [first_step, moved_tensors, new_weight_and_flag, second_rule])
+@pytest.mark.parametrize(
+    "start", [first_step, moved_tensors, new_weight_and_flag, second_rule, sums_and_a_resting_average]
+)
 def test_an_update_happens_whole_or_not_at_all(start):
     optimizer, action = start()
     before, abandoned = everything(optimizer), list(map(raw, getattr(optimizer, "abandoned", ())))

@@ -42,7 +42,9 @@ def block():
 def test_extra_memory_is_under_two_percent(name, block):
     """Everything that two steps allocate, summed as if nothing were freed, less the state."""
     # Muon works on one matrix at a time. Its iteration would take seconds here, so it is left out.
-    optimizer = build(name, block, max_grad_norm=1.0, **({"ns_steps": 0} if name == "Muon" else {}))
+    optimizer = build(
+        name, block, max_grad_norm=1.0, ema_decay=0.9, **({"ns_steps": 0} if name == "Muon" else {})
+    )
     with Allocations() as first:
         optimizer.step()
     with Allocations() as second:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
     "SGDP": {"momentum": 0.9},
     "Lars": {"momentum": 0.9, "weight_decay": 0.01},
+    "Prodigy": {"lr": 1.0},
+    "DAdaptAdam": {"lr": 1.0},
+    "TransformersAdafactor": {"relative_step": False},
+    "StableAdamW": {"triton": False},
 }
 SMALL_NETWORK = [(64, 16), (64,), (64, 64), (64,), (4, 64), (4,)]
 _LR = 1e-5
@@ -81,7 +86,7 @@ def _ours(name: str, shapes: Shapes, formats: tuple[str, str] | None = None, **o
 
 
 def _peer(name: str, shapes: Shapes, **options: Any) -> Contender:
-    label = " ".join([f"{peers.package_of(name)} {name}", *options])
+    label = " ".join([f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on)])
     options = {"lr": _LR, **_OPTIONS.get(name, {}), **options}
     return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
 
@@ -95,6 +100,8 @@ def _peers(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
         found.append(_peer(name, shapes, fused=True))
     elif package == "torch" and name != "Muon":
         found.append(_peer(name, shapes, foreach=True))
+    elif "foreach" in inspect.signature(peers.peer(name)).parameters:
+        found = [_peer(name, shapes, foreach=each) for each in (False, True)]
     if setting.compile:
         plain = found[0]
         found.append(
@@ -174,6 +181,18 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):
         yield Case(name, _ours(name, model), [*_peers(name, model, setting), fused])
     yield Case("Muon", _ours("Muon", _muon_shapes(setting)), _peers("Muon", _muon_shapes(setting), setting))
+
+
+def offered_by_trainers(setting: Setting) -> Iterator[Case]:
+    model = setting.model
+    for name in (
+        *("Prodigy", "DAdaptAdam", "TransformersAdafactor", "SGDScheduleFree", "RAdamScheduleFree"),
+        *("Adopt", "Adan", "AdaBelief", "LaProp", "StableAdamW"),
+    ):
+        yield Case(name, _ours(name, model), _peers(name, model, setting))
+    plain = replace(_ours("AdamW", model), name="fusestep without it")
+    for option, value in (("ema_decay", 0.999), ("caution", True)):
+        yield Case(f"AdamW, {option}", _ours("AdamW", model, **{option: value}), [plain])
 
 
 def every_format(setting: Setting) -> Iterator[Case]:
@@ -262,6 +281,7 @@ def without_kernels(setting: Setting) -> Iterator[Case]:
 
 SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "peers": beside_peers,
+    "trainers": offered_by_trainers,
     "formats": every_format,
     "growth": growth,
     "awkward": awkward,
