@@ -7,7 +7,7 @@ from helpers import USUAL, build, movement_error, peer, train, weights
 import fusestep
 
 # The rest have no peer, or one that turns such a weight into NaN, as it averages or measures the weights.
-NAMES = sorted(set(fusestep.names()) - {"BertAdam", "ScheduleFreeAdamW", "Adafactor"})
+NAMES = [name for name in fusestep.names() if name not in ("BertAdam", "Adafactor") and "Free" not in name]
 CASES = [(name, {}) for name in NAMES] + [("Lamb", {"decoupled_decay": True})]
 
 

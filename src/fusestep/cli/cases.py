@@ -192,7 +192,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
         yield Case(name, _ours(name, model), _peers(name, model, setting))
     plain = replace(_ours("AdamW", model), name="fusestep without it")
     for option, value in (("ema_decay", 0.999), ("caution", True)):
-        yield Case(f"AdamW, {option}", _ours("AdamW", model, **{option: value}), [plain])
+        yield Case(f"AdamW, {option}", _ours("AdamW", model, None, **{option: value}), [plain])
 
 
 def every_format(setting: Setting) -> Iterator[Case]:

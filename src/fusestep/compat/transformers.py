@@ -230,6 +230,8 @@ def _options(cls: type[Optimizer], args: Any) -> dict[str, Any]:
             unused = _ADAM_ARGUMENTS[2:]
     else:
         unused = _ADAM_ARGUMENTS
+    if "relative_step" in defaults:  # as Trainer sets up its own Adafactor
+        options |= {"relative_step": False, "scale_parameter": False}
     if "weight_decay" not in defaults:
         unused += ("weight_decay",)
     for name in unused:

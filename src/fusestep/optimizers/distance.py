@@ -130,7 +130,8 @@ class Prodigy(_Estimating, family="Prodigy"):
         state.p0 = where(state.step == 1, w, state.p0)
         share = where(h.lr > 0, d / h.d0 * (d if h.safeguard_warmup else rate), 0)
         state.s = _resting(beta3, h) * state.s + share * g
-        numerator = beta3 * state.d_numerator + total(d / h.d0 * rate * g * (state.p0 - w), "optimizer")
+        travelled = where(state.p0 == w, 0, state.p0 - w)  # an infinite weight has not moved
+        numerator = beta3 * state.d_numerator + total(d / h.d0 * rate * g * travelled, "optimizer")
         denominator = total((h.lr > 0) * abs(state.s), "optimizer")
 
         estimate = h.d_coef * numerator / denominator
@@ -156,7 +157,9 @@ class Prodigy(_Estimating, family="Prodigy"):
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         like = state.get("exp_avg_sq")
-        for name in ("s", "p0") if isinstance(like, Tensor) and "weight_format" not in group else ():
+        if not isinstance(like, Tensor) or "weight_format" in group:
+            return state
+        for name in ("s", "p0"):
             if isinstance(flat := state.get(name), Tensor) and flat.numel() in (1, like.numel()):
                 # The peer keeps a p0 of zeros as one zero.
                 state[name] = flat.reshape(like.shape) if flat.ndim else flat.expand(like.shape)

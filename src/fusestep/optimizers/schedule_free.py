@@ -49,7 +49,7 @@ def _with_decay(w: Value, update: Value, h: Options) -> Value:
     return update + scaled(rate, w)
 
 
-def _towards_z(w: Value, state: State, share: Value) -> Value:
+def _towards_z(w: Value, state: State, share: Value | float) -> Value:
     return where(state.step == 0, w, lerp(w, state.z, share))
 
 

@@ -79,7 +79,7 @@ class StableAdamW(Optimizer, family="StableAdamW", non_negative=("eps", "weight_
         m = state.exp_avg = lerp(state.exp_avg, g, share1)
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, 1 - share2)
         limit_rounding(state, "exp_avg", sqrt(v))
-        lr = h.lr / maximum(1, sqrt(mean(g * g / maximum(v, h.eps**2))))
+        lr = h.lr / maximum(1, sqrt(mean(g * (g / maximum(v, h.eps**2)))))
         rate = where(lr == 0, 0, lr / (h.max_lr * h.lr_multiplier)) if h.decouple_lr else lr
         return descend(w, g, h, lr * m / (sqrt(v) + h.eps), shrink=rate * h.weight_decay)
 

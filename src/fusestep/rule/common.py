@@ -3,7 +3,7 @@
 from .maths import ema, ema_of_square, maximum, sqrt, where
 from .reductions import mean
 from .trace import Options, Slot, State, is_on, limit_rounding
-from .value import Value
+from .value import Value, lift
 
 MOMENTS = {"exp_avg": Slot("signed", flush="eps"), "exp_avg_sq": Slot("square", flush="eps")}
 
@@ -21,7 +21,7 @@ def decay(
     Decoupled, the share is `rate` (lr by default) times λ. Otherwise it is None, and g gains λw.
     """
     if decoupled:
-        return (h.lr if rate is None else rate) * h.weight_decay, g
+        return (h.lr if rate is None else rate) * lift(h.weight_decay), g
     return None, g + scaled(h.weight_decay, w)
 
 
