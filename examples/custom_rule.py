@@ -7,7 +7,7 @@ from fusestep.rule import Slot, adam_update, descend, ema, sign
 
 
 class Yogi(fusestep.Optimizer):
-    slots = {"exp_avg": Slot("signed"), "exp_avg_sq": Slot("square", init=1e-6)}
+    slots = {"exp_avg": Slot("signed", init=1e-6), "exp_avg_sq": Slot("square", init=1e-6)}
 
     def __init__(self, params, lr=1e-2, betas=(0.9, 0.999), eps=1e-3, weight_decay=0.0, **options):
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), **options)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import torch
-from helpers import movement_error, set_gradients, timm_optim, train, weights
+from helpers import movement_error, set_gradients, train, weights
 
 import fusestep
 from fusestep import rule as R
@@ -30,12 +31,12 @@ def test_the_example_trains(capsys):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_example_equals_timms_adabelief(backend):
+def test_the_example_equals_pytorch_optimizers_yogi(backend):
     shapes = [(37,), (43, 17)]
     ours, theirs = weights(shapes), weights(shapes)
     options = dict(lr=1e-2, weight_decay=0.1)
-    train(runpy.run_path(str(EXAMPLE))["AdaBelief"](ours, **options, backend=backend), ours, 20)
-    train(timm_optim("adabelief").AdaBelief(theirs, **options, rectify=False), theirs, 20)
+    train(runpy.run_path(str(EXAMPLE))["Yogi"](ours, **options, backend=backend), ours, 20)
+    train(pytorch_optimizer.Yogi(theirs, **options), theirs, 20)
     assert movement_error(ours, theirs, weights(shapes)) < 1e-5
 
 
