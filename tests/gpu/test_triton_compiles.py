@@ -143,7 +143,8 @@ def test_no_products_come_in_pairs_on_sm_100(instructions):
 def test_a_barrier_parts_loads_from_stores_of_the_same_buffer():
     """All threads load the step count, and one stores it. The interpreter has no threads to show a race."""
     for kernel in compiled(SM_90, "AdamW", dtype=BF16, weight_format="master24", state_format="int8"):
-        events = re.findall(r"tt\.load|tt\.store|\.barrier", kernel.asm["ttgir"])
+        text = kernel.asm["ttgir"].replace("st.global", "tt.store")  # the scales' stores are assembly
+        events = re.findall(r"tt\.load|tt\.store|\.barrier", text)
         assert "tt.store" in events
         assert ("tt.load", "tt.store") not in itertools.pairwise(events)
 

@@ -22,6 +22,24 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.te
     return word
 
 
+def shift_pair(low: tl.tensor, high: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The low half of two i32 that are shifted right as one, by 1 to 31 bits."""
+    return ((low >> count) & ((1 << 32 - count) - 1)) | (high << 32 - count)
+
+
+def add_max(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.maximum(x + y, z)
+
+
+def add_unsigned_min(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.minimum((x + y).to(tl.uint32), z.to(tl.uint32)).to(tl.int32)
+
+
+def store_scale(place: tl.tensor, x: tl.tensor) -> None:
+    """The low 16 bits of an i32. Triton would first pass them between threads, with barriers."""
+    tl.store(place, x.to(tl.uint16))
+
+
 def wide_size(x: tl.tensor) -> tl.tensor:
     """|x| of an f32, as an f64. A conversion would take as long as an fp64 multiply-add."""
     bits = x.to(tl.int32, bitcast=True) & 0x7FFF_FFFF
@@ -48,6 +66,28 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.t
     )
 
 
+def _shift_pair(low: tl.tensor, high: tl.tensor, count: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "shf.r.wrap.b32 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, count], tl.int32, is_pure=True, pack=1)
+
+
+def _add_max(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "add.s32 $0, $1, $2;\n\tmax.s32 $0, $0, $3;"
+    return tl.inline_asm_elementwise(code, "=&r,r,r,r", [x, y, z], tl.int32, is_pure=True, pack=1)
+
+
+def _add_unsigned_min(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "add.s32 $0, $1, $2;\n\tmin.u32 $0, $0, $3;"
+    return tl.inline_asm_elementwise(code, "=&r,r,r,r", [x, y, z], tl.int32, is_pure=True, pack=1)
+
+
+def _store_scale(place: tl.tensor, x: tl.tensor) -> None:
+    """Every thread that has an entry writes it."""
+    code: tl.constexpr = "st.global.u16 [$1], $2;\n\tmov.b32 $0, 0;"
+    args = place.to(tl.int64), x.to(tl.uint16)
+    tl.inline_asm_elementwise(code, "=r,l,h,~{memory}", args, tl.int32, is_pure=False, pack=1)
+
+
 def _wide_size(x: tl.tensor) -> tl.tensor:
     return tl.abs(x).to(tl.float64)
 
@@ -58,20 +98,19 @@ def _multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     )
 
 
-PLAIN: dict[str, Callable[..., tl.tensor]] = {
-    "hide": hide,
-    "pick_bytes": pick_bytes,
-    "wide_size": wide_size,
-    "multiply": multiply,
+_ON_NVIDIA = (_hide, _pick_bytes, _shift_pair, _add_max, _add_unsigned_min, _store_scale)
+PLAIN: dict[str, Callable[..., object]] = {
+    each.__name__: each
+    for each in (hide, pick_bytes, shift_pair, add_max, add_unsigned_min, store_scale, wide_size, multiply)
 }
 
 
-def for_target(backend: str, arch: int | str) -> dict[str, Callable[..., tl.tensor]]:
+def for_target(backend: str, arch: int | str) -> dict[str, Callable[..., object]]:
     chosen = dict(PLAIN)
     if arch in _FAST_FP64 or str(arch).startswith("gfx9"):
         chosen["wide_size"] = _wide_size
     if backend == "cuda":
-        chosen |= {"hide": _hide, "pick_bytes": _pick_bytes}
+        chosen |= {each.__name__.lstrip("_"): each for each in _ON_NVIDIA}
         # From sm_100 on, LLVM pairs products. Triton 3.6's assembler fuses a pair with the sum after it,
         # whatever its flags say.
         if int(arch) >= 100:

@@ -306,27 +306,31 @@ class _WordKernel(_Kernel):
         f, at = self.f, self.at[axis]
         moved = [each for each in self.pass_.buffers if each.level in (Level.ELEMENT, Level.BLOCK)]
         firsts = {each: f.let(self.first_pointers(each), "place") for each in moved}
-        first = f.variable(at, "first")
-        with f.block(f"while {at} < {stop}"):
+        done = f.variable(constant(0, "i32"), "done")
+        total = f.let(f"({stop} - {at}).to(tl.int32) // {BLOCK_SIZE}", "total")
+        with f.block(f"while {done} < {total}"):
             # A fixed pointer and a 32-bit offset make an address in one instruction, and 64 bits in four.
-            blocks = f.let(f"hide(({at} - {first}).to(tl.int32) // {BLOCK_SIZE})")
+            # The pointer must differ between threads, or it is copied to a thread's registers in each turn.
+            first = f.let(f"hide({done}).to(tl.int64)")
+            blocks = f.let(f"hide({done} + {self.arange(Level.BLOCK_AXIS)}).to(tl.int64)")
             self.moving = {}
             for buffer, place in firsts.items():
-                count = 1 if buffer.level == Level.BLOCK else words.in_block(buffer.storage)
-                self.moving[buffer] = f.let(f"{place} + {blocks} * {count}", "place")
+                offset = (
+                    first if buffer.level == Level.BLOCK else f"{blocks} * {words.in_block(buffer.storage)}"
+                )
+                self.moving[buffer] = f.let(f"{place} + {offset}", "place")
             self.body_in_words()
             f.do(f"{at} += {self.chunk[axis]}")
+            f.do(f"{done} += {self.chunk[axis] // BLOCK_SIZE}")
 
     def first_pointers(self, buffer: Buffer) -> str:
-        """To the scales, or to the words of each block's first half."""
+        """To the scales, or to the words of the first block's first half."""
         if buffer.level == Level.BLOCK:
             return super().pointers(buffer)
-        count = words.in_block(buffer.storage)
-        start = pointer(f"{self.bases[buffer]} + {self.at[COLUMN]} // {BLOCK_SIZE} * {4 * count}", "i32")
+        block = f"{self.at[COLUMN]} // {BLOCK_SIZE}"
+        start = pointer(f"{self.bases[buffer]} + {block} * {4 * words.in_block(buffer.storage)}", "i32")
         word = self.arange(Level.LANE_AXIS, words.in_half(buffer.storage))
-        return (
-            f"tl.multiple_of({start}, {_VECTOR_BYTES}) + ({self.arange(Level.BLOCK_AXIS)} * {count} + {word})"
-        )
+        return f"tl.multiple_of({start}, {_VECTOR_BYTES}) + {word}"
 
     def pointers(self, buffer: Buffer, byte: str = "0") -> str:
         moving = not self.masked and buffer.level == Level.BLOCK
@@ -358,6 +362,8 @@ class _WordKernel(_Kernel):
                 field = words.field_of(node, buffer.storage)
                 x = self.spread(self.values[field.source], "0")
                 words.store(self.f, self.moving[buffer], x, field, buffer.storage, self.shape[0])
+            elif buffer.level == Level.BLOCK and buffer.storage == "u16":
+                self.f.do(f"store_scale({self.moving[buffer]}, {self.values[node]})")
             else:
                 self.store(buffer, self.values[node])
 

@@ -1,6 +1,7 @@
 """Rewrites integer arithmetic into forms that assemble to fewer instructions. No bit of a result changes.
 
-The op "hide" exists only here. It is its argument, kept from LLVM, which would undo these forms.
+The op "hide" is its argument, kept from LLVM, which would undo these forms. It exists only here, as do the
+other ops that are named after functions of `intrinsics.py`.
 `benchmarks/instructions.py` shows what each is worth.
 """
 
@@ -13,7 +14,7 @@ from ...rule.passes import Pass
 
 def rewritten(pass_: Pass) -> Pass:
     """For a pass with no reductions."""
-    pass_ = _mapped(pass_, _cheaper)
+    pass_ = _mapped(_rounded_once(pass_), _cheaper)
     shared = _sharing_registers(pass_)
     return _mapped(pass_, lambda x: shared.get(x, x))
 
@@ -46,7 +47,7 @@ def _mapped(pass_: Pass, rule: Callable[[Node], Node]) -> Pass:
 
 def _op(op: str, *args: Node | int) -> Node:
     nodes = (x if isinstance(x, Node) else ir.const(x, "i32") for x in args)
-    return ir.node(op, *nodes, dtype="bool" if op == "ne" else None)
+    return ir.node(op, *nodes)
 
 
 def _width(x: Node) -> int:
@@ -62,6 +63,17 @@ def _is_coarse(*nodes: Node) -> bool:
     return all(x.level != Level.ELEMENT for x in nodes)
 
 
+def _rounded_once(pass_: Pass) -> Pass:
+    """The second byte of a word is that of the word plus 0x8000, with a bit flipped, which packing does."""
+    stores = []
+    for buffer, x in pass_.stores:
+        if buffer.storage == "i8" and x.op == "shr" and x.args[1].attr == 8:
+            rounded = _op("add", x.args[0], 0x8000)
+            x = _op("shr", _op("xor", rounded, 0x8000), 8) if rounded in pass_.nodes else x
+        stores.append((buffer, x))
+    return Pass(pass_.level, tuple(stores))
+
+
 def _cheaper(x: Node) -> Node:
     match x.op, x.args:
         case "add" | "sub", (a, Node(op="const", attr=0)):
@@ -69,14 +81,18 @@ def _cheaper(x: Node) -> Node:
         case "sub", (a, b) if _is_coarse(b) and b.op != "const":
             # An addition merges with a maximum after it.
             return _op("add", a, _op("hide", _op("sub", 0, b)))
-        case "add", (Node(op="xor", args=(a, b)) as both, Node(op="const", attr=number)) if (
-            _is_coarse(a) and number % 2 ** _width(both) == 0
-        ):
-            # Nothing carries, so the number can be put in once for each block.
-            return _op("xor", _op("xor", a, number), b)
         case "add", (a, Node(op="select", args=(condition, b, Node(op="const", attr=0)))):
             # One predicated addition.
             return _op("select", condition, _op("hide", _op("add", a, b)), a)
+        case "add", (
+            Node(op="add", args=(a, Node(op="shr", args=(_, count)) as b)),
+            Node(op="const", attr=number),
+        ) if number > 0 and number % 2 ** _width(b) == 0:
+            # A shift of two words merges with the addition after it.
+            return _op("add", a, _op("shift_pair", b.args[0], number >> 32 - count.attr, count))
+        case "max", (Node(op="add", args=(a, b)), c) if _is_coarse(b):
+            # The assembler merges the two only if they are next to each other.
+            return _op("add_max", a, b, c)
         case "select", (Node(op="eq", args=(a, Node(op="const", attr=0) as zero)) as condition, b, c) if (
             b is zero
         ):
@@ -101,11 +117,16 @@ def _cheaper(x: Node) -> Node:
             and limit.attr % 2**count.attr == 0
         ):
             # What `b` adds to the limit is shifted out. An addition merges with a minimum after it.
-            return _op("shr", _op("unsigned_min", _op("add", a, b), limit), count)
-        case "lt", (Node(op="xor") as a, Node(op="const", attr=0)):
-            # One instruction does any logic on three words, and tests the result.
-            return _op("ne", _op("and", a, _op("hide", 1 << 31)), 0)
+            return _op("shr", _op("add_unsigned_min", a, b, limit), count)
     return x
+
+
+def _finished(x: Node) -> Node:
+    """One side of an xor. Unless it is hidden, LLVM moves its last steps into the loop."""
+    if x.level == Level.LANE_AXIS:
+        # The same value, ending in a subtraction. Of a last xor the assembler would keep both operands.
+        x = _op("sub", _op("hide", _op("or", x, 0x5555)), _op("hide", _op("and", _op("xor", x, -1), 0x5555)))
+    return _op("hide", x) if _is_coarse(x) else x
 
 
 def _sharing_registers(pass_: Pass) -> dict[Node, Node]:
@@ -114,9 +135,9 @@ def _sharing_registers(pass_: Pass) -> dict[Node, Node]:
     Taking them apart is free: the mask merges with the xor, and the shift with an addition after it.
     """
     xors = [x for x in pass_.nodes if x.op == "xor" and x.dtype == "i32" and x.level == Level.ELEMENT]
+    xors = [x for x in xors if Level.LANE_AXIS in (x.args[0].level, x.args[1].level)]
+    new = {x: _op("xor", *map(_finished, x.args)) for x in xors}
     xors = [x for x in xors if x.args[1].level == Level.LANE_AXIS and _is_coarse(x.args[0])]
-    # Unless they are hidden, LLVM moves the last steps of both sides into the loop.
-    new = {x: _op("xor", *(_op("hide", each) for each in x.args)) for x in xors}
     xors.sort(key=_width)
     if len(xors) > 1 and _width(xors[0]) + _width(xors[1]) <= 32:
         high, low = xors[:2]

@@ -38,6 +38,7 @@ _OPS = {op: f"{{}} {sign} {{}}" for op, sign in (_INFIX | {"and": "&", "or": "|"
     "select": "tl.where({}, {}, {})",
     "div": "{} // {}",
     "hide": "hide({})",
+    **{op: f"{op}({{}}, {{}}, {{}})" for op in ("shift_pair", "add_max", "add_unsigned_min")},
     "unsigned_min": "tl.minimum({}.to(tl.uint32), {}.to(tl.uint32)).to(tl.int32)",
     "floor": "tl.floor({})",
     # tl.exp and its kin are approximations in fp32, and `%` of floats is not exact.

@@ -40,7 +40,9 @@ def load(f: Function, place: str, storage: Storage, blocks: int, picked: bool) -
     elif storage == "i16":
         codes = [f"({words} << 16) >> 16", f"{words} >> 16"]
     elif storage == "i8" and not picked:
-        codes = [f"({words} << {24 - 8 * i}) >> 24" for i in range(4)]
+        # The top byte is spelt as the others are, or its conversion would need a shift first.
+        codes = [f"({words} << {24 - 8 * i}) >> 24" for i in range(3)]
+        codes.append(f"(hide(({words} >> 24) & 255) << 24) >> 24")
     else:
         fillings = [0x8880 + 0x1110 * i if storage == "i8" else 0x4440 for i in range(4)]
         codes = [f"pick_bytes({words}, {words} & 0, {each + i:#x})" for i, each in enumerate(fillings)]
