@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from other_device import replace_everywhere
+from other_device import on_the_host_if_named, replace_everywhere
 
 from fusestep.backends.batched import tiles
 from fusestep.runtime.weights import plan
@@ -22,6 +22,7 @@ def tile(monkeypatch):
 def no_float64(monkeypatch):
     """The CPU counts as a device without float64."""
     replace_everywhere(monkeypatch, "widest_float", lambda device: torch.float32)
+    monkeypatch.setattr(torch, "zeros", on_the_host_if_named(torch.zeros))
     plan._shared_plan.cache_clear()
     yield
     plan._shared_plan.cache_clear()
@@ -31,3 +32,9 @@ def no_float64(monkeypatch):
 def unread_skip(monkeypatch):
     """The runtime does not look at the flag that skips a step, as on any device but a CPU."""
     replace_everywhere(monkeypatch, "known_to_skip", lambda skip: False)
+
+
+@pytest.fixture
+def no_reads(monkeypatch):
+    """No tensor admits to being on the CPU, so the runtime keeps every number where it is."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)

@@ -1,10 +1,11 @@
 """What the tests of the torch backend use to make a CPU behave as another device."""
 
 import collections
+import contextlib
 import sys
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "true_divide")
@@ -19,6 +20,16 @@ def replace_everywhere(monkeypatch, name, value):
     assert holders
     for module in holders:
         monkeypatch.setattr(module, name, value)
+
+
+def on_the_host_if_named(factory):
+    """The device comes as a `torch.device`. A tensor asked for on "cpu" by name is the host's."""
+
+    def make(*args, **kwargs):
+        with _disable_current_modes() if isinstance(kwargs.get("device"), str) else contextlib.nullcontext():
+            return factory(*args, **kwargs)
+
+    return make
 
 
 def name_of(operation):

@@ -46,6 +46,12 @@ def test_more_small_weights_take_no_more_operations(name):
     assert few == many
 
 
+def test_nor_with_caution_and_an_average():
+    options = dict(caution=True, cautious_weight_decay=True, ema_decay=0.9)
+    few, many = (operations("AdamW", [(5, 6)] * count, **options).counts for count in (3, 30))
+    assert few == many
+
+
 def test_a_group_for_each_weight_takes_no_more_operations():
     params = weights([(5, 6)] * 30)
     optimizer = fusestep.AdamW(

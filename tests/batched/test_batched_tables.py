@@ -5,7 +5,9 @@ import itertools
 
 import pytest
 import test_absent_gradients
+import test_average
 import test_base_class
+import test_caution
 import test_every_optimizer
 import test_formulas
 import test_infinite_weights
@@ -22,7 +24,7 @@ from random_rules import check_random_rule
 MODULES = [
     *(test_absent_gradients, test_base_class, test_every_optimizer, test_formulas, test_infinite_weights),
     *(test_loss_scaling, test_muon, test_norms, test_peers, test_raw_pointers, test_state_formats),
-    *(test_torch_npu, test_user_rules),
+    *(test_torch_npu, test_user_rules, test_average, test_caution),
 ]
 name = test_every_optimizer.name
 plans_made = test_absent_gradients.plans_made

@@ -3,11 +3,12 @@
 import math
 import random
 from array import array
+from unittest import mock
 
 import pytest
 import torch
-from helpers import movement_error, set_gradients, snapshot, train, weights
-from other_device import NothingWide
+from helpers import build, movement_error, set_gradients, snapshot, train, weights
+from other_device import NothingWide, Operations
 from test_peers import VARIANTS, WITH_PEER, assert_same_state, pair, tolerance, usable
 
 import fusestep
@@ -39,6 +40,41 @@ def test_every_optimizer_equals_its_peer(name, variant):
     train(*runs[1], 12)
     assert movement_error(runs[0][1], runs[1][1], weights(shapes)) < tolerance(name)
     assert_same_state(*runs[0], *runs[1], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Prodigy", {}),
+        ("DAdaptAdam", {}),
+        ("AdamW", dict(caution=True, cautious_weight_decay=True, ema_decay=0.999, ema_warmup=True)),
+    ],
+)
+def test_a_whole_step_reads_nothing_and_gives_the_result_of_float64(name, options, no_reads, monkeypatch):
+    """The sums over all weights, and the step size that follows from them, stay on the device."""
+    shapes = [(43, 17), (5,)]
+
+    def run(backend):
+        params = weights(shapes)
+        optimizer = build(name, params, backend=backend, max_grad_norm=9.0, skip_nonfinite=True, **options)
+        for step in range(8):
+            for p in params:  # a steady direction, so that the step size grows
+                p.grad = (p.detach() - 1) * (math.inf if step == 3 else 1)
+            optimizer.step()
+        return optimizer, params + [
+            x for p in params if (x := optimizer.state[p].get("weight_ema")) is not None
+        ]
+
+    with NothingWide(), Operations() as counted, mock.patch.object(torch.Tensor, "tolist", None):
+        ours, moved = run("torch")
+    assert not counted.reads
+    monkeypatch.undo()
+    fusestep.runtime.weights.plan._shared_plan.cache_clear()
+    theirs, expected = run("reference")
+    assert movement_error(moved, expected, (weights(shapes) * 2)[: len(expected)]) < 1e-5
+    if name != "AdamW":
+        d, wanted = (each.param_groups[0]["d"] for each in (ours, theirs))
+        assert wanted > 2 * theirs.defaults["d0"] and d.item() == pytest.approx(wanted, rel=1e-5)
 
 
 def test_clipping_skipping_and_random_rounding_with_a_large_seed(monkeypatch):

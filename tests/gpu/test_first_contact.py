@@ -15,7 +15,7 @@ import torch
 import triton
 from helpers import build, raw, snapshot, train, weights
 from random_rules import optimizer_class, random_rule
-from triton_runs import BF16, FORMATS, FP32, FP64, jobs_of, trained
+from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, jobs_of, trained
 
 import fusestep
 from fusestep import backends, rule
@@ -102,6 +102,12 @@ def test_the_trial_finds_small_faults(name, shape, options, fault, message, devi
     plant(monkeypatch, *fault)
     with pytest.raises(RuntimeError, match=f"WrongResult.*{message}"):
         trained(name, [shape], device, **options)
+
+
+def test_the_trial_covers_the_sums_over_an_optimizer(device, monkeypatch):
+    plant(monkeypatch, r"part < parts", "part < 1", "combine")
+    with pytest.raises(RuntimeError, match=r"WrongResult.*result"):
+        trained("Prodigy", SHAPES, device)
 
 
 @pytest.mark.parametrize("remembered", [False, True])
@@ -210,6 +216,7 @@ def test_a_trial_runs_every_kernel_that_the_weights_get(name, device, trials):
         ("AdamW", (128, 32), BF16, dict(weight_format="master24", state_format="int8")),
         ("Adafactor", (5, 3, 3), FP32, {}),
         ("Muon", (9, 9), FP32, {}),
+        ("Prodigy", (37,), FP32, {}),
     ],
 )
 def test_right_kernels_pass(name, shape, dtype, options, device, trials):
@@ -263,15 +270,15 @@ class Idle(reference.Launcher):
         weight.copy_(before)
 
 
-@pytest.mark.parametrize("name", fusestep.names())
-def test_no_false_alarm_and_no_blind_spot_in_any_format(name):
+@pytest.mark.parametrize(("name", "extras"), [*((name, {}) for name in fusestep.names()), ("AdamW", EXTRAS)])
+def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras):
     for dtype, weight_format, state_format in [
         (FP32, "nearest", "fp32"),
         (FP64, "nearest", "fp32"),
         *FORMATS,
     ]:
         options = dict(weight_format=weight_format, state_format=state_format)
-        jobs = jobs_of(name, weights([(64, 64)], dtype), **options)
+        jobs = jobs_of(name, weights([(64, 64)], dtype), **options, **extras)
         try_on(OtherProcessor, jobs)
         if dtype == FP32 or state_format == "int8":
             with pytest.raises(trial.WrongResult, match="of weight wrong"):

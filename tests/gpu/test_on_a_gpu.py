@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from helpers import build, set_gradients, snapshot, weights
-from triton_runs import BF16, FORMATS, assert_agrees, trained
+from triton_runs import BF16, EXTRAS, FORMATS, assert_agrees, trained
 
 import fusestep
 
@@ -23,6 +23,8 @@ CASES = [
     ("Lamb", {}),
     ("CAME", {}),
     ("Muon", {}),
+    ("Prodigy", {}),
+    ("AdamW", EXTRAS),
 ]
 
 

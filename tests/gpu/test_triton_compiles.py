@@ -15,7 +15,7 @@ import torch
 import triton
 from helpers import weights
 from triton.backends.compiler import GPUTarget
-from triton_runs import BF16, FORMATS, FP32, FP64, schedules
+from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, schedules
 
 import fusestep
 from fusestep.backends.triton import compiler
@@ -76,6 +76,7 @@ def test_adamw_moves_128_bits_rounds_as_ieee_and_does_not_spill(dtype, weight_fo
     ("name", "options"),
     [
         ("AdamW", dict(shape=(100, 65), state_format="int4")),
+        ("AdamW", dict(dtype=BF16, **EXTRAS)),
         ("Lion", dict(gaps=True, dtype=BF16)),
         ("Lars", dict(shape=(9000,), dtype=FP64)),
         ("Adafactor", dict(shape=(600, 3, 3))),

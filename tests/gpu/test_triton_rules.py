@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from helpers import AWKWARD_SHAPES, USUAL, movement_error, raw, snapshot, train, weights
+from helpers import AWKWARD_SHAPES, USUAL, build, movement_error, raw, snapshot, train, weights
 from random_rules import check_random_rule
-from triton_runs import BF16, FORMATS, FP32, FP64, assert_agrees, params_of, trained
+from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, params_of, trained
 
 import fusestep
 from fusestep import rule
@@ -21,6 +21,23 @@ def test_every_optimizer_agrees_with_the_reference(name, device):
     # Muon's products are bf16, and a GPU sums them in another order.
     limit = 3e-2 if name == "Muon" and device == "cuda" else 1e-5
     assert_agrees(name, shapes[::2] if name == "Muon" else shapes, device, limit)
+
+
+def test_caution_and_the_average(device):
+    assert_agrees("AdamW", [(37,), (4, 272)], device, **EXTRAS)
+
+
+def test_prodigys_step_size_grows_as_on_the_reference(device):
+    sizes = []
+    for where, backend in ((device, "triton"), ("cpu", "reference")):
+        params = weights([(37,), (1100,)], device=where)
+        optimizer = build("Prodigy", params, backend=backend)
+        for _ in range(3):
+            for p in params:
+                p.grad = p.detach() - 1
+            optimizer.step()
+        sizes.append(float(optimizer.param_groups[0]["d"]))
+    assert sizes[1] > 2 * USUAL["Prodigy"]["d0"] and sizes[0] == pytest.approx(sizes[1], rel=1e-6)
 
 
 @pytest.mark.parametrize("name", ["Lamb", "Adafactor", "AdamP"])

@@ -20,6 +20,8 @@ FORMATS = [
     (FP16, "master32", "int4"),
     (FP16, "stochastic", "fp32"),
 ]
+# The common options that change a kernel.
+EXTRAS = dict(caution=True, cautious_weight_decay=True, ema_decay=0.9, ema_warmup=True)
 
 
 def params_of(optimizer):
