@@ -13,6 +13,7 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "SGD": {"lr": 1e-2, "momentum": 0.9},
     "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
     "SGDP": {"lr": 1e-2, "momentum": 0.9, "weight_decay": 0.01},
+    "NorMuon": {"lr": 1e-2, "adamw_lr": 1e-2},
     "Adadelta": {"lr": 1.0},
     # From the default d0, the first steps would be a few of fp32's own.
     "Prodigy": {"lr": 1.0, "d0": 3e-3},
@@ -21,6 +22,8 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "RAdamScheduleFree": {"lr": 1e-2, "silent_sgd_phase": False},  # or its first four steps rest
     "StableAdamW": {"lr": 1e-2, "triton": False},  # or the peer asks for a GPU
 }
+MUONS = ("Muon", "NorMuon", "AdaMuon")  # they iterate in bf16
+WITH_CALLS = (*MUONS, "SOAP")
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 
 
@@ -34,7 +37,7 @@ def ready(optimizer):
 def build(name, params, **options):
     """Our optimizer with its usual options. Muon leaves vectors to AdamW."""
     params = list(params)
-    if name == "Muon" and not isinstance(params[0], dict) and any(p.ndim < 2 for p in params):
+    if name in ("Muon", "NorMuon") and not isinstance(params[0], dict) and any(p.ndim < 2 for p in params):
         params = [
             {"params": [p for p in params if (p.ndim >= 2) == use], "use_muon": use} for use in (True, False)
         ]

@@ -6,6 +6,7 @@ from .optimizers.adabelief import AdaBelief
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .optimizers.adan import Adan
 from .optimizers.adaptive import Adadelta, Adagrad, RMSprop, RMSpropTF
+from .optimizers.adaptive_muon import AdaMuon, NorMuon
 from .optimizers.ademamix import AdEMAMix
 from .optimizers.averaged import ASGD
 from .optimizers.bert_adam import BertAdam
@@ -13,12 +14,14 @@ from .optimizers.distance import DAdaptAdam, Prodigy
 from .optimizers.factored import CAME, Adafactor, TransformersAdafactor
 from .optimizers.lamb import Lamb
 from .optimizers.lion import Lion
-from .optimizers.muon import Muon, muon_groups
+from .optimizers.muon import Muon
 from .optimizers.normalized import Adopt, LaProp
 from .optimizers.projected import SGDP, AdamP
+from .optimizers.routing import muon_groups
 from .optimizers.rprop import Rprop
 from .optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from .optimizers.sgd import SGD, Lars
+from .optimizers.soap import SOAP
 from .optimizers.stable_adamw import StableAdamW
 from .registry import create, names
 from .runtime.optimizer import Optimizer
@@ -33,8 +36,10 @@ __all__ = [
     "CAME",
     "SGD",
     "SGDP",
+    "SOAP",
     "AdEMAMix",
     "AdaBelief",
+    "AdaMuon",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -54,6 +59,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",

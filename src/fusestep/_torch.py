@@ -257,9 +257,9 @@ def leaves(tree: object) -> list[Any]:
     return list(_imported(_AUTOGRAD["leaves"], _BACKWARD)(tree))
 
 
-def version(tensor: Tensor) -> int:
+def version(tensor: Tensor, feature: str = _BACKWARD) -> int:
     """How often it has been changed in place."""
-    return int(_attribute(tensor, "_version", _BACKWARD))
+    return int(_attribute(tensor, "_version", feature))
 
 
 def gradient_hooks(param: Tensor) -> list[object]:

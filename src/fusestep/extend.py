@@ -12,6 +12,7 @@ from .runtime.members import labelled
 from .runtime.optimizer import Optimizer, Params
 from .runtime.options import CommonOptions, OwnOptions, one_of
 from .runtime.weights.definition import MicroBatchRules
+from .runtime.weights.flags import is_stack
 
 __all__ = [
     "CommonOptions",
@@ -22,6 +23,7 @@ __all__ = [
     "check_betas",
     "check_pair",
     "count_in_group",
+    "is_stack",
     "labelled",
     "one_of",
 ]

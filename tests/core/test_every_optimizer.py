@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import USUAL, build, movement_error, raw, ready, set_gradients, snapshot, train, weights
+from helpers import MUONS, USUAL, build, movement_error, raw, ready, set_gradients, snapshot, train, weights
 
 import fusestep
 from fusestep.backends.llvm import jit
@@ -30,19 +30,19 @@ def trained(name, shapes=SHAPES, steps=3, **options):
 
 
 def tolerance(name):
-    return 4 * 2**-8 if name == "Muon" else 1e-5
+    return 4 * 2**-8 if name in MUONS else 1e-5
 
 
 def test_names_lists_every_exported_optimizer():
     exported = {name for name in fusestep.__all__ if hasattr(getattr(fusestep, name), "slots")}
     assert set(fusestep.names()) == exported - {"Optimizer", "AdamWScheduleFree"}
-    assert len(fusestep.names()) == 33
+    assert len(fusestep.names()) == 36
     assert type(fusestep.create("AdamWScheduleFree", weights(SHAPES))) is fusestep.ScheduleFreeAdamW
 
 
 def test_same_bits_on_any_number_of_threads(name, threads):
-    # Muon's matrix products are torch's, whose BLAS sums in another order on another number of threads.
-    options = {"ns_steps": 0} if name == "Muon" else {}
+    # Matrix products are torch's, whose BLAS sums in another order on another number of threads.
+    options = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 20} if name == "SOAP" else {}
     start, results = weights(LARGE), []
     set_gradients(start, 0)
     for count in (1, 2, 7):

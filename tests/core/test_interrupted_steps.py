@@ -15,7 +15,7 @@ import torch
 from helpers import build, raw, set_gradients, snapshot, train, weights
 
 import fusestep
-from fusestep.runtime.launch import device
+from fusestep.rule import NewtonSchulz
 
 SOURCE = str(Path(fusestep.__file__).parent)
 
@@ -212,17 +212,21 @@ def test_a_step_in_backward_moves_each_weight_once_whatever_stops_it():
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_waits_for_the_end_of_the_step_unless_it_is_pressed_again(presses, monkeypatch):
+def test_ctrl_c_waits_for_the_end_of_the_step_unless_it_is_pressed_again(presses, monkeypatch, request):
     ours, theirs = weights([(4, 5), (3, 5)]), weights([(4, 5), (3, 5)])
     train(build("Muon", theirs), theirs, 1)
-    orthogonalize, handler = device.orthogonalize_, signal.getsignal(signal.SIGINT)
+    orthogonalize, handler = NewtonSchulz.__call__, signal.default_int_handler
+    # A shell has its background jobs ignore the signal.
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler))
+    )
 
-    def interrupted(matrix, *more):
-        for _ in range(presses if len(matrix) == 3 else 0):
+    def interrupted(iteration, matrices):
+        for _ in range(presses if matrices.shape[1] == 3 else 0):
             os.kill(os.getpid(), signal.SIGINT)
-        orthogonalize(matrix, *more)
+        return orthogonalize(iteration, matrices)
 
-    monkeypatch.setattr(device, "orthogonalize_", interrupted)
+    monkeypatch.setattr(NewtonSchulz, "__call__", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         train(build("Muon", ours), ours, 1)
     assert [raw(p) == raw(q) for p, q in zip(ours, theirs, strict=True)] == [True, presses == 1]
@@ -233,17 +237,17 @@ def test_ctrl_c_waits_for_the_end_of_the_step_unless_it_is_pressed_again(presses
 @pytest.mark.parametrize("fault", [{"ns_steps": 5.0}, {"ns_coefficients": (1, 2)}, {"eps": None}, "memory"])
 def test_a_bad_option_or_a_lack_of_memory_in_muons_iteration_moves_nothing(fault, monkeypatch):
     params = weights([(5,), (3, 5), (30, 50)])
-    optimizer, orthogonalize = build("Muon", params), device.orthogonalize_
+    optimizer, orthogonalize = build("Muon", params), NewtonSchulz.__call__
     train(optimizer, params, 1)
     before = snapshot(optimizer)
 
-    def frugal(matrix, *more):
-        if matrix.numel() > 100:
+    def frugal(iteration, matrices):
+        if matrices.numel() > 100:
             raise MemoryError
-        orthogonalize(matrix, *more)
+        return orthogonalize(iteration, matrices)
 
     if fault == "memory":
-        monkeypatch.setattr(device, "orthogonalize_", frugal)
+        monkeypatch.setattr(NewtonSchulz, "__call__", frugal)
     else:
         optimizer.param_groups[0].update(fault)
     with (

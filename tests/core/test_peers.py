@@ -6,7 +6,18 @@ import io
 
 import pytest
 import torch
-from helpers import AWKWARD_SHAPES, USUAL, movement_error, peer, ready, set_gradients, train, weights
+from helpers import (
+    AWKWARD_SHAPES,
+    MUONS,
+    USUAL,
+    WITH_CALLS,
+    movement_error,
+    peer,
+    ready,
+    set_gradients,
+    train,
+    weights,
+)
 
 import fusestep
 
@@ -100,6 +111,38 @@ VARIANTS = {
         dict(decouple_lr=True, weight_decay=9e-4),
         dict(decouple_lr=True, max_lr=2e-3, weight_decay=9e-4),
     ],
+    "NorMuon": [
+        dict(
+            momentum=0.7,
+            beta2=0.8,
+            nesterov=False,
+            update_scale="match_rms",
+            maximize=True,
+            eps=0.05,
+            **DECAY,
+        ),
+        dict(weight_decouple=False, use_adjusted_lr=True, ns_steps=3, ns_coeffs="quintic", **DECAY),
+        # These are for the other kind of group, which test_muon.py compares.
+        dict(
+            adamw_betas=(0.7, 0.8),
+            adamw_wd=0.1,
+            adamw_eps=1e-2,
+            ns_coeffs=[(3.0, -3.0, 1.0), (1.5, -0.5, 0.0)],
+        ),
+    ],
+    "AdaMuon": [
+        dict(momentum=0.7, nesterov=True, betas=(0.7, 0.8), eps=1e-2, fallback_lr_scale=0.3, **DECAY),
+        dict(
+            ns_steps=3, ns_coefficients="original", safety_factor=1.5, adjust_lr_fn="rms_to_rms", verbose=True
+        ),
+        dict(scale_eps=True, eps=0.5, adjust_lr_fn="rsqrt_in", conv_mode="batched", normalize_spatial=False),
+        dict(adjust_lr_fn=None, adamw_lr=None, algo="adamuon"),
+    ],
+    "SOAP": [
+        dict(betas=(0.7, 0.8), shampoo_beta=0.9, eps=1e-2, precondition_frequency=4, maximize=True, **DECAY),
+        dict(correct_bias=False, normalize_gradient=True, data_format="channels_last"),
+        dict(max_precondition_dim=16, precondition_1d=True, merge_dims=False),
+    ],
     "Muon": [
         dict(nesterov=False, momentum=0.7, adjust_lr_fn="match_rms_adamw", weight_decay=0.5),
         dict(ns_steps=2, ns_coefficients=(1.5, -0.5, 0.0), eps=30.0, adjust_lr_fn="original"),
@@ -117,11 +160,13 @@ UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp"}
 
 
 def tolerance(name):
-    return MUON_TOLERANCE if name == "Muon" else 1e-5
+    return MUON_TOLERANCE if name in MUONS else 1e-5
 
 
 def usable(name, shapes):
-    return [shape for shape in shapes if name != "Muon" or len(shape) == 2]
+    if name == "SOAP":  # the null space of a longer side's first factor is arbitrary; see test_soap.py
+        return [(min(shape),) * 2 if len(shape) == 2 else shape for shape in shapes if shape]
+    return [x for x in shapes if {"Muon": len(x) == 2, "NorMuon": len(x) >= 2}.get(name, True)]
 
 
 def pair(name, make_weights, options=(), **ours_only):
@@ -192,7 +237,7 @@ def test_default_rates_on_weights_of_real_sizes(name, weight_size, gradient_size
     """Here a step is small beside the weight, so it matters where the weight is rounded."""
 
     def make():
-        return [torch.nn.Parameter(10 * weight_size * p.detach()) for p in weights([(43, 67)])]
+        return [torch.nn.Parameter(10 * weight_size * p.detach()) for p in weights(usable(name, [(43, 67)]))]
 
     lr = inspect.signature(getattr(fusestep, name)).parameters["lr"].default
     options = {"lr": lr if isinstance(lr, float) else 1e-3} | (
@@ -233,7 +278,7 @@ def test_float64(name, backend):
             train(optimizer, params, 8)
     finally:
         torch.set_default_dtype(torch.float32)
-    limit = MUON_TOLERANCE if name == "Muon" else 1e-12
+    limit = MUON_TOLERANCE if name in MUONS else 1e-12
     assert movement_error(runs[0][1], runs[1][1], weights(shapes, torch.float64)) < limit
 
 
@@ -243,7 +288,7 @@ def test_complex_weights_move_as_pairs_of_reals(name, backend):
     shapes = [(13, 17), (1, 1)]
     ours = weights(shapes, torch.complex64)
     optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
-    if name in ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", "Muon"):  # they need rows
+    if name in ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", *WITH_CALLS):  # they need rows
         with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
             train(optimizer, ours, 1)
         return

@@ -130,7 +130,7 @@ def test_the_peers_layout_and_the_family():
 
 
 def test_every_class_of_ours_keeps_its_family():
-    families = {name: fusestep.create(name, weights([(2, 2)]), lr=0.1).defaults for name in fusestep.names()}
+    families = {name: build(name, weights([(2, 2)])).defaults for name in fusestep.names()}
     renamed = {name: family for name, x in families.items() if (family := x["fusestep_optimizer"]) != name}
     assert renamed == {"AdamW": "Adam"}
 

@@ -27,7 +27,7 @@ def test_the_example_trains(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     output = capsys.readouterr().out
     losses = [float(x) for x in re.findall(r"loss (\S+)", output)]
-    assert "exp_avg_var int8" in output and losses[-1] < losses[0] / 5
+    assert "exp_avg_sq int8" in output and losses[-1] < losses[0] / 5
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -162,8 +162,6 @@ MISTAKES = [
     (lambda w, g, state, h: setattr(state, "step", 0), "counted for you"),
     (lambda w, g, state, h: None, "return the new weight"),
     (lambda w, g, state, h: w - state.late, "option 'absent'"),
-    (lambda w, g, state, h: w - R.orthogonalize(g), "needs the options"),
-    (lambda w, g, state, h: R.orthogonalize(w) - R.orthogonalize(g), "only one value"),
 ]
 
 

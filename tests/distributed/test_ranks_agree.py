@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fusestep
-from fusestep.rule import Slot, amax, ema, total
-from fusestep.runtime.launch import device
+from fusestep.rule import NewtonSchulz, Slot, amax, ema, total
 from fusestep.runtime.ranks import collectives as transport
 from fusestep.runtime.step.agreement import SENT_BYTES
 from fusestep.runtime.traffic import traffic
@@ -366,11 +365,13 @@ def orthogonalisations(mesh, cases, bucket_bytes, options):
     twins = Twins(mesh, "Muon", cases, **options)
     with mock.patch.object(transport, "BUCKET_BYTES", bucket_bytes):
         twins.train(1).set_gradients(1)
-        with mock.patch.object(device, "orthogonalize_", wraps=device.orthogonalize_) as spy:
+        with mock.patch.object(
+            NewtonSchulz, "__call__", autospec=True, side_effect=NewtonSchulz.__call__
+        ) as spy:
             twins.ours.step()
     twins.alone.step()
     twins.assert_same_bits()
-    return [tuple(call.args[0].shape) for call in spy.call_args_list]
+    return [tuple(matrix.shape) for call in spy.call_args_list for matrix in call.args[1]]
 
 
 @pytest.mark.parametrize("bucket_bytes", [1 << 27, 300])

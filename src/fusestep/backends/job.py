@@ -16,6 +16,8 @@ ABSENT = -1
 LAST_PHASE = -1
 BEGUN, FINISHED = range(2)
 _SHORT_ROW = 8
+_MATRIX_ALIGNMENT = 16
+MATRIX_DTYPES = {"u16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 ITEM_BYTES = {
     "f32": 4,
     "f64": 8,
@@ -45,6 +47,13 @@ def size_at(level: Level, extents: tuple[int, int, int]) -> int:
 def result_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
     """Where each of a job's results starts among them, and where the last one ends."""
     return [0, *itertools.accumulate(size_at(each.level, extents) for each in program.results)]
+
+
+@functools.lru_cache(maxsize=4096)
+def matrix_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
+    """The byte at which each of a job's matrices starts among them, and where the last one ends."""
+    sizes = (math.prod(extents) * ITEM_BYTES[each.storage] for each in program.matrices)
+    return [0, *itertools.accumulate(-(-size // _MATRIX_ALIGNMENT) * _MATRIX_ALIGNMENT for size in sizes)]
 
 
 def is_strided(buffer: Buffer) -> bool:
@@ -98,7 +107,7 @@ class Job(NamedTuple):
     # These are in flat tensors that jobs share: that tensor's place, and this job's first element in it.
     numbers: tuple[int, int]
     results: tuple[int, int]
-    matrix: tuple[int, int]
+    matrix: tuple[int, int]  # a tensor of bytes
 
     def shape(self, level: Level) -> tuple[int, ...]:
         return shape_at(level, self.extents)
@@ -116,7 +125,10 @@ class Job(NamedTuple):
             return tensors[self.first + program.tensors.index(buffer)]
         if buffer.role == "matrix":
             place, start = self.matrix
-        elif buffer.role == "result":
+            start += matrix_starts(program, self.extents)[program.matrices.index(buffer)]
+            size = self.size(buffer.level) * ITEM_BYTES[buffer.storage]
+            return tensors[place].narrow(0, start, size).view(MATRIX_DTYPES[buffer.storage])
+        if buffer.role == "result":
             place, start = self.results
             start += result_starts(program, self.extents)[program.results.index(buffer)]
         else:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..rule.ir import BLOCK_SIZE, Buffer, Level
-from ..rule.passes import MATRIX, Program
+from ..rule.passes import Program
 from ..rule.reductions import SIZE_FACTS
-from .job import Job, Memory, is_strided, result_starts, size_at, stride_fact
+from .job import Job, Memory, is_strided, matrix_starts, result_starts, size_at, stride_fact
 from .table import Extents
 
 _GAP = 256  # bytes
@@ -51,7 +51,7 @@ def _layout(buffer: Buffer, extents: Extents, ndim: int, turn: int) -> tuple[lis
         return [size_at(Level.BLOCK, extents) * BLOCK_SIZE // 2], [1]
     shape = _factors(size_at(buffer.level, extents), ndim if is_strided(buffer) else 1)
     dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    if not ndim or not is_strided(buffer) or buffer == MATRIX:
+    if not ndim or not is_strided(buffer) or buffer.role == "matrix":
         return shape, dense
     return shape, [math.prod(shape[:dim]) for dim in range(ndim)] if turn % 2 else [2 * n for n in dense]
 
@@ -105,14 +105,14 @@ class Samples:
         facts |= dict(zip(SIZE_FACTS, extents, strict=True))
         elements, first = math.prod(extents), len(self._places)
         facts |= {f"size{dim}": size for dim, size in enumerate(_factors(elements, ndim))}
-        for turn, buffer in enumerate([*program.tensors, MATRIX]):
+        for turn, buffer in enumerate([*program.tensors, *program.matrices]):
             shape, strides = _layout(buffer, extents, ndim, turn)
             facts |= {stride_fact(buffer, dim): stride for dim, stride in enumerate(strides)}
-            if buffer != MATRIX:
+            if buffer.role != "matrix":
                 self._add(_DTYPES[buffer.storage], shape, strides, shift)
         numbers = self._add(torch.float64, [len(program.numbers)], [1])
         results = self._add(torch.float64, [result_starts(program, extents)[-1]], [1])
-        matrix = self._add(torch.int16, [elements * (MATRIX in program.buffers)], [1])
+        matrix = self._add(torch.uint8, [matrix_starts(program, extents)[-1]], [1])
         self.jobs.append(Job(program, extents, facts, ndim, first, (numbers, 0), (results, 0), (matrix, 0)))
 
     def _add(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> int:

@@ -12,8 +12,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..rule.ir import AXES, Buffer, Level
-from ..rule.passes import MATRIX, Pass, Program, Reduction
-from .job import ITEM_BYTES, Job, Memory, is_strided, result_starts, shape_at, size_at, stride_fact
+from ..rule.passes import Pass, Program, Reduction
+from .job import (
+    ITEM_BYTES,
+    Job,
+    Memory,
+    is_strided,
+    matrix_starts,
+    result_starts,
+    shape_at,
+    size_at,
+    stride_fact,
+)
 
 EXTENTS = ("batches", "rows", "columns")
 TILES = ("tile_batches", "tile_rows", "tile_columns")
@@ -86,7 +96,8 @@ def _aligned(size: int, alignment: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def _places(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> tuple[list[_Place], int]:
     """The buffers' places in the order of their columns, and the bytes of scratch that they take."""
-    places = {MATRIX: _Place("matrix")}
+    matrices = zip(program.matrices, matrix_starts(program, extents), strict=False)
+    places = {each: _Place("matrix", 0, start) for each, start in matrices}
     places |= {each: _Place("tensors", i) for i, each in enumerate(program.tensors)}
     places |= {each: _Place("numbers", 0, i * _NUMBER_BYTES) for i, each in enumerate(program.numbers)}
     for result, start in zip(program.results, result_starts(program, extents), strict=False):
@@ -134,7 +145,7 @@ class Table:
             "tensors": (gate, 0),
             "numbers": (self._shared[job.numbers[0]], job.numbers[1] * _NUMBER_BYTES),
             "results": (self._shared[job.results[0]], job.results[1] * _NUMBER_BYTES),
-            "matrix": (self._shared[job.matrix[0]], job.matrix[1] * ITEM_BYTES[MATRIX.storage]),
+            "matrix": (self._shared[job.matrix[0]], job.matrix[1]),
             "scratch": (0, self.scratch_bytes),
         }
         row = [gate, *job.extents, *tile, *(job.facts[name] for name in columns(job.program, job.ndim).facts)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..rule.ir import Buffer
-from ..rule.passes import MATRIX, Program
+from ..rule.passes import Program
 from . import reference
 from .job import LAST_PHASE, Job, Launcher
 from .leeway import is_approximate, leeway
@@ -118,7 +118,7 @@ def _compare(job: Job, buffer: Buffer, found: Tensor, expected: Tensor, bound: T
         excused = approximate / 8
     wrong = ~(close | (x == y) | (x.isnan() & y.isnan()))
     if (count := int(wrong.sum())) > excused * wrong.numel():
-        name = "matrix" if buffer == MATRIX else f"{buffer.role} {buffer.name}".strip()
+        name = f"{buffer.role} {buffer.name}".strip()
         raise WrongResult(
             f"a kernel got {count} of {wrong.numel()} entries of {name} wrong, "
             f"such as {found[wrong][0].item()} for {expected[wrong][0].item()}"

@@ -1,5 +1,6 @@
 """The optimizers that ours are compared with, where they are installed."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -16,11 +17,14 @@ _TIMM = {
     "RMSpropTF": "rmsprop_tf",
     "Lion": "lion",
     "Adopt": "adopt",
+    "AdaMuon": "muon",
     "Adan": "adan",
     "AdaBelief": "adabelief",
     "LaProp": "laprop",
 }
 _OTHERS = {
+    "NorMuon": ("pytorch_optimizer", "NorMuon"),
+    "SOAP": ("pytorch_optimizer", "SOAP"),
     "CAME": ("came_pytorch", "CAME"),
     "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
     "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
@@ -57,8 +61,26 @@ def package_of(name: str) -> str | None:
     return "torch" if hasattr(torch.optim, name) else None
 
 
+def _with_groups(cls: Any) -> Any:
+    """For a class that takes only groups which say whether they use Muon."""
+
+    @functools.wraps(cls, updated=())
+    def make(params: Any, **options: Any) -> Any:
+        groups = list(params)
+        if not isinstance(groups[0], dict):
+            kinds = {use: [p for p in groups if (p.ndim > 1) == use] for use in (True, False)}
+            groups = [{"params": its, "use_muon": use} for use, its in kinds.items() if its]
+        return cls(groups, **options)
+
+    return make
+
+
 def peer(name: str) -> Any:
     """The class that ours of this name equals, or None if no package has one."""
+    if name == "NorMuon":
+        return _with_groups(importlib.import_module("pytorch_optimizer").NorMuon)
+    if name == "AdaMuon":
+        return functools.partial(timm_optim("muon").Muon, algo="adamuon")
     if name in _TIMM:
         return getattr(timm_optim(_TIMM[name]), name)
     if name in _OTHERS:

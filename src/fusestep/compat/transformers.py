@@ -15,7 +15,8 @@ from transformers.training_args import OptimizerNames
 
 from ..amp.wrappers import unwrapped
 from ..optimizers.adam import AdamW
-from ..optimizers.muon import Muon, muon_groups
+from ..optimizers.muon import MuonLike
+from ..optimizers.routing import muon_groups
 from ..optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from ..runtime import hosts
 from ..runtime.optimizer import Optimizer, StepInBackward
@@ -98,7 +99,7 @@ class Trainer(transformers.Trainer):
             return self.optimizer
         model = self.model if model is None else model
         cls, options = self._choice()
-        if issubclass(cls, Muon):
+        if issubclass(cls, MuonLike):
             options.setdefault("params", self._muon_groups(model))
         given, self.optimizer_cls_and_kwargs = self.optimizer_cls_and_kwargs, (cls, options)
         try:

@@ -1,39 +1,112 @@
 """Momentum orthogonalised by Newton-Schulz."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from ..extend import (
     CommonOptions,
     Optimizer,
     Params,
     check_betas,
+    is_stack,
     labelled,
-    one_of,
 )
 from ..rule import (
     MOMENTS,
+    NewtonSchulz,
     Options,
     Slot,
     State,
     Value,
     Weight,
     adam_update,
+    call,
     count,
     decay,
     descend,
+    from_group,
     lerp,
     maximum,
     moments,
+    optional,
     orthogonalize,
-    sqrt,
 )
+from .routing import muon_groups as muon_groups  # where it has been imported from
+
+Coefficients = tuple[float, float, float] | Sequence[tuple[float, float, float]] | str
+Method = Literal["plain", "gram"]
 
 
-class Muon(Optimizer, family="Muon", counts_steps=False):
+class MuonLike(Optimizer):
+    """An optimizer that orthogonalises the updates of matrices, and leaves other weights to AdamW."""
+
+    matrix_view = "flatten"
+
+    @staticmethod
+    def iteration(group: Mapping[str, Any]) -> NewtonSchulz:
+        return NewtonSchulz(
+            group["ns_coefficients"], group["ns_steps"], group["eps"], group.get("ns_method", "plain")
+        )
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
+        if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
+            raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
+        self.iteration(group)
+        is_stack(group["matrix_view"], ())
+        if group.get("split_rows") is not None and not isinstance(self, Muon):
+            raise ValueError(f"{type(self).__name__} does not take split_rows. Muon does")
+
+    def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
+        if group.get("use_muon") and param.ndim < 2:
+            raise ValueError(
+                f"Muon only supports 2D parameters and larger, but {label} has shape {tuple(param.shape)}. "
+                "Put it in a group with use_muon=False; fusestep.muon_groups(model) does that"
+            )
+
+    def check_weights(self) -> None:
+        for param, group, label in labelled(self.param_groups):
+            self.check_weight(param, self.param_groups[group], label)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. The constructor's `matrix_view="stack"` goes before that of `muon_groups`."""
+        view = param_group.get("matrix_view") if isinstance(param_group, dict) else None
+        if self.defaults["matrix_view"] == "stack" and str(view).startswith("stack:"):
+            param_group["matrix_view"] = "stack"
+        super().add_param_group(param_group)
+
+    def rule_name(self, group: Mapping[str, Any]) -> str:
+        return type(self).__name__ if group.get("use_muon", True) else "AdamW"
+
+
+def _scale(rows: Any, columns: Any, adjust_lr_fn: Any, larger: Callable[[Any, Any], Any]) -> Any:
+    """Of a rule's values, or of Python's numbers."""
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * larger(rows, columns) ** 0.5
+    return (rows / columns if adjust_lr_fn == "spectral_unclamped" else larger(1, rows / columns)) ** 0.5
+
+
+def _in_pieces(x: Tensor, iteration: NewtonSchulz, split: int | list[int], adjust_lr_fn: Any) -> Tensor:
+    """Each piece's scale is applied here, since they may differ."""
+    matrices = x.flatten(2).bfloat16()
+    _, rows, columns = matrices.shape
+    pieces = (
+        matrices.split(split, 1) if isinstance(split, list) else [matrices.view(-1, rows // split, columns)]
+    )
+    scaled = [iteration(each).to(x.dtype) * _scale(*each.shape[1:], adjust_lr_fn, max) for each in pieces]
+    return torch.cat(scaled, 1).reshape(x.shape)
+
+
+def _is_split(split: Any) -> bool:
+    sizes = split if isinstance(split, tuple | list) else [split]
+    return bool(sizes) and all(type(size) is int and size > 0 for size in sizes)
+
+
+class Muon(MuonLike, family="Muon", counts_steps=False):
     """Muon, as `torch.optim.Muon` (Jordan et al., 2024), for a whole model.
 
         b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b), or with `nesterov` NS(μb + (1 − μ)g)
@@ -42,6 +115,10 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
     0.2·√max(A, B) with `adjust_lr_fn="match_rms_adamw"`, or √(A / B) with `"spectral_unclamped"`. A weight
     of more than two dimensions is one matrix (`matrix_view="flatten"`) or a stack of them (`"stack"`).
     Groups with `use_muon=False` run AdamW, with `adamw_betas` and `adamw_eps`; `muon_groups` builds them.
+
+    `ns_coefficients` may also be a list of triples, one for each iteration, or `"polar_express"`.
+    `ns_method="gram"` takes fewer products. `split_rows` cuts each matrix into that many equal pieces, or
+    into pieces of the listed sizes, and treats each as a matrix of its own.
     """
 
     slots = {
@@ -56,7 +133,7 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Coefficients = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
@@ -65,9 +142,11 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
         use_muon: bool = True,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
+        ns_method: Method = "plain",
+        split_rows: int | Sequence[int] | None = None,
         **options: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(
+        defaults: dict[str, Any] = dict(
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -81,9 +160,11 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
         )
+        # Distributed Checkpoint could not load older files into groups that have more keys.
+        defaults |= {} if ns_method == "plain" else {"ns_method": ns_method}
+        defaults |= {} if split_rows is None else {"split_rows": split_rows}
         super().__init__(params, defaults, **options)
-        for param, group, label in labelled(self.param_groups):
-            self.check_weight(param, self.param_groups[group], label)
+        self.check_weights()
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -93,64 +174,35 @@ class Muon(Optimizer, family="Muon", counts_steps=False):
             return descend(w, g, h, adam_update(m, v, state, h.lr, h.adamw_betas, h.adamw_eps), shrink=shrink)
         b = state.momentum_buffer = lerp(state.momentum_buffer, g, 1 - h.momentum)
         update = lerp(b, g, 1 - h.momentum) if h.nesterov else b
-        rows, columns = count(w, "column"), count(w, "row")
-        if h.adjust_lr_fn == "match_rms_adamw":
-            scale = 0.2 * sqrt(maximum(rows, columns))
-        elif h.adjust_lr_fn == "spectral_unclamped":
-            scale = sqrt(rows / columns)
+        if (split := optional(h, "split_rows")) is not None:
+            update = h.lr * call(_in_pieces, update, from_group(Muon.iteration), split, h.adjust_lr_fn)
         else:
-            scale = sqrt(maximum(1, rows / columns))
-        return descend(w, g, h, h.lr * scale * orthogonalize(update), shrink=shrink)
+            scale = _scale(count(w, "column"), count(w, "row"), h.adjust_lr_fn, maximum)
+            update = h.lr * scale * orthogonalize(update)
+        return descend(w, g, h, update, shrink=shrink)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
-        super().check_group(group)
         check_betas(group, name="adamw_betas")
         for name in ("momentum", "weight_decay", "eps", "adamw_eps"):
             if not group[name] >= 0:
                 raise ValueError(f"{name} should be >= 0 but is: {group[name]}")
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported")
-        if len(group["ns_coefficients"]) != 3:
-            raise ValueError(f"Invalid ns_coefficients: {group['ns_coefficients']}. It holds three numbers")
-        if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
-            raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
-        one_of("matrix_view", group["matrix_view"], ("flatten", "stack"))
+        super().check_group(group)
+        if (split := group.get("split_rows")) is not None and not _is_split(split):
+            raise ValueError(
+                f"Invalid split_rows: {split!r}. It is a count of pieces, or a list of their rows"
+            )
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
-        if group["use_muon"] and param.ndim < 2:
-            raise ValueError(
-                f"Muon only supports 2D parameters and larger, but {label} has shape {tuple(param.shape)}. "
-                "Put it in a group with use_muon=False; fusestep.muon_groups(model) does that"
-            )
+        super().check_weight(param, group, label)
+        if group["use_muon"] and (split := group.get("split_rows")) is not None:
+            rows = param.shape[-2 if is_stack(group["matrix_view"], param.shape) else 0]
+            if rows % split if isinstance(split, int) else rows != sum(split):
+                raise ValueError(f"split_rows={split} does not fit the {rows} rows of {label}")
 
     def rule_name(self, group: Mapping[str, Any]) -> str:
         return "Muon" if group["use_muon"] else "AdamW"
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
         return {"use_muon": True, **super().group_from_peer(group)}
-
-
-def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Two named groups for `Muon`: the hidden matrices, then what is better left to AdamW.
-
-    AdamW gets embeddings, norms, biases and the output head. The head is what `get_output_embeddings()`
-    returns if the model has one, and otherwise its last linear layer. Frozen weights are left out, and so
-    is a group that would be empty.
-    """
-    linears = [each for each in model.modules() if isinstance(each, nn.Linear)]
-    head = getattr(model, "get_output_embeddings", lambda: None)() or (linears[-1] if linears else None)
-    spared = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
-    others = {
-        id(p)
-        for each in model.modules()
-        if each is head or isinstance(each, spared)
-        for p in each.parameters()
-    }
-    groups: dict[bool, list[tuple[str, Tensor]]] = {True: [], False: []}
-    for name, param in model.named_parameters():
-        if param.requires_grad:
-            # Position tables and class tokens are often bare parameters.
-            by_name = any(word in name.rpartition(".")[2] for word in ("embed", "token", "bias"))
-            matrix = sum(size > 1 for size in param.shape) >= 2
-            groups[matrix and id(param) not in others and not by_name].append((name, param))
-    return [{"params": params, "use_muon": use_muon} for use_muon, params in groups.items() if params]

@@ -32,6 +32,10 @@ class OptionsAfterAllModes(OwnOptions, _Caution, _Clipping, total=False): ...
 class OptionsAfterForeach(OwnOptions, _Caution, _Clipping, _Modes, total=False): ...
 
 
+class OptionsAfterCapturable(OwnOptions, _Caution, _Clipping, _Foreach, total=False):
+    differentiable: bool
+
+
 class OptionsAfterClipping(OwnOptions, _Caution, _Foreach, _Modes, total=False): ...
 
 

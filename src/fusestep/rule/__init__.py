@@ -1,5 +1,6 @@
 """What an update rule is written with. See docs/writing-a-rule.md."""
 
+from .calls import call, from_group
 from .common import MOMENTS, adam_update, cautious, debias, decay, descend, masked, moments, scaled
 from .maths import (
     atan2,
@@ -18,12 +19,15 @@ from .maths import (
     tanh,
     where,
 )
-from .reductions import amax, count, mean, norm, orthogonalize, rms, total
-from .trace import Options, Slot, State, Weight, limit_rounding
+from .newton_schulz import NewtonSchulz, orthogonalize
+from .reductions import amax, count, mean, norm, rms, total
+from .trace import Opaque, Options, Slot, State, Weight, limit_rounding, optional
 from .value import RuleError, Value
 
 __all__ = [
     "MOMENTS",
+    "NewtonSchulz",
+    "Opaque",
     "Options",
     "RuleError",
     "Slot",
@@ -33,6 +37,7 @@ __all__ = [
     "adam_update",
     "amax",
     "atan2",
+    "call",
     "cautious",
     "clamp",
     "cos",
@@ -44,6 +49,7 @@ __all__ = [
     "ema_of_square",
     "exp",
     "floor",
+    "from_group",
     "lerp",
     "limit_rounding",
     "log",
@@ -53,6 +59,7 @@ __all__ = [
     "minimum",
     "moments",
     "norm",
+    "optional",
     "orthogonalize",
     "rms",
     "scaled",

@@ -1,4 +1,4 @@
-"""Splits a graph at its reductions into passes, each one loop over one level.
+"""Splits a graph at its reductions and calls into passes, each one loop over one level.
 
 Only the last round of passes writes weights and state; earlier ones recompute from the old values.
 Whatever an element pass needs of a coarser level is computed beforehand by a small pass, into scratch.
@@ -7,14 +7,14 @@ Whatever an element pass needs of a coarser level is computed beforehand by a sm
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from . import ir
-from .ir import SMALL_LEVELS, Buffer, Level, Node, Stores
+from .ir import SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
+from .stops import Stop
 
-# The bf16 copy of a matrix that the runtime orthogonalises in place, between two passes.
-MATRIX = Buffer("matrix", "", "u16", Level.ELEMENT)
+_NO_MATRIX = ir.node("select", ir.const(True, "bool"), *[ir.const(0, "i32")] * 2, level=Level.ELEMENT)
 _REDUCING = ("reduce", "pool")
 
 
@@ -53,13 +53,32 @@ class Pass:
 
     @property
     def hands_over_matrix(self) -> bool:
-        return any(buffer == MATRIX for buffer, _ in self.stores)
+        return any(buffer.role == "matrix" for buffer, _ in self.stores)
+
+    @property
+    def ends_phase(self) -> bool:
+        return bool(self.reductions) or self.hands_over_matrix
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     passes: tuple[Pass, ...]
     pooled: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer, in their order
+    stops: tuple[Stop, ...] = ()
+    kept: tuple[Node, ...] = ()  # the new values of opaque slots
+
+    @functools.cached_property
+    def calls(self) -> list[Node]:
+        return [each for stop in self.stops for each in stop.calls]
+
+    @functools.cached_property
+    def counts(self) -> bool:
+        """Whether the host has to know the weight's count of steps."""
+        return any(each.attr.counts for each in self.calls)
+
+    @functools.cached_property
+    def matrices(self) -> list[Buffer]:
+        return [each for each in self.buffers if each.role == "matrix"]
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
@@ -99,22 +118,30 @@ class Program:
     @functools.cached_property
     def ordered(self) -> bool:
         """Whether the order of the elements within a row matters."""
-        return (
-            Level.COLUMN in self.levels or MATRIX in self.buffers or any(p.uses_blocks for p in self.passes)
-        )
+        return Level.COLUMN in self.levels or bool(self.stops) or any(p.uses_blocks for p in self.passes)
 
     @functools.cached_property
     def phases(self) -> list[range]:
         """The passes, cut wherever the runtime may step in. Only the last phase writes weights and state."""
-        ends = [i + 1 for i, each in enumerate(self.passes) if each.reductions or each.hands_over_matrix]
+        ends = [i + 1 for i, each in enumerate(self.passes) if each.ends_phase]
         cuts = sorted({0, *ends, len(self.passes)})
+        if self.stops and self.passes[-1].ends_phase:  # a rule that changes nothing but opaque slots
+            cuts.append(cuts[-1])
         return list(map(range, cuts, cuts[1:]))
 
 
 class _Splitter:
-    def __init__(self) -> None:
+    def __init__(self, roots: list[Node]) -> None:
+        nodes = ir.walk(roots)
+        self.pending = [x for x in nodes if x.op in (*_REDUCING, "call")]
+        self._kept = [x for x in nodes if x.op == "kept" and x.args]
+        users = [*roots, *(arg for x in nodes if x.op != "kept" for arg in x.args)]
+        self._outputs = list(dict.fromkeys(x for x in users if x.op == "output"))
+        self._reductions = self._matrices = 0
+        self._free: list[Buffer] = []  # matrices that a stop has read, and no pass will
+        self.stops: list[Stop] = []
         self.passes: list[Pass] = []
-        self.results: dict[Node, Node] = {}  # finished reductions, and the loads that stand for them
+        self.results: dict[Node, Node] = {}  # finished reductions and outputs, and the loads for them
         self.scratch: dict[Node, Node] = {}  # likewise, coarse values computed for element passes
 
     def emit(self, level: Level, stores: Stores, reductions: Iterable[Reduction] = ()) -> None:
@@ -144,42 +171,73 @@ class _Splitter:
         for level in SMALL_LEVELS:
             self.emit(level, tuple(store for store in stores if store[0].level == level))
 
-    def finish(self, level: Level, ready: list[Node]) -> None:
-        """Emits one pass that completes the `ready` nodes."""
+    def _is_known(self, values: Iterable[Node]) -> bool:
+        return set(self.pending).isdisjoint(ir.walk(values))
+
+    def _ready_calls(self) -> list[Node]:
+        """A call may take the opaque results of one before it in the same stop."""
+        ready: list[Node] = []
+        for x in self.pending:
+            others = (a for a in x.args if not (a.op == "kept" and a.args and a.args[0].args[0] in ready))
+            if x.op == "call" and self._is_known(others):
+                ready.append(x)
+        return ready
+
+    def _matrix_for(self, x: Node) -> Buffer:
+        storage: Storage = "u16" if x.dtype == "i32" else x.dtype
+        for buffer in self._free:
+            if buffer.storage == storage:
+                self._free.remove(buffer)
+                return buffer
+        self._matrices += 1
+        return Buffer("matrix", str(self._matrices), storage, Level.ELEMENT)
+
+    def _stop(self, calls: list[Node]) -> Stop:
+        # Even a stop that takes no elements needs a pass to end its phase.
+        handed = dict.fromkeys(x for each in calls for x in each.args if x.op != "kept") or [_NO_MATRIX]
+        inputs = {x: self._matrix_for(x) for x in handed}
+        self._free += inputs.values()
+        outputs = {x: self._matrix_for(x) for x in self._outputs if x.args[0] in calls}
+        kept = tuple(x for x in self._kept if x.args[0].args[0] in calls)
+        return Stop(sum(each.ends_phase for each in self.passes), tuple(calls), inputs, outputs, kept)
+
+    def advance(self) -> None:
+        """Emits one pass that completes some of the pending nodes."""
+        ready = [x for x in self.pending if x.op != "call" and self._is_known(x.args)]
+        # Small reductions first: they may let more of the others share one read of the tensor.
+        levels = {x.args[0].level for x in ready}
+        level = next((each for each in SMALL_LEVELS if each in levels), Level.ELEMENT)
+        ready = [x for x in ready if x.args[0].level == level]
+        calls = self._ready_calls() if level == Level.ELEMENT else []
+        inputs: Mapping[Node, Buffer] = {}
+        finished = {
+            x: Buffer("result", str(i), "f64", x.level) for i, x in enumerate(ready, self._reductions)
+        }
+        self._reductions += len(ready)
+        reductions = [Reduction("sum" if x.op == "pool" else x.attr, x.args[0], finished[x]) for x in ready]
+        if calls:
+            self.stops.append(stop := self._stop(calls))
+            inputs = stop.inputs
+            finished.update(stop.outputs)
         if level == Level.ELEMENT:
-            self.prepare(x.args[0] for x in ready)
-        first = len(self.results)
-        buffers = [
-            Buffer("result", str(first + i), "f64", x.level) if x.op in _REDUCING else MATRIX
-            for i, x in enumerate(ready)
-        ]
-        pairs = list(zip(buffers, ready, strict=True))
-        self.emit(
-            level,
-            tuple((buffer, x.args[0]) for buffer, x in pairs if x.op not in _REDUCING),
-            [
-                Reduction("sum" if x.op == "pool" else x.attr, x.args[0], buffer)
-                for buffer, x in pairs
-                if x.op in _REDUCING
-            ],
-        )
-        self.results.update((x, ir.load(buffer)) for buffer, x in pairs)
+            self.prepare([*(x.args[0] for x in ready), *inputs])
+        self.emit(level, tuple((buffer, x) for x, buffer in inputs.items()), reductions)
+        self.results.update((x, ir.load(buffer)) for x, buffer in finished.items())
+        self.pending = [x for x in self.pending if x not in ready and x not in calls]
 
 
 @functools.cache
 def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
-    """The passes that perform `stores`. `outputs` are reductions for the caller, the first results."""
-    splitter = _Splitter()
-    roots = [*outputs, *(value for _, value in stores)]
-    pending = [x for x in ir.walk(roots) if x.op in (*_REDUCING, "orthogonalize")]
-    while pending:
-        ready = [x for x in pending if not set(pending).intersection(ir.walk(x.args))]
-        # Small reductions first: they may let more of the others share one read of the tensor.
-        levels = {x.args[0].level for x in ready}
-        level = next(each for each in (*SMALL_LEVELS, Level.ELEMENT) if each in levels)
-        splitter.finish(level, [x for x in ready if x.args[0].level == level])
-        pending = [x for x in pending if x not in splitter.results]
+    """The passes that perform `stores`.
+
+    `outputs` are for the caller: reductions, which are the first results, or new values of opaque slots.
+    """
+    splitter = _Splitter([*outputs, *(value for _, value in stores)])
+    while splitter.pending:
+        splitter.advance()
     large = tuple(store for store in stores if store[0].level not in SMALL_LEVELS)
     splitter.prepare((value for _, value in large), tuple(store for store in stores if store not in large))
     splitter.emit(Level.ELEMENT, large)
-    return Program(tuple(splitter.passes), tuple(splitter.results[x].attr for x in outputs if x.op == "pool"))
+    pooled = tuple(splitter.results[x].attr for x in outputs if x.op == "pool")
+    kept = tuple(x for x in outputs if x.op == "kept")
+    return Program(tuple(splitter.passes), pooled, tuple(splitter.stops), kept)

@@ -49,6 +49,8 @@ def pool(x: Node, like: Value) -> Value:
             "A sum over the optimizer cannot depend on another. If it uses a slot of the optimizer, read "
             "that before you assign it."
         )
+    if any(each.op == "call" for each in ir.walk([x])):
+        raise RuleError("A sum over the optimizer cannot depend on a call().")
     asked = _asked.get()
     asked.append(ir.node("pool", x, dtype="f64", level=Level.TENSOR, attr=len(asked)))
     return Value(_number(total_name(len(asked) - 1)), like._real)
@@ -56,4 +58,4 @@ def pool(x: Node, like: Value) -> Value:
 
 def is_shared(x: Node) -> bool:
     """Whether a value is the same for every weight of a group."""
-    return not any(each.op in ("input", "fact") for each in ir.walk([x]))
+    return not any(each.op in ("input", "fact", "call") for each in ir.walk([x]))

@@ -4,9 +4,9 @@ from typing import Literal
 
 from . import ir
 from .ir import Level, Node
-from .maths import maximum, sqrt, where
+from .maths import maximum, sqrt
 from .pools import pool
-from .value import RuleError, Value, convert, lift, reinterpret, unify
+from .value import RuleError, Value, lift, unify
 
 Per = Literal["optimizer", "tensor", "matrix", "row", "column"]
 
@@ -79,16 +79,3 @@ def norm(x: Value, per: Per = "tensor") -> Value:
 def rms(x: Value, per: Per = "tensor") -> Value:
     """The root mean square over the tensor, or over each matrix, row or column."""
     return sqrt(sum_of_squares(x, per) / maximum(count(x, per), 1))
-
-
-def orthogonalize(x: Value) -> Value:
-    """Each matrix of `x` after Muon's Newton-Schulz iteration, in bf16. A rule may do this once.
-
-    The iteration follows the options `ns_coefficients`, `ns_steps` and `eps`, which the group must have.
-    """
-    if lift(x)._node.level != Level.ELEMENT:
-        raise RuleError("orthogonalize() takes a value with an entry for each element of the weight.")
-    single = convert(x, "f32")
-    bits = reinterpret(single, "i32")
-    codes = where(single != single, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # ties to even
-    return convert(reinterpret(Value(ir.node("orthogonalize", codes._node)) << 16, "f32"), x._real)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
 
 import torch
 
 from . import ir, pools
+from .calls import Kept, Result
 from .ir import DType, Level, Node
 from .option_values import shape_of
 from .reductions import LEVELS
@@ -23,8 +25,8 @@ StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
 _TAKEN_OPTIONS = ("params", "param_names", "seed", "max_grad_norm")
 MASKS = ("caution", "cautious_weight_decay")  # options of every class, which `common.masked` serves
 _COMMON = "common "  # before such a name; no attribute can be spelt so
+_OPTIONAL = "optional "
 _HIDES_SUBNORMALS = 1e-10  # beside it, the root of even 1e5 flushed values is lost in rounding
-_ORTHOGONALIZE_OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,32 @@ class Slot:
 
     def __post_init__(self) -> None:
         choices = {"kind": ("signed", "square"), "per": tuple(LEVELS), "narrowest": get_args(StateFormat)}
-        for field, allowed in choices.items():
-            if getattr(self, field) not in allowed:
-                raise ValueError(f"Slot {field}={getattr(self, field)!r} is not one of {allowed}")
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"Slot {name}={getattr(self, name)!r} is not one of {allowed}")
         if not isinstance(self.init, numbers.Real | str):
             raise ValueError(f"Slot init={self.init!r} is neither a number nor the name of an option")
+
+
+Start: TypeAlias = Callable[[tuple[int, ...], Mapping[str, Any]], torch.Tensor | None]
+
+
+@dataclass(frozen=True, init=False)
+class Opaque(Slot):
+    """Declares state of any shape for each matrix, which only `call` reads and renews.
+
+    Args:
+        init: gets a matrix's shape and the group, and returns the starting value. It is kept in fp32, or
+            in fp64 for such weights. With None that weight has no such state, and a call gets None.
+    """
+
+    start: Start = field(kw_only=True)
+
+    def __init__(self, init: Start) -> None:
+        if not callable(init):
+            raise ValueError(f"Opaque init={init!r} is not a function of a matrix's shape and the group")
+        super().__init__(per="matrix")
+        object.__setattr__(self, "start", init)
 
 
 def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
@@ -116,9 +139,10 @@ class State(_Attributes):
     _real: DType
     _values: dict[str, Value]
     _limits: dict[str, Value]
+    _kept: dict[str, Any]
 
     def __init__(self, slots: Mapping[str, Slot], real: DType) -> None:
-        vars(self).update(_slots=slots, _real=real, _values={}, _limits={})
+        vars(self).update(_slots=slots, _real=real, _values={}, _limits={}, _kept={})
 
     def _slot(self, name: str) -> Slot:
         if name not in self._slots:
@@ -126,6 +150,9 @@ class State(_Attributes):
         return self._slots[name]
 
     def __getattr__(self, name: str) -> Value:
+        if isinstance(self._slot(name), Opaque):
+            kept: Value = self._kept.setdefault(name, Kept(name, self._real))
+            return kept
         return self._values.setdefault(
             name, Value(slot_input(name, self._slot(name), self._real), self._real)
         )
@@ -133,6 +160,11 @@ class State(_Attributes):
     def __setattr__(self, name: str, value: Operand) -> None:
         if name == "step":
             raise RuleError("state.step is counted for you; do not assign it.")
+        if isinstance(self._slot(name), Opaque):
+            if not isinstance(value, Result):
+                raise RuleError(f"state.{name} is Opaque, so it takes only a result of call(), as that is.")
+            self._kept[name] = Kept(name, self._real, value._output)
+            return
         old = slot_input(name, self._slot(name), self._real)
         new = lift(value)._node
         if self._slot(name).per == "optimizer" and not pools.is_shared(new):
@@ -204,11 +236,19 @@ def is_on(h: Options, mask: str) -> bool:
     return bool(getattr(h, _COMMON + mask))
 
 
+def optional(h: Options, name: str) -> AnyOption:
+    """An option that a group has only when it is set, or else None."""
+    return getattr(h, _OPTIONAL + name)  # type: ignore[no-any-return]
+
+
 class _OptionReader:
     """Hands a rule its options, and notes which it has read and which of those it has tested for zero."""
 
-    def __init__(self, group: Mapping[str, Any], real: DType, own: frozenset[str]) -> None:
+    def __init__(
+        self, group: Mapping[str, Any], real: DType, own: frozenset[str], fixed: Mapping[str, Any]
+    ) -> None:
         self._group = group
+        self._fixed = fixed
         self._real = real
         self._own = own
         self.tested: dict[str, bool] = {}
@@ -218,6 +258,12 @@ class _OptionReader:
             mask = name.removeprefix(_COMMON)
             self.tested[mask] = True
             return mask not in self._own and self._group.get(mask)
+        if name.startswith(_OPTIONAL):
+            name = name.removeprefix(_OPTIONAL)
+            self.tested.setdefault(name, False)
+            return self(name) if name in self._group else None
+        if name in self._fixed:
+            return self._fixed[name]
         if name in _TAKEN_OPTIONS:
             raise RuleError(f"fusestep uses the name {name!r} itself. Give the option another.")
         if name not in self._group:
@@ -267,10 +313,15 @@ class Trace:
     unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
     pools: tuple[Node, ...]  # the weight's part of each sum over the optimizer
     shared: Mapping[str, Node]  # as `state`, for the optimizer's slots
+    kept: Mapping[str, Node]  # as `state`, for opaque slots
 
     @property
     def roots(self) -> list[Node]:
-        return [self.weight, *self.state.values(), *self.pools]
+        return [self.weight, *self.state.values(), *self.pools, *self.kept.values()]
+
+    @functools.cached_property
+    def calls(self) -> list[Node]:
+        return [x for x in ir.walk(self.roots) if x.op == "call"]
 
     @property
     def joins_weights(self) -> bool:
@@ -288,12 +339,16 @@ def trace(
     real: DType,
     ndim: int,
     own: frozenset[str],
+    fixed: Mapping[str, Any],
 ) -> Trace:
-    """`own` are the names of common options that the class has for options of its own."""
+    """`own` are the names of common options that the class has for options of its own.
+
+    `fixed` are further options, which the rule gets as they are.
+    """
     if inspect.ismethod(rule) and not isinstance(rule.__self__, type):
         # Whatever it read from `self` would be frozen into the kernel.
         _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
-    state, options = State(slots, real), _OptionReader(group, real, own)
+    state, options = State(slots, real), _OptionReader(group, real, own, fixed)
     try:
         with pools.collecting() as sums:
             weight = rule(
@@ -308,11 +363,6 @@ def trace(
     for name in values:
         if isinstance(init := slots[name].init, str) and init not in group:
             _refuse(rule, f"The slot {name} starts at the option {init!r}, which is not among the defaults.")
-    iterations = sum(x.op == "orthogonalize" for x in ir.walk([weight._node, *values.values(), *sums]))
-    if iterations > 1:
-        _refuse(rule, "A rule may orthogonalize() only one value.")
-    if iterations and (missing := [name for name in _ORTHOGONALIZE_OPTIONS if name not in group]):
-        _refuse(rule, f"orthogonalize() needs the options {missing}. Add them to the defaults.")
     limits = {name: ir.cast(limit._node, real) for name, limit in state._limits.items()}
     flushes: dict[str, Value | bool] = {}
     unguarded = {name for name in values if slots[name].kind == "square"}
@@ -323,7 +373,24 @@ def trace(
             flushes[name] = epsilon >= _HIDES_SUBNORMALS
             unguarded.discard(name)
     moved = ir.cast(weight._node, real)
-    return Trace(moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared)
+    kept = {name: each.node for name, each in state._kept.items()}
+    result = Trace(
+        moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared, kept
+    )
+    _check_periodic_calls(rule, result)
+    return result
+
+
+def _check_periodic_calls(rule: Rule, result: Trace) -> None:
+    """In the steps that such a call sits out, its results are the slots as they were."""
+    uses = [(None, x) for x in result.roots] + [(x, arg) for x in ir.walk(result.roots) for arg in x.args]
+    for user, x in uses:
+        if x.op == "output" and x.args[0].attr.every is not None:
+            slot = x.args[0].args[x.attr].attr
+            if user is None or user.op != "kept" or user.attr != slot:
+                _refuse(
+                    rule, f"A call with `every` renews state.{slot}. Assign its result there, and read that."
+                )
 
 
 def _refuse(rule: Rule, reason: str) -> NoReturn:

@@ -32,6 +32,7 @@ _INSTEAD = {
         "abs absolute": "abs(x)",
         "pow power square": "x ** y",
         "add sub subtract mul multiply div divide neg addcmul addcdiv": "+ - * /, and assign the result",
+        "matmul mm bmm": "call(function, x), which runs torch code on whole matrices",
         "lerp": "lerp(start, end, weight)",
         "where masked_fill": "where(condition, a, b)",
         "maximum minimum": "maximum(x, y) or minimum(x, y)",
@@ -199,7 +200,7 @@ class Value:
         __float__ = __index__ = __round__ = _refusal("A function of Python numbers")
         __floor__ = _refusal("math.floor", "floor")
         __ceil__ = _refusal("math.ceil", "ceil")
-        __matmul__ = __rmatmul__ = _refusal("A matrix product")
+        __matmul__ = __rmatmul__ = _refusal("A matrix product", "matmul")
         __getitem__ = __setitem__ = _refusal("Indexing")
         __iter__ = __len__ = _refusal("A loop over elements")
 
@@ -215,6 +216,8 @@ Operand: TypeAlias = Value | float
 def lift(x: Operand) -> Value:
     if isinstance(x, Value):
         return x
+    if type(x).__name__ == "Kept":
+        raise RuleError("An Opaque slot is for call() alone. Have the function return what the rule needs.")
     if not isinstance(x, int | float):
         raise RuleError(
             f"A rule computes with its arguments and Python numbers, not with {type(x).__name__}."

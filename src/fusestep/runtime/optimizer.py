@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
 
 import torch
@@ -153,6 +153,7 @@ class Optimizer(_torch.OptimizerBase):
             self.__clip_epsilon,
             self.slots,
             self.slots_for,
+            self.flags_for,
             self.check_weight,
             self.check_sparse,
             self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
@@ -466,6 +467,10 @@ class Optimizer(_torch.OptimizerBase):
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         """A group's slots. They may depend on its flags, and on whether a number is zero."""
         return self.slots
+
+    def flags_for(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> Mapping[str, Hashable]:
+        """More options for the weights of one shape. The rule gets these as Python's own values."""
+        return {}
 
     def rule_name(self, group: Mapping[str, Any]) -> str:
         """What `explain()` calls a group's rule."""

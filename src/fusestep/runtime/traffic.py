@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ..backends.job import size_at
+from ..rule.stops import Idle, Stop
+from .launch.owners import Route
 from .members import Member
 from .ranks import collectives, rows
-from .ranks.exchange import Exchange
 from .ranks.geometry import Geometry
-from .ranks.joins import Join, joins_of, matrix_phases
+from .ranks.joins import Join, joins_of
 from .step import agreement
 from .weights.definition import Live
 from .weights.plan import Plan
@@ -31,7 +32,9 @@ class Call(NamedTuple):
 
 
 def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
-    """For a step in which every trainable weight has a gradient that is split like itself."""
+    """For a step in which every trainable weight has a gradient that is split like itself, and no
+    call with `every` runs.
+    """
     groups = collectives.rank_groups(plan.geometry.shard.mesh for _, plan in plans)
     calls = []
     if agreement.may_mix_weights(live, [member for member, _ in plans]):
@@ -40,7 +43,7 @@ def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
     trainable = [(member, plan) for member, plan in plans if member.param.requires_grad]
     joins: Counter[tuple[str, Join]] = Counter()
-    matrices: dict[tuple[int, DeviceMesh], list[Geometry]] = defaultdict(list)
+    matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Idle, torch.dtype]]] = defaultdict(list)
     for trace in [plan.trace for _, plan in trainable if plan.trace.joins_weights][:1]:
         # With the count of weights, and the verdict on skipping.
         calls += [Call("all-reduce", (len(trace.pools) + 2) * _NUMBER_BYTES) for _ in groups]
@@ -54,11 +57,13 @@ def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
             )
         if geometry.shard.mesh is not None:
-            for phase in matrix_phases(program):
-                matrices[phase, geometry.shard.mesh].append(geometry)
+            idle = frozenset(x for x in program.calls if x.attr.every is not None)
+            wide = torch.promote_types(member.param.dtype, torch.float32)
+            for stop in program.stops:
+                matrices[stop.phase, geometry.shard.mesh].append((geometry, stop, idle, wide))
     calls += [Call("all-reduce", size) for size in joins.values()]
-    for (_, mesh), geometries in matrices.items():
-        calls += [Call("all-to-all", sum(hop.sizes()[0])) for hop in Exchange(geometries, mesh).hops()]
+    for (_, mesh), weights in matrices.items():
+        calls += [Call("all-to-all", sum(hop.sizes()[0])) for hop in Route(mesh, weights).exchange.hops()]
     gathered = [member.param for member, plan in trainable if plan.geometry.shard.kind == "rows"]
     if groups and gathered:
         calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]

@@ -62,12 +62,16 @@ def _check_peer(defaults: Group, live: Group, options: Group, settings: tuple[st
         raise ValueError(f"the checkpoint is another optimizer's: it has {telling}, which {family} lacks")
 
 
+def _is_numbers(option: Any) -> bool:
+    return isinstance(option, tuple | list) and not any(isinstance(each, tuple | list) for each in option)
+
+
 def _check_own(defaults: Group, group: Group) -> None:
     """A run may move its options out of the constructor's ranges, and must resume all the same."""
     for name, default in defaults.items():
         value, default = group.get(name, default), plain(default)
         check_number(name, value)
-        if isinstance(default, tuple) and isinstance(value, tuple | list) and len(value) != len(default):
+        if _is_numbers(default) and _is_numbers(value) and len(value) != len(default):
             raise ValueError(f"Invalid {name}: {value!r}. It holds {len(default)} numbers")
     check_non_negative(group, ["lr"] if group.get("lr") is not None else [])
 

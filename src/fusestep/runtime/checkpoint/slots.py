@@ -45,6 +45,7 @@ def plans_with_one_flag_off(live: Live, member: Member) -> Iterator[Plan]:
 
 def missing_slots(plan: Plan, least: Plan, state: Mapping[str, Any]) -> list[str]:
     needed = plan.trace.state.keys() & least.trace.state.keys() - {"step"}
+    needed |= plan.trace.kept.keys() & least.trace.kept.keys() & plan.codecs.keys()
     needed |= {"step"} if plan.counts_steps else set()
     return sorted(name for name in needed if not stored_codec(plan, plan.codecs[name], state))
 

@@ -99,5 +99,7 @@ class _EndOfPass:
             hook = outer.register_hook(watch_outer)
 
     def __del__(self) -> None:
+        if not hasattr(self, "_number"):  # an exception cut its construction short
+            return
         if self._number in self._passes.numbers and (on_failure := self._passes.on_failure()) is not None:
             on_failure()

@@ -1,34 +1,30 @@
 """One device's share of a launch: its jobs, and what happens between their phases."""
 
-import functools
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import backends
-from ...backends.job import LAST_PHASE, Job, Launcher, Memory, result_starts
+from ...backends.job import LAST_PHASE, Job, Launcher, Memory, matrix_starts, result_starts
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
-from ...rule.ir import Buffer, Level
-from ...rule.passes import MATRIX, Program
-from ..members import Member
-from ..ranks.exchange import Exchange
-from ..ranks.joins import Join, joins_of, matrix_phases
+from ...rule.ir import Buffer
+from ...rule.passes import Program
+from ..members import Groups, Member
+from ..ranks.joins import Join, joins_of
+from . import counts, owners
+from .calls import Context, Site, context_of, readings_of
 from .numbers import Numbers
-from .orthogonalize import Iteration, orthogonalize_
 from .pointers import Arguments
+from .rounds import Round, batches_of
 from .task import Task
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 SHARED_TENSORS = 3  # numbers, results and matrices
-Iterations = Mapping[int, Iteration]  # by group
-_Pairs = list[tuple[Task, Job]]
 
 
 class Write(NamedTuple):
@@ -38,12 +34,13 @@ class Write(NamedTuple):
     progress: "array[int]"
 
 
-class _Solo(NamedTuple):
-    """A whole matrix that goes through torch. They run one at a time, so one copy's memory serves all."""
+@dataclass
+class Run:
+    """What one run of a device's jobs holds between their phases."""
 
-    task: Task
-    job: Job
-    launcher: Launcher
+    memory: Memory
+    contexts: dict[Member, Context] = field(default_factory=dict)  # of the members that have calls
+    renewed: owners.Renewed = field(default_factory=dict)
 
 
 class Device:
@@ -56,32 +53,31 @@ class Device:
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
         self._result_size = self._shard_size = 0
-        pairs = [(task, self._job(task, first)) for task, first in tasks]
+        sites = [Site(task, self._job(task, first)) for task, first in tasks]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
-        self.matrix_groups = {task.member.group for task, _ in pairs if MATRIX in task.program.written}
+        self._calling = [site for site in sites if site.task.program.stops]
+        self._callers = list(dict.fromkeys((task.member.group, task.program) for task, _ in self._calling))
+        self._counting = [site for site in self._calling if site.task.program.counts]
+        self._readings: dict[tuple[int, Program], Any] = {}
 
-        sharded = [(task, job) for task, job in pairs if task.sharded]
-        self._joins, self._exchanges = self._find_joins(sharded), self._find_exchanges(sharded)
-        backend = backends.settle(wanted, [job for _, job in pairs], device)
-        together: _Pairs = []
-        self._solos: list[_Solo] = []
-        for task, job in pairs:
-            if MATRIX in task.program.written and not task.sharded:
-                job = job._replace(matrix=(job.matrix[0], self._shard_size))  # after the sharded pieces
-                self._solos.append(_Solo(task, job, backends.prepare(backend, [job], device)))
-            else:
-                together.append((task, job))
+        self._joins = self._find_joins([site for site in sites if site.task.sharded])
+        self._sharded = [site for site in self._calling if site.task.sharded]
+        self._meetings = owners.meetings_of(self._sharded)
+        backend = backends.settle(wanted, [job for _, job in sites], device)
+        whole = [site for site in self._calling if not site.task.sharded]
+        rounds = [Round(batch, self._shard_size, backend, device) for batch in batches_of(whole, device)]
         # Largest first, so that a lack of memory shows before anything has moved.
-        self._solos.sort(key=lambda solo: -solo.job.size(Level.ELEMENT))
+        self._rounds = sorted(rounds, key=lambda each: -each.end)
+        together = [site for site in sites if site.task.sharded or not site.task.program.stops]
         self._together = [task.member for task, _ in together]
         self._launcher = backends.prepare(backend, [job for _, job in together], device)
-        self.communicates = bool(self._joins or self._exchanges)
+        self.communicates = bool(self._joins or self._meetings)
         # The phases that only read, if the runtime has work between them.
         self.reading_phases = (
             max(len(job.program.phases) - 1 for _, job in together) if self.communicates else 0
         )
-        self.atomic = self._launcher.atomic and not self._solos
+        self.atomic = self._launcher.atomic and not self._calling
 
     def _job(self, task: Task, first: int) -> Job:
         program, signature, group = task.program, task.signature, task.member.group
@@ -99,11 +95,11 @@ class Device:
             matrix=(self._shared + 2, self._shard_size),
         )
         self._result_size += result_starts(program, job.extents)[-1]
-        if task.sharded and MATRIX in program.written:
-            self._shard_size += -(-job.size(Level.ELEMENT) // 8) * 8
+        if task.sharded:  # the rounds' matrices come after these
+            self._shard_size += matrix_starts(program, job.extents)[-1]
         return job
 
-    def _find_joins(self, sharded: _Pairs) -> dict[Join, Tensor]:
+    def _find_joins(self, sharded: list[Site]) -> dict[Join, Tensor]:
         """Each all-reduce, with the places of the results that it completes."""
         places = defaultdict(list)
         for task, job in sharded:
@@ -113,19 +109,23 @@ class Device:
                 places[join].append(torch.arange(start, start + job.size(result.level), device="cpu"))
         return {join: upload(torch.cat(parts), self.device) for join, parts in places.items()}
 
-    @staticmethod
-    def _find_exchanges(sharded: _Pairs) -> list[tuple[int, Exchange, _Pairs]]:
-        matrices: dict[tuple[int, DeviceMesh], _Pairs] = defaultdict(list)
-        for task, job in sharded:
-            assert task.geometry.shard.mesh is not None
-            for phase in matrix_phases(job.program):
-                matrices[phase, task.geometry.shard.mesh].append((task, job))
-        return [
-            (phase, Exchange([task.geometry for task, _ in pairs], mesh), pairs)
-            for (phase, mesh), pairs in matrices.items()
-        ]
+    def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
+        """Reads the options. A bad one raises."""
+        self.numbers.refresh(groups, settings)
+        if self._calling:
+            self._readings = {(i, program): readings_of(program, groups[i]) for i, program in self._callers}
+        if self._counting and capturing(self.device):
+            raise RuntimeError(
+                f"the step of {self._counting[0].task.member.label} differs with its count, as a call() with "
+                "`every` does, so a CUDA graph cannot hold it. Step outside the graph"
+            )
 
-    def memory(self, arguments: Arguments, skip: Tensor | None) -> Memory:
+    @property
+    def counts(self) -> bool:
+        """Whether the host has to know which steps are taken."""
+        return bool(self._counting)
+
+    def begin(self, arguments: Arguments, skip: Tensor | None) -> Run:
         """Adds the shared tensors to the arguments. Whatever else a run allocates is torch's own."""
         if skip is not None:
             skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
@@ -133,46 +133,63 @@ class Device:
             arguments.tensors, arguments.addresses, skip, array("q", [0, 0]), self.numbers.residues
         )
         shared = [self.numbers.tensor, self.results]
-        if self.matrix_groups:
-            present = (solo.job for solo in self._solos if not solo.job.is_absent(memory))
-            size = self._shard_size + max((job.size(Level.ELEMENT) for job in present), default=0)
-            shared.append(torch.empty(size, dtype=torch.bfloat16, device=self.device))
+        if self._calling:
+            size = next((each.end for each in self._rounds if not each.is_absent(memory)), self._shard_size)
+            # Kernels that skip a step fill in nothing, and its calls run all the same.
+            allocate = torch.empty if skip is None or skip.is_cpu else torch.zeros
+            shared.append(allocate(size, dtype=torch.uint8, device=self.device))
         for place, tensor in enumerate(shared, self._shared):
             memory.tensors[place], memory.addresses[place] = tensor, tensor.data_ptr()
         if self._joins and capturing(self.device):
             keep_for_replays(*self._joins.values())
-        return memory
+        return Run(memory, self._contexts(memory) if self._calling else {})
 
-    def read(self, memory: Memory, phase: int) -> None:
+    def _contexts(self, memory: Memory) -> dict[Member, Context]:
+        """Members that have equal ones share one."""
+        contexts, made = {}, {}
+        for site in self._calling:
+            if not site.job.is_absent(memory):
+                member, program = site.task.member, site.task.program
+                step = counts.read(site.state("step", memory)) + 1 if program.counts else 0
+                if (key := (member.group, program, step)) not in made:
+                    made[key] = context_of(program, self._readings[member.group, program], step)
+                contexts[member] = made[key]
+        return contexts
+
+    def read(self, run: Run, phase: int) -> None:
         if phase < self.reading_phases:
-            self._launcher.run(memory, phase)
+            self._launcher.run(run.memory, phase)
 
-    def communicate(self, memory: Memory, phase: int, iterations: Iterations) -> None:
+    def communicate(self, run: Run, phase: int) -> None:
         for join, places in self._joins.items():
             if join.phase == phase:
                 partial = self.results.index_select(0, places)
                 self.results.index_copy_(0, places, join.ranks.all_reduce(partial, join.op))
-        for when, exchange, pairs in self._exchanges:
+        for when, meeting in self._meetings:
             if when == phase:
-                pieces = [job.tensor(MATRIX, memory.tensors) for _, job in pairs]
-                exchange.run(pieces, functools.partial(_transform, pairs, iterations))
+                meeting.run(run.memory, run.contexts, run.renewed)
 
-    def write(self, memory: Memory, iterations: Iterations, log: list[Write]) -> None:
+    def write(self, run: Run, log: list[Write]) -> None:
         """Runs what is left of every job, and notes in `log` how far that gets."""
-        for task, job, launcher in self._solos:
-            if not job.is_absent(memory):
-                for phase in range(len(job.program.phases) - 1):
-                    launcher.run(memory, phase)
-                    if phase in matrix_phases(job.program):
-                        whole = job.tensor(MATRIX, memory.tensors).view(task.geometry.local_shape)
-                        orthogonalize_(whole, task.geometry.view, iterations[task.member.group])
-                _run_logged(launcher, [task.member], memory, LAST_PHASE, log)
+        memory = run.memory
+        for each in self._rounds:
+            if not each.is_absent(memory):
+                if batches := each.read(memory, run.contexts):
+                    _log_begun(each.members, log)
+                for batch in batches:
+                    batch.keep()
+                _run_logged(each.launcher, each.members, memory, LAST_PHASE, log)
+        if run.renewed:
+            _log_begun([site.task.member for site in self._sharded], log)
+            owners.keep(self._sharded, memory, run.contexts, run.renewed)
         _run_logged(self._launcher, self._together, memory, LAST_PHASE if self.communicates else None, log)
+        for site in self._counting:
+            if site.task.member in run.contexts:
+                counts.note(site.state("step", memory), run.contexts[site.task.member].step)
 
 
-def _transform(pairs: _Pairs, iterations: Iterations, i: int, whole: Tensor) -> None:
-    task = pairs[i][0]
-    orthogonalize_(whole, task.geometry.view, iterations[task.member.group])
+def _log_begun(members: list[Member], log: list[Write]) -> None:
+    log.append(Write(members, array("q", [len(members), 0])))
 
 
 def _run_logged(

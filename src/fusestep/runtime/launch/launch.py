@@ -11,7 +11,6 @@ from torch import Tensor
 from ...backends import Backend
 from ..members import Groups
 from .device import SHARED_TENSORS, Device, Write
-from .orthogonalize import Iteration
 from .pointers import Arguments, Pointers
 from .task import Task
 
@@ -46,7 +45,8 @@ class Launch:
         # Whether all that it writes is written by one native call.
         self.atomic = len(self.devices) == 1 and self.devices[0].atomic
         self._reading_phases = max(device.reading_phases for device in self.devices)
-        self._matrix_groups = {group for device in self.devices for group in device.matrix_groups}
+        self._calls = any(task.program.stops for task in tasks)
+        self._counts = any(device.counts for device in self.devices)
 
     def run(
         self,
@@ -57,16 +57,22 @@ class Launch:
         log: list[Write] | None = None,
     ) -> None:
         """A bad option is found before the first write. A true `skip` writes nothing."""
-        iterations = {group: Iteration.of(groups[group]) for group in self._matrix_groups}
         for device in self.devices:
-            device.numbers.refresh(groups, settings or {})
-        if known_to_skip(skip):
+            device.refresh(groups, settings or {})
+        if known_to_skip(skip) or (self._counts and skip is not None and skip):  # the second waits
             return
-        runs = [(device, device.memory(arguments, skip)) for device in self.devices]
+        if self._calls:
+            with torch.inference_mode(False), torch.no_grad():  # so that tensors have versions
+                self._run(arguments, skip, [] if log is None else log)
+        else:
+            self._run(arguments, skip, [] if log is None else log)
+
+    def _run(self, arguments: Arguments, skip: Tensor | None, log: list[Write]) -> None:
+        runs = [(device, device.begin(arguments, skip)) for device in self.devices]
         for phase in range(self._reading_phases):
-            for device, memory in runs:
-                device.read(memory, phase)
-            for device, memory in runs:
-                device.communicate(memory, phase, iterations)
-        for device, memory in runs:
-            device.write(memory, iterations, [] if log is None else log)
+            for device, run in runs:
+                device.read(run, phase)
+            for device, run in runs:
+                device.communicate(run, phase)
+        for device, run in runs:
+            device.write(run, log)

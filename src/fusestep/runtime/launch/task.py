@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import _torch
 from ...backends.job import is_strided
 from ...rule.ir import Buffer, Role
-from ...rule.passes import MATRIX, Program
+from ...rule.passes import Program
 from ..members import Member
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shape, Shard, contiguous_strides, is_dtensor, local
@@ -44,7 +44,7 @@ def addressing(
     layouts: dict[Buffer, Shape] = {}
     for buffer in filter(is_strided, program.buffers if all(geometry.local_shape) else ()):
         dense = contiguous_strides(geometry.local_shape)
-        layouts[buffer] = dense if buffer == MATRIX else strides[buffer.role, buffer.name]
+        layouts[buffer] = dense if buffer.role == "matrix" else strides[buffer.role, buffer.name]
     unordered = not program.ordered and bool(layouts)
     return geometry.addressing(layouts, unordered and program.flat, unordered and bool(geometry.local_shape))
 
@@ -61,8 +61,10 @@ class Signature:
     ) -> None:
         forms = {name: form for name, form, _ in tensors}
         written = {(buffer.role, buffer.name) for buffer in program.written}
+        written |= {("state", each.attr) for each in program.kept}
         names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *forms])
         self.operands = [Operand(name, forms[name], forms[name].span, name in written) for name in names]
+        self.places = {name: i for i, name in enumerate(names)}
         self.absent = absent
         self.device = self.operands[0].form.device
         self.writes_weight = WEIGHT in written

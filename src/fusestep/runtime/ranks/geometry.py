@@ -12,7 +12,7 @@ from ...backends.job import stride_fact
 from ...formats.noise import Indexing
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ...rule.reductions import SIZE_FACTS
-from .shards import Shape, Shard, contiguous_strides
+from .shards import Cut, Shape, Shard, contiguous_strides
 
 View = Literal["stack", "flatten"]
 
@@ -29,6 +29,11 @@ def extents_of(shape: Shape, view: View) -> tuple[int, int, int]:
     pairs = list(zip(shape, axes_of(len(shape), view), strict=True))
     batches, rows, columns = (math.prod(size for size, its in pairs if its == axis) for axis in AXES)
     return batches, rows, columns
+
+
+def matrix_shape(shape: Shape, view: View) -> Shape:
+    """What a call gets of a weight: one matrix of a stack, or else all of it."""
+    return shape[-2:] if view == "stack" else shape
 
 
 def merge_dims(shape: Shape, layouts: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
@@ -56,6 +61,26 @@ class Geometry:
     complex: bool = False
     by_rows: bool = False  # false if the kernel may take the tensor for one long row
     rule_view: View | None = None  # what `count` goes by, if blocks impose another view on the kernel
+    opaque: tuple[tuple[str, Shape], ...] = ()  # the shape of each opaque slot, for one matrix
+
+    @property
+    def matrix_view(self) -> View:
+        return self.rule_view or self.view
+
+    @property
+    def matrix_shape(self) -> Shape:
+        return matrix_shape(self.shard.shape, self.matrix_view)
+
+    def opaque_shard(self, name: str) -> Shard:
+        """It is split between matrices as the weight is, and otherwise along its own first dimension."""
+        shard, own = self.shard, dict(self.opaque)[name]
+        stacked = len(shard.shape) - len(self.matrix_shape)
+        cuts = tuple(
+            cut if cut.dim is None or cut.dim < stacked else Cut(stacked if own else None)
+            for cut in shard.cuts
+        )
+        shape = (*shard.shape[:stacked], *own)
+        return Shard(shape, shard.mesh, cuts, "dtensor" if shape and shard.kind != "whole" else "whole")
 
     def _real(self, shape: Shape, last: int = 2) -> Shape:
         return (*shape, last) if self.complex else shape
@@ -94,11 +119,7 @@ class Geometry:
     @functools.cached_property
     def facts(self) -> dict[str, int]:
         offset, sizes, strides = self._index
-        facts = dict(
-            zip(
-                SIZE_FACTS, extents_of(self._real(self.shard.shape), self.rule_view or self.view), strict=True
-            )
-        )
+        facts = dict(zip(SIZE_FACTS, extents_of(self._real(self.shard.shape), self.matrix_view), strict=True))
         for dim, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
             facts |= {f"index_size{dim}": size, f"index_stride{dim}": stride}
         return facts | {"index_offset": offset}
@@ -132,6 +153,8 @@ class Geometry:
     def state_shard(self, buffer: Buffer, keepdim: bool = False) -> Shard:
         """The shape and split of the state tensor behind a buffer."""
         shape = self.shard.shape
+        if buffer.name in dict(self.opaque):
+            return self.opaque_shard(buffer.name)
         if buffer.level == Level.BLOCK or buffer.storage == "u4":
             blocks = -(-math.prod(shape[1:]) // BLOCK_SIZE)
             width = blocks * BLOCK_SIZE // 2 if buffer.storage == "u4" else blocks

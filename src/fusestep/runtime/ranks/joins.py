@@ -49,8 +49,3 @@ def parts_of(result: Buffer, program: Program, geometry: Geometry) -> int:
     return math.prod(
         mesh.size(axis) for _, axis, x in _partial_results(program, geometry) if x.result == result
     )
-
-
-def matrix_phases(program: Program) -> list[int]:
-    """The phases after which a matrix is orthogonalised."""
-    return [i for i, passes in enumerate(program.phases) if program.passes[passes[-1]].hands_over_matrix]

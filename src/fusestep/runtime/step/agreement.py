@@ -43,7 +43,7 @@ def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:
     if live.settings.shard_state is not None:
         return True
     traces = Planner(live).traces(member for member in members if is_dtensor(member.param))
-    return any(x.op in ("reduce", "orthogonalize") for trace in traces for x in ir.walk(trace.roots))
+    return any(x.op in ("reduce", "call") for trace in traces for x in ir.walk(trace.roots))
 
 
 class Agreement:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...backends.job import BEGUN, FINISHED
 from ...rule.trace import Rule
 from ...rule.value import RuleError
+from ..launch import counts
 from ..launch.cache import Launches
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
@@ -108,7 +109,7 @@ class Update(NamedTuple):
         present = set(self.members)
         finished = [m for members, progress in log for m in members[: progress[FINISHED]] if m in present]
         begun = [m for members, progress in log for m in members[progress[FINISHED] : progress[BEGUN]]]
-        unsure = [member for member in begun if member in present]
+        unsure = [m for m in dict.fromkeys(begun) if m in present and m not in finished]
         if not finished and not unsure:
             return
         whole = shared and len(finished) == len(present)
@@ -198,11 +199,12 @@ class Updater:
             grad = tensors[GRAD] = inputs.grads[i] = dense(live, member, grad)
             check_gradient(member.param, grad, member.label)
         state = new_states[member] = inputs.states[i] = conformed(live, member, plan, held)
+        counts.forget(state.get("step"))  # another program may have counted since
         for part, _ in plan.state:
             tensors["state", part.key] = state[part.key]
         flags = self._flags.get(member.group) or ReadFlags(group)
         self._flags[member.group] = flags.widened(
-            group, {**plan.trace.options, **planner.flags(member.group).read_for_slots}
+            group, {**plan.trace.options, **planner.flags_of(member).read_for_slots}
         )
         direct = plan.geometry.shard.mesh is None and not is_wrapper(member.param)
 

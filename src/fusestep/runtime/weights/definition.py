@@ -1,6 +1,6 @@
 """What the runtime is told about an optimizer. It never gets the optimizer itself."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class Definition(NamedTuple):
     clip_epsilon: float
     slots: Mapping[str, Slot]
     slots_for: Callable[[Group], Mapping[str, Slot]]
+    flags_for: Callable[[tuple[int, ...], Group], Mapping[str, Hashable]]
     check_weight: Callable[[Tensor, Group, str], None]
     check_sparse: Callable[[Group, str], None]
     check_step: Callable[[], None]

@@ -1,14 +1,16 @@
 """A group's flags: all about its options that selects code. Its numbers select none."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, get_args
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ...rule.ir import DType
 from ...rule.option_values import shape_of, stand_in
 from ...rule.trace import MASKS, Rule, Trace, trace
-from ..options import Settings, one_of
+from ..options import Settings
 from ..ranks.geometry import View
+from ..ranks.shards import Shape
 from . import average
 from .definition import Definition, Group
 from .program import STEP
@@ -22,7 +24,17 @@ _RUNTIME_FLAGS = {
     "maximize": True,
     **dict.fromkeys(MASKS, True),
 }
+ANY_MATRIX = (64, 64)  # for questions about a group that has no weight at hand
 _CHANGEABLE = object()  # stands for a value that can change and yet stay the same object
+
+
+def is_stack(view: object, shape: Sequence[int]) -> bool:
+    """Whether a `matrix_view` takes weights of that shape for stacks. "stack:8x64x32,4x9x9" names some."""
+    if not isinstance(view, str) or not re.fullmatch(r"flatten|stack(:\d+([x,]\d+)*)?", view):
+        raise ValueError(
+            f"Invalid matrix_view: {view!r}. It is 'flatten', 'stack' or like 'stack:8x64x32,4x9x9'"
+        )
+    return view == "stack" or "x".join(map(str, shape)) in view.removeprefix("stack:").split(",")
 
 
 class _Reading(Mapping[str, Any]):
@@ -46,10 +58,13 @@ class _Reading(Mapping[str, Any]):
 class Flags:
     """A rule with one group's options, equal to any other that gives the same plans."""
 
-    def __init__(self, definition: Definition, settings: Settings, rule: Rule, group: Group) -> None:
+    def __init__(
+        self, definition: Definition, settings: Settings, rule: Rule, group: Group, shape: Shape = ANY_MATRIX
+    ) -> None:
         self.rule, self.counts_steps = rule, definition.counts_steps
         self.own_options = settings.own_options or frozenset()
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
+        self.fixed = dict(definition.flags_for(shape, reading))
         shared = definition.shared_slots
         for name in {name for name, slot in self.slots.items() if slot.per == "optimizer"} - set(shared):
             raise ValueError(f"the slot {name!r} belongs to the optimizer, so declare it in `slots` itself")
@@ -59,8 +74,7 @@ class Flags:
                 raise ValueError(f"a slot cannot be named {name!r} with ema_decay: fusestep uses that name")
             self.slots |= average.SLOTS
         self.read_for_slots = dict.fromkeys(reading.names - {"params", "param_names"}, True)
-        self.view: View = group.get("matrix_view", definition.matrix_view)
-        one_of("matrix_view", self.view, get_args(View))
+        self.view = group.get("matrix_view", definition.matrix_view)
         self.maximize = bool(group.get("maximize"))
         # Caches hold on to this, so it must not hold the user's tensors.
         others = {"params", "param_names", *shared}
@@ -76,8 +90,12 @@ class Flags:
             self.view,
             self.maximize,
             shapes,
+            tuple(self.fixed.items()),
         )
         self._hash = hash(self._key)
+
+    def view_of(self, shape: Shape) -> View:
+        return "stack" if is_stack(self.view, shape) else "flatten"
 
     def __hash__(self) -> int:
         return self._hash
@@ -88,7 +106,7 @@ class Flags:
 
 @functools.lru_cache(maxsize=1024)
 def traced(flags: Flags, real: DType, ndim: int) -> Trace:
-    return trace(flags.rule, flags.slots, flags.options, real, ndim, flags.own_options)
+    return trace(flags.rule, flags.slots, flags.options, real, ndim, flags.own_options, flags.fixed)
 
 
 def check_masks_are_served(name: str, flags: Flags, trace: Trace) -> None:

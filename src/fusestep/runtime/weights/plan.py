@@ -15,18 +15,19 @@ from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
 from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
-from ...rule.trace import Rule, Slot, StateFormat, Trace
+from ...rule.trace import Opaque, Rule, Slot, StateFormat, Trace
 from ..launch.tensors import check_kind
 from ..members import Member
 from ..options import check_common_options
-from ..ranks.geometry import Geometry
-from ..ranks.shards import Shard, local, shard_of
+from ..ranks.geometry import Geometry, matrix_shape
+from ..ranks.shards import Shape, Shard, local, shard_of
 from . import average
-from .definition import Live
-from .flags import Flags, check_masks_are_served, traced
+from .definition import Group, Live
+from .flags import ANY_MATRIX, Flags, check_masks_are_served, traced
 from .program import Prologue, update_program
 
 SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
+OpaqueShapes = tuple[tuple[str, Shape], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +117,17 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _needs_matrices(trace: Trace) -> bool:
-    nodes = ir.walk(trace.roots)
-    return any(x.level not in (Level.TENSOR, Level.ELEMENT) or x.op == "orthogonalize" for x in nodes)
+    return any(x.level not in (Level.TENSOR, Level.ELEMENT) for x in ir.walk(trace.roots))
+
+
+def _opaque_shapes(flags: Flags, shape: Shape, group: Group) -> OpaqueShapes:
+    if not (slots := [(name, slot) for name, slot in flags.slots.items() if isinstance(slot, Opaque)]):
+        return ()
+    with torch.device("meta"):
+        starts = [
+            (name, slot.start(matrix_shape(shape, flags.view_of(shape)), group)) for name, slot in slots
+        ]
+    return tuple((name, tuple(x.shape)) for name, x in starts if x is not None and x.numel())
 
 
 def _rounds_at_random(weight: WeightCodec, codecs: list[Codec]) -> bool:
@@ -134,38 +144,49 @@ def _kept_codec(name: str, slot: Slot, dtype: torch.dtype, usual: Codec) -> Code
 
 
 def _make_plan(
-    flags: Flags, shard: Shard, dtype: torch.dtype, device: torch.device, shared: SharedDtypes
+    flags: Flags,
+    shard: Shard,
+    dtype: torch.dtype,
+    device: torch.device,
+    shared: SharedDtypes,
+    opaque: OpaqueShapes,
 ) -> Plan:
     trace = traced(flags, REALS[dtype], len(shard.shape))
-    by_rows = _needs_matrices(trace)
+    by_rows, view = _needs_matrices(trace), flags.view_of(shard.shape)
     wanted: StateFormat = (
         "fp32" if dtype.is_complex else formats.format_for_shape(flags.options["state_format"], shard.shape)
     )
-    if wanted in BLOCK_FORMATS and by_rows and flags.view == "stack" and len(shard.shape) > 2:
-        wanted = "bf16"  # the rule's rows are not the rows that hold the blocks
+    # The rule's rows are not the rows that hold the blocks. A call could bear that, but checkpoints of
+    # whole groups of stacks have bf16.
+    unblocked = by_rows or (trace.calls and flags.view == "stack")
+    if wanted in BLOCK_FORMATS and unblocked and view == "stack" and len(shard.shape) > 2:
+        wanted = "bf16"
     codecs = {}
     for name, slot in flags.slots.items():
         wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
-        if slot.per != "optimizer":
+        if slot.per != "optimizer" and (not isinstance(slot, Opaque) or name in dict(opaque)):
             codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
     for name, held in shared:
         if name in codecs:
             codecs[name] = _kept_codec(name, flags.slots[name], held, codecs[name])
 
     weight = WeightCodec(dtype, flags.options["weight_format"])
-    used = [codec for name, codec in codecs.items() if name in trace.state and name != "step"]
+    used = [
+        codec for name, codec in codecs.items() if name in {**trace.state, **trace.kept} and name != "step"
+    ]
     for codec in used:
         for part in codec.parts:
             if part.key != codec.name and part.key in codecs:
                 raise ValueError(
                     f"a slot cannot be named {part.key!r}: {codec.name!r} is stored under that key"
                 )
-    if flags.counts_steps or "step" in trace.state or _rounds_at_random(weight, used):
+    counted = flags.counts_steps or "step" in trace.state or any(x.attr.counts for x in trace.calls)
+    if counted or _rounds_at_random(weight, used):
         used.append(codecs["step"])
     averages = tuple(codecs[name] for name in average.SLOTS if flags.averages)
-    geometry = Geometry(shard, flags.view, dtype.is_complex, by_rows)
+    geometry = Geometry(shard, view, dtype.is_complex, by_rows, opaque=opaque)
     if not by_rows and any(isinstance(each, Blocked) for each in used):
-        geometry = replace(block_geometry(shard), rule_view=flags.view)
+        geometry = replace(block_geometry(shard), rule_view=view, opaque=opaque)
     return Plan(
         trace,
         weight,
@@ -189,36 +210,42 @@ class Planner:
     def __init__(self, live: Live, rule: Rule | None = None) -> None:
         self._live = live
         self._rule = rule or live.definition.rule
-        self._flags: dict[int, Flags] = {}
+        self._flags: dict[Hashable, Flags] = {}
+        self._opaque: dict[tuple[int, Shape], OpaqueShapes] = {}
         self._plans: dict[Hashable, Plan] = {}
 
-    def flags(self, group: int) -> Flags:
-        if group not in self._flags:
-            check_common_options(self._live.groups[group], self._live.settings)
-            self._flags[group] = Flags(
-                self._live.definition, self._live.settings, self._rule, self._live.groups[group]
-            )
-        return self._flags[group]
+    def flags(self, group: int, shape: Shape = ANY_MATRIX) -> Flags:
+        live, options = self._live, self._live.groups[group]
+        key = group, *live.definition.flags_for(shape, options).items()
+        if key not in self._flags:
+            check_common_options(options, live.settings)
+            self._flags[key] = Flags(live.definition, live.settings, self._rule, options, shape)
+        return self._flags[key]
+
+    def flags_of(self, member: Member) -> Flags:
+        return self.flags(member.group, tuple(member.param.shape))
 
     def traces(self, members: Iterable[Member]) -> list[Trace]:
         """Of the rule for these members, which need not be ready for a step."""
-        kinds = {
-            (m.group, REALS[m.param.dtype], m.param.ndim): None for m in members if m.param.dtype in REALS
-        }
-        return [traced(self.flags(group), real, ndim) for group, real, ndim in kinds]
+        kinds = [
+            (self.flags_of(m), REALS[m.param.dtype], m.param.ndim) for m in members if m.param.dtype in REALS
+        ]
+        return [traced(*kind) for kind in dict.fromkeys(kinds)]
 
     def plan(self, member: Member, shared: SharedDtypes = ()) -> Plan:
         param, settings, definition = member.param, self._live.settings, self._live.definition
         check_kind(param, member.label)
-        flags = self.flags(member.group)
+        flags, group = self.flags_of(member), self._live.groups[member.group]
         shard = shard_of(param, member.label, settings.shard_state, settings.shard_min_bytes)
-        definition.check_weight(param, self._live.groups[member.group], member.label)
-        key = flags, shard, param.dtype, local(param).device, shared
+        definition.check_weight(param, group, member.label)
+        if (member.group, shard.shape) not in self._opaque:
+            self._opaque[member.group, shard.shape] = _opaque_shapes(flags, shard.shape, group)
+        key = flags, shard, param.dtype, local(param).device, shared, self._opaque[member.group, shard.shape]
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
             if flags.rule == definition.rule:
                 check_masks_are_served(definition.name, flags, plan.trace)
-            if param.is_complex() and plan.geometry.by_rows:
+            if param.is_complex() and (plan.geometry.by_rows or plan.trace.calls):
                 raise RuntimeError(
                     f"{definition.name} does not support complex parameters, such as {member.label}"
                 )

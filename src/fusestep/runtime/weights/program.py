@@ -91,6 +91,8 @@ def update_program(
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
     if purpose == SURVEY:
         return split((), tuple(ir.substitute(trace.pools, inputs)))
+    if purpose and any(each.attr.counts for each in trace.calls):
+        raise RuleError("Only a step may call() with `every` or with state.step.")
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
     new = dict(zip(trace.state, values, strict=True))
     for each in codecs:
@@ -103,4 +105,4 @@ def update_program(
         stores += weight.encode(moved, noise)
     if averages and not purpose:
         stores += _average(averages, weight.decode(), moved)
-    return split(stores)
+    return split(stores, tuple(ir.substitute([x for x in trace.kept.values() if x.args], inputs)))

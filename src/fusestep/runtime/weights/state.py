@@ -18,7 +18,7 @@ from ...rule import ir
 from ...rule.ir import Level
 from ...rule.option_values import plain
 from ...rule.passes import split
-from ...rule.trace import setting
+from ...rule.trace import Opaque, setting
 from ...rule.value import Value
 from ..launch.cache import run_once
 from ..launch.task import Name
@@ -165,6 +165,16 @@ class StateConverter:
         return self._recode([self._piece(state, *each) for each in self._shards(old)], old, new)
 
     def _create(self, codec: Codec, group: Group) -> StateDict:
+        if isinstance(codec.slot, Opaque):
+            ((part, shard),) = self._shards(codec)
+            with self.plan.device:
+                first = codec.slot.start(self.plan.geometry.matrix_shape, group)
+            assert first is not None
+            return {
+                part.key: shard.wrap(
+                    self._allocate(part, shard).copy_(shard.select(first.expand(shard.shape)))
+                )
+            }
         init = codec.slot.init
         start = plain(group[init]) if isinstance(init, str) else init
         check_number(str(init), start)

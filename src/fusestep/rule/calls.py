@@ -1,0 +1,219 @@
+"""`call`: torch code on whole matrices, between two passes of a rule."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+import torch
+
+from . import ir
+from .ir import DType, Level, Node
+from .maths import where
+from .option_values import plain
+from .value import RuleError, Value, convert, reinterpret
+
+Group = Mapping[str, Any]
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_ON_THE_HOST: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": operator.pow,
+    "neg": operator.neg,
+    "sqrt": lambda x: x**0.5,
+}
+
+
+class Kept:
+    """An `Opaque` slot inside a rule. All that a rule can do with it is to pass it to `call`."""
+
+    def __init__(self, name: str, real: DType, *output: Node) -> None:
+        self.node = ir.node("kept", *output, dtype="f32", level=Level.TENSOR, attr=name)
+        self.real = real
+
+
+class Result(Value):
+    """What a call returns: an entry for each element, unless it is assigned to an `Opaque` slot."""
+
+    __slots__ = ("_output",)
+
+    def __init__(self, output: Node, real: DType) -> None:
+        value = reinterpret(Value(output) << 16, "f32") if output.dtype == "i32" else Value(output)
+        super().__init__(ir.cast(value._node, real), real)
+        self._output = output
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An argument that comes from the group, afresh at each step."""
+
+    source: Callable[[Group], Any] | Node
+
+    def of(self, group: Group) -> Any:
+        return _evaluate(self.source, group) if isinstance(self.source, Node) else self.source(group)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument that is a tensor: its place among the arguments of the call's node."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+    kind: type  # because 1 == 1.0 == True
+
+
+@dataclass(frozen=True)
+class StepCount:
+    """An argument that is `state.step`."""
+
+
+Argument = Reading | Operand | Constant | StepCount | tuple["Argument", ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    arguments: tuple[Argument, ...]
+    results: int | None
+    every: Reading | Constant | None
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", self.function))
+
+    @property
+    def leaves(self) -> list[Argument]:
+        return _leaves((*self.arguments, *([] if self.every is None else [self.every])))
+
+    @property
+    def counts(self) -> bool:
+        """Whether the host has to know the weight's count of steps."""
+        return self.every is not None or StepCount() in self.leaves
+
+
+def _leaves(tree: Argument) -> list[Argument]:
+    return [leaf for each in tree for leaf in _leaves(each)] if isinstance(tree, tuple) else [tree]
+
+
+def _evaluate(x: Node, group: Group) -> Any:
+    if x.op == "const":
+        return x.attr
+    if x.op != "load":
+        return _ON_THE_HOST[x.op](*(_evaluate(each, group) for each in x.args))
+    value = plain(group[x.attr.name])
+    for index in x.attr.indices:
+        value = value[index]
+    return value.detach().reshape(()) if isinstance(value, torch.Tensor) else value
+
+
+def _is_of_options(x: Node) -> bool:
+    return all(
+        each.op == "const" or each.op in _ON_THE_HOST or (each.op == "load" and each.attr.role == "option")
+        for each in ir.walk([x])
+    )
+
+
+def from_group(read: Callable[[Group], Any]) -> Any:
+    """An argument for `call`: `read(group)`, which runs at each step before anything is written."""
+    return Reading(read)
+
+
+def _bf16_codes(x: Value) -> Node:
+    single = convert(x, "f32")
+    bits = reinterpret(single, "i32")
+    return where(single != single, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)._node  # ties to even
+
+
+class _Arguments:
+    """Sorts what a rule passes into tensors, which become the node's arguments, and all else."""
+
+    def __init__(self, narrow: bool) -> None:
+        self._narrow = narrow
+        self.nodes: list[Node] = []
+        self.real: DType = "f32"
+
+    def _operand(self, x: Node, real: DType) -> Operand:
+        self.nodes.append(x)
+        self.real = "f64" if real == "f64" else self.real
+        return Operand(len(self.nodes) - 1)
+
+    def describe(self, x: Any) -> Argument:
+        if isinstance(x, tuple | list):
+            return tuple(map(self.describe, x))
+        if isinstance(x, Reading):
+            return x
+        if isinstance(x, _CONSTANTS):
+            return Constant(x, type(x))
+        if isinstance(x, Kept):
+            return self._operand(x.node, x.real)
+        if isinstance(x, Value):
+            if x._node.level == Level.ELEMENT:
+                return self._operand(_bf16_codes(x) if self._narrow else ir.cast(x._node, x._real), x._real)
+            if x._node.op == "input" and x._node.attr == ("state", "step"):
+                return StepCount()
+            if _is_of_options(x._node):
+                return Reading(x._node)
+        raise RuleError(
+            "call() takes values with an entry for each element of the weight, Opaque slots, state.step, "
+            "options and arithmetic on them, from_group(), plain constants, and lists of those."
+        )
+
+
+@overload
+def call(
+    function: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, every: Any = None
+) -> Value: ...
+@overload
+def call(
+    function: Callable[..., Any],
+    *args: Any,
+    results: int,
+    dtype: torch.dtype | None = None,
+    every: Any = None,
+) -> tuple[Value, ...]: ...
+def call(
+    function: Callable[..., Any],
+    *args: Any,
+    results: int | None = None,
+    dtype: torch.dtype | None = None,
+    every: Any = None,
+) -> Value | tuple[Value, ...]:
+    """Runs torch code on whole matrices, even if the weight is sharded.
+
+    Each tensor that `function` gets or returns has one more dimension in front, which counts matrices of
+    one shape. It must treat those apart, and leave its arguments unchanged.
+
+    Args:
+        function: returns a tensor of the matrices' shape, or one to assign to an `Opaque` slot.
+        args: values with an entry for each element, `Opaque` slots, `state.step`, options, `from_group()`,
+            constants, or lists of those.
+        results: the length of the sequence that `function` returns, if it returns one.
+        dtype: `torch.bfloat16` hands elements over and back in that type. By default they are fp32, or
+            fp64 for such weights.
+        every: a whole number n, or an option that holds one. The call then runs only in steps 1, n + 1,
+            2n + 1 and so on. In the others its results are its first arguments, which are `Opaque` slots.
+    """
+    if not callable(function) or dtype not in (None, torch.bfloat16):
+        raise RuleError("call() takes a function first, and no dtype but torch.bfloat16.")
+    if results is not None and (type(results) is not int or results < 1):
+        raise RuleError(f"results={results!r} is not a positive whole number.")
+    taken = _Arguments(narrow=dtype is not None)
+    arguments = tuple(map(taken.describe, args))
+    period = None if every is None else taken.describe(every)
+    if not (period is None or isinstance(period, Reading | Constant)):
+        raise RuleError("`every` is a whole number, or an option that holds one.")
+    if period is not None and sum(x.op == "kept" for x in taken.nodes[: results or 1]) < (results or 1):
+        raise RuleError(
+            "A call with `every` takes first the Opaque slots that it renews, one for each result."
+        )
+    kind: DType = taken.real if dtype is None else "i32"
+    attr = Call(function, arguments, results, period)
+    node = ir.node("call", *taken.nodes, dtype=kind, level=Level.ELEMENT, attr=attr)
+    values = tuple(Result(ir.node("output", node, attr=i), taken.real) for i in range(results or 1))
+    return values[0] if results is None else values
