@@ -1,11 +1,13 @@
 """What many test modules share: peers, data, and the measure of agreement."""
 
 import ctypes
+import functools
 
 import torch
 
 import fusestep
 from fusestep.cli.peers import peer, timm_optim  # noqa: F401
+from fusestep.rule import Opaque
 from fusestep.runtime.explain import plans_of
 
 # Each optimizer's options where a test needs no particular ones: all state in use, and visible movement.
@@ -34,9 +36,28 @@ def ready(optimizer):
     return optimizer
 
 
+def _apart(start, shape, group):
+    zeros = start(shape, group)
+    return None if zeros is None else torch.diag(torch.arange(1.0, len(zeros) + 1))
+
+
+class SOAP(fusestep.SOAP):
+    """Its averages start at full rank. Otherwise a last bit picks another basis for their null space."""
+
+    slots = {
+        name: Opaque(functools.partial(_apart, slot.start)) if name.startswith("GG") else slot
+        for name, slot in fusestep.SOAP.slots.items()
+    }
+
+
 def build(name, params, **options):
     """Our optimizer with its usual options. Muon leaves vectors to AdamW."""
     params = list(params)
+    if name == "SOAP":
+        return SOAP(params, **USUAL[name] | options)
+    if name == "NorMuon":  # the same rate and decay for both kinds of weight
+        same = {"adamw_lr": "lr", "adamw_wd": "weight_decay"}
+        options = {own: options[key] for own, key in same.items() if key in options} | options
     if name in ("Muon", "NorMuon") and not isinstance(params[0], dict) and any(p.ndim < 2 for p in params):
         params = [
             {"params": [p for p in params if (p.ndim >= 2) == use], "use_muon": use} for use in (True, False)

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import build, set_gradients, train, weights
+from helpers import WITH_CALLS, build, set_gradients, train, weights
 from other_device import Operations, tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,7 +40,9 @@ def test_also_without_float64_and_with_clipping(model, no_float64):
     assert operations("AdamW", MODELS[model], max_grad_norm=1.0).counts.total() <= 600
 
 
-@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Muon"}))  # its matrices go one at a time
+@pytest.mark.parametrize(
+    "name", sorted(set(fusestep.names()) - set(WITH_CALLS))
+)  # test_calls.py counts theirs
 def test_more_small_weights_take_no_more_operations(name):
     few, many = (operations(name, [(5, 6)] * count).counts for count in (3, 30))
     assert few == many

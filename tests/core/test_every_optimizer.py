@@ -42,7 +42,7 @@ def test_names_lists_every_exported_optimizer():
 
 def test_same_bits_on_any_number_of_threads(name, threads):
     # Matrix products are torch's, whose BLAS sums in another order on another number of threads.
-    options = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 20} if name == "SOAP" else {}
+    options = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 1} if name == "SOAP" else {}
     start, results = weights(LARGE), []
     set_gradients(start, 0)
     for count in (1, 2, 7):

@@ -1,13 +1,14 @@
-"""What our Muon has beyond torch's: kernels, stacks, and one optimizer for a whole model."""
+"""What Muon and its relatives have beyond torch's: kernels, stacks, and one optimizer for a whole model."""
 
 import copy
 
 import pytest
 import torch
-from helpers import movement_error, set_gradients, train, weights
+from helpers import MUONS, movement_error, peer, set_gradients, timm_optim, train, weights
 from torch import nn
 
 import fusestep
+from fusestep.rule import NewtonSchulz
 
 BACKENDS = ["llvm", "reference"]
 TOLERANCE = 4 * 2**-8  # a few bf16 steps
@@ -117,3 +118,173 @@ def test_a_whole_model_moves_as_under_torchs_two_optimizers(backend):
 def test_a_vector_is_refused_with_the_way_out():
     with pytest.raises(ValueError, match=r"'bias' has shape \(4,\).*muon_groups"):
         fusestep.Muon(nn.Linear(3, 4).named_parameters())
+
+
+def test_a_table_of_coefficients_equals_timms():
+    options = dict(lr=0.02, weight_decay=0.1, nesterov=True, adjust_lr_fn="original")
+    for table, steps in (("polar_express", 5), ("quintic", 7), ([(3.0, -3.0, 1.0), (1.5, -0.5, 0.0)], 4)):
+        ours, theirs, start = (weights([(43, 17), (17, 43)]) for _ in range(3))
+        for cls, params in ((fusestep.Muon, ours), (timm_optim("muon").Muon, theirs)):
+            train(cls(params, ns_coefficients=table, ns_steps=steps, **options), params, 10)
+        assert movement_error(ours, theirs, start) < TOLERANCE
+    for name, rows in timm_optim("muon")._COEFFICIENTS.items():
+        assert NewtonSchulz(name, 5).coefficients == tuple(rows)
+
+
+def with_spectrum(values, columns, seed=0):
+    u, v = (
+        torch.linalg.qr(x.detach())[0]
+        for x in weights([(len(values),) * 2, (columns, len(values))], torch.float64, seed)
+    )
+    return (u * values @ v.T)[None]
+
+
+SPECTRA = {
+    "flat": torch.linspace(1, 2, 96),
+    "ill-conditioned": torch.logspace(0, -6, 96),
+    "one large": torch.cat([torch.ones(1), torch.full((95,), 1e-2)]),
+    "rank-deficient": torch.cat([torch.linspace(1, 2, 5), torch.zeros(91)]),
+}
+
+
+@pytest.mark.parametrize("table", ["original", "polar_express"])
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_the_gram_iteration_equals_the_plain_one_and_stays_in_its_range(spectrum, table):
+    x = with_spectrum(SPECTRA[spectrum], 384)
+    for steps in (0, 1, 2, 3, 5, 8):
+        plain, gram = (NewtonSchulz(table, steps, method=method) for method in ("plain", "gram"))
+        for each in (x, x.mT):
+            torch.testing.assert_close(gram(each), plain(each), rtol=0, atol=1e-9)
+    plain, gram = (NewtonSchulz(table, 5, method=method) for method in ("plain", "gram"))
+    exact = torch.linalg.svdvals(plain(x.bfloat16().double()))[0]
+    usual, ours = (torch.linalg.svdvals(each(x.bfloat16()).double())[0] for each in (plain, gram))
+    assert ours.max() < max(usual.max(), exact.max()) + 2**-7
+    assert ours.min() > min(usual.min(), exact.min()) - 2**-7
+
+
+def test_muon_with_the_gram_method_moves_as_torchs():
+    ours, theirs, start = (weights([(43, 17), (17, 43), (9, 9)]) for _ in range(3))
+    train(fusestep.Muon(ours, 0.02, ns_method="gram"), ours, 10)
+    train(torch.optim.Muon(theirs, 0.02), theirs, 10)
+    assert 0 < movement_error(ours, theirs, start) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("adjust_lr_fn", ["original", "match_rms_adamw"])
+@pytest.mark.parametrize(("split", "sizes"), [(3, [12] * 3), ([24, 6, 6], [24, 6, 6])])
+def test_split_rows_moves_each_piece_as_a_matrix_of_its_own(split, sizes, adjust_lr_fn):
+    ours, start = weights([(36, 10)] * 2), weights([(36, 10)] * 2)
+    theirs = [nn.Parameter(x.clone()) for p in start for x in p.detach().split(sizes)]
+    optimizer = fusestep.Muon([{"params": ours, "split_rows": split}], 0.02, adjust_lr_fn=adjust_lr_fn)
+    other = torch.optim.Muon(theirs, 0.02, adjust_lr_fn=adjust_lr_fn)
+    for step in range(10):
+        set_gradients(ours, step)
+        for p, grad in zip(theirs, (x for p in ours for x in p.grad.split(sizes)), strict=True):
+            p.grad = grad.clone()
+        optimizer.step()
+        other.step()
+    assert movement_error([torch.cat(ours)], [torch.cat(theirs)], [torch.cat(start)]) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(split_rows=5), "does not fit the 36 rows"),
+        (dict(split_rows=[30, 5]), "does not fit the 36 rows"),
+        (dict(split_rows=0), "Invalid split_rows"),
+        (dict(ns_method="fast"), "Invalid ns_method"),
+        (dict(ns_coefficients="polar"), "polar_express"),
+        (dict(ns_coefficients=[(1, 2, 3), (1, 2)]), "Invalid ns_coefficients"),
+        (dict(matrix_view="stack:"), "Invalid matrix_view"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        fusestep.Muon(weights([(36, 10)]), **options)
+
+
+def test_new_options_are_in_a_checkpoint_only_when_set_and_come_back_from_it():
+    params, options = (
+        weights([(36, 10)]),
+        dict(ns_method="gram", split_rows=[30, 6], ns_coefficients=[(1.5, -0.5, 0)]),
+    )
+    fresh = fusestep.Muon(params)
+    assert not fresh.state_dict()["param_groups"][0].keys() & {"ns_method", "split_rows"}
+    fresh.load_state_dict(fusestep.Muon(params, **options).state_dict())
+    assert fresh.param_groups[0].items() >= options.items()
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = weights([(3, 40, 64)])[0]
+        self.conv = nn.Conv1d(4, 6, 3, bias=False)
+        self.conv.weight = weights([(6, 4, 3)])[0]
+
+
+@pytest.mark.parametrize("name", MUONS)
+def test_muon_groups_gives_each_expert_its_own_matrix_and_flattens_convolutions(name):
+    model, start = Experts(), Experts()
+    theirs = [nn.Parameter(x.detach().clone()) for x in (*model.up, model.conv.weight.flatten(1))]
+    optimizer, other = (
+        fusestep.create(name, fusestep.muon_groups(model), lr=0.02),
+        peer(name)(theirs, lr=0.02),
+    )
+    for step in range(10):
+        set_gradients(model.parameters(), step)
+        for p, grad in zip(theirs, (*model.up.grad, model.conv.weight.grad.flatten(1)), strict=True):
+            p.grad = grad.clone()
+        optimizer.step()
+        other.step()
+    assert movement_error([model.up], [torch.stack(theirs[:3])], [start.up]) < TOLERANCE
+    assert movement_error([model.conv.weight], [theirs[3].view(6, 4, 3)], [start.conv.weight]) < TOLERANCE
+
+
+def test_experts_keep_the_keys_that_older_checkpoints_have():
+    def keys(groups, **options):
+        train(
+            optimizer := fusestep.Muon(groups(model := Experts()), state_format="int8", **options),
+            [model.up],
+            1,
+        )
+        return set(optimizer.state[model.up]), set(optimizer.param_groups[0]) - {"param_names"}
+
+    assert keys(fusestep.muon_groups) == keys(nn.Module.parameters)
+    assert keys(fusestep.muon_groups, matrix_view="stack") == keys(nn.Module.parameters, matrix_view="stack")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (
+            "NorMuon",
+            dict(adamw_lr=0.03, adamw_betas=(0.7, 0.8), adamw_wd=0.2, adamw_eps=1e-2, weight_decay=0.1),
+        ),
+        ("NorMuon", dict(adamw_wd=0.2, weight_decouple=False)),
+        ("AdaMuon", dict(conv_mode="batched", nesterov=True, fallback_lr_scale=0.5, weight_decay=0.1)),
+        ("AdaMuon", dict(conv_mode="batched", adjust_lr_fn="rms_to_rms")),
+    ],
+)
+def test_relatives_move_a_whole_model_as_their_peers_do(name, options):
+    torch.manual_seed(0)
+    models = [Model() for _ in range(3)]
+    models[0].conv = nn.Conv2d(16, 24, 3)
+    models[1:] = copy.deepcopy(models[0]), copy.deepcopy(models[0])
+    for cls, model in zip((getattr(fusestep, name), peer(name)), models, strict=False):
+        groups = [
+            group | {"params": [p for _, p in group["params"]]} for group in fusestep.muon_groups(model)
+        ]
+        train(cls(groups, **options), [p for p in model.parameters() if p.requires_grad], 10)
+    for group in fusestep.muon_groups(models[0]):
+        for key, _ in group["params"]:
+            error = movement_error(*([model.get_parameter(key)] for model in models))
+            assert error < (TOLERANCE if group["use_muon"] else 1e-5), key
+
+
+@pytest.mark.parametrize("name", MUONS)
+def test_what_a_scheduler_that_cycles_momentum_changes(name):
+    optimizer = fusestep.create(name, fusestep.muon_groups(Model()))
+    before = [dict(group) for group in optimizer.param_groups]
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, max_momentum=0.6, base_momentum=0.5)
+    for group, old in zip(optimizer.param_groups, before, strict=True):
+        changed = {key for key in old.keys() - {"params", "lr"} if group[key] != old[key]}
+        assert changed == {"betas" if name == "AdaMuon" else "momentum"}

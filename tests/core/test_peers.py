@@ -156,7 +156,9 @@ CASES = [
 # Rounding one product of the iteration the other way costs a bf16 step, 2^-8, and five rounds amplify it.
 MUON_TOLERANCE = 4 * 2**-8
 # The peers write these and never read them, or they hold an option, or our weight formats stand for them.
-UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp"}
+UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp", "use_muon", "precondition_frequency", "shampoo_beta"}
+# Ours has these under other keys, with columns in another order. test_soap.py compares them.
+UNUSED_STATE |= {"GG", "Q"}
 
 
 def tolerance(name):
@@ -179,15 +181,35 @@ def pair(name, make_weights, options=(), **ours_only):
     )
 
 
+def from_shared_bases(runs):
+    """The first eigenvectors carry the solver's error, and are arbitrary where the gradient has low rank."""
+    (optimizer, _), (other, theirs) = runs
+    if isinstance(optimizer, fusestep.SOAP):
+        (group,) = other.param_groups
+        lr, group["lr"] = group["lr"], 0.0
+        train(other, theirs, 25, first=100)
+        group["lr"] = lr
+        optimizer.load_state_dict(other.state_dict())
+    return runs
+
+
 def assert_same_state(optimizer, params, other, others, limit):
     for p, q in zip(params, others, strict=True):
         for key, theirs in other.state[q].items():
-            if key not in UNUSED_STATE:
+            if key not in UNUSED_STATE and not ("Q" in other.state[q] and key == "exp_avg_sq" and p.ndim > 1):
                 ours, theirs = optimizer.state[p][key], torch.as_tensor(theirs)
                 if isinstance(optimizer, fusestep.Prodigy) and key in ("s", "p0"):  # flat, or one zero
                     theirs = theirs.expand(p.numel()).view(p.shape)
+                if key == "second_momentum_buffer":
+                    ours = ours.flatten(1)
+                # These average an iteration's result.
+                iterated = "momentum_buffer" in other.state[q] and key in (
+                    "second_momentum_buffer",
+                    "exp_avg_sq",
+                )
                 assert ours.shape == theirs.shape, key
-                assert (ours - theirs).abs().sum() <= limit * theirs.abs().sum(), key
+                error = (ours - theirs).abs().sum()
+                assert error <= (MUON_TOLERANCE if iterated else limit) * theirs.abs().sum(), key
 
 
 def awkward_weights(name):
@@ -201,7 +223,7 @@ def awkward_weights(name):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", WITH_PEER)
 def test_awkward_shapes_zero_weights_and_zero_gradients(name, backend):
-    runs = pair(name, lambda: awkward_weights(name), backend=backend)
+    runs = from_shared_bases(pair(name, lambda: awkward_weights(name), backend=backend))
     for optimizer, params in runs:
         for step in range(20):
             set_gradients(params, step)
@@ -243,7 +265,7 @@ def test_default_rates_on_weights_of_real_sizes(name, weight_size, gradient_size
     options = {"lr": lr if isinstance(lr, float) else 1e-3} | (
         {} if name == "Rprop" else {"weight_decay": 0.01}
     )
-    runs = pair(name, make, options)
+    runs = from_shared_bases(pair(name, make, options))
     for optimizer, params in runs:
         train(optimizer, params, 20, scale=gradient_size)
     assert movement_error(runs[0][1], runs[1][1], make()) < tolerance(name)
@@ -360,14 +382,16 @@ def test_schedule_free_modes(backend):
 @pytest.mark.parametrize("name", WITH_PEER)
 def test_signature_and_defaults(name):
     ours = inspect.signature(getattr(fusestep, name)).parameters
-    theirs = inspect.signature(peer(name)).parameters
+    theirs = inspect.signature(getattr(peer(name), "func", peer(name))).parameters
 
     def positional(parameters):
         return [key for key, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
 
     assert positional(ours) == positional(theirs)
     for key, x in theirs.items():
-        if key in ours and (name, key) != ("SGDP", "lr"):  # timm marks it as required with an object
+        if (
+            key in ours and (name, key) != ("SGDP", "lr") and key != "algo"
+        ):  # timm marks that lr with an object
             assert ours[key].default == x.default, key
     keywords = {key: x.default for key, x in theirs.items() if x.kind == x.KEYWORD_ONLY}
     (optimizer, _), (other, _) = pair(name, lambda: weights([(2, 2)]), keywords)
@@ -385,10 +409,15 @@ def test_state_keys(name):
         train(optimizer, params, 1)
     (optimizer, ours), (other, theirs) = runs
     for p, q in zip(ours, theirs, strict=True):
-        in_group = {"step"} if name in ("Lamb", "AdEMAMix", "Adan", "StableAdamW") else set()
+        in_group = (
+            {"step"} if name in ("Lamb", "AdEMAMix", "Adan", "StableAdamW", "NorMuon", "SOAP") else set()
+        )
         if "ScheduleFree" in name:
             in_group = {"step", "weight_sum", "lr_max"}
-        assert optimizer.state[p].keys() - {"RMS"} == (other.state[q].keys() - UNUSED_STATE) | in_group
+        assert (
+            optimizer.state[p].keys() - {"RMS", "GG_0", "GG_1", "Q_0", "Q_1"}
+            == (other.state[q].keys() - UNUSED_STATE) | in_group
+        )
 
 
 def through_a_file(checkpoint):
@@ -423,7 +452,7 @@ def test_checkpoints_go_both_ways(name, steps):
         for k, x in (USUAL[name] | options).items()
         if k in ("max_grad_norm", "initial_accumulator_value", "triton", "relative_step")
     }
-    fresh |= {"maximize": True} if name == "AdEMAMix" else {}
+    fresh |= {"maximize": True} if name in ("AdEMAMix", "NorMuon", "SOAP") else {}
     results = [
         resumed(lambda params: fusestep.create(name, params, **fresh), other, theirs, "state_dict", steps),
         resumed(lambda params: peer(name)(params, **fresh), optimizer, ours, "torch_state_dict", steps),

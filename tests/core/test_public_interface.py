@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import raw, set_gradients, snapshot, train, weights
+from helpers import build, raw, set_gradients, snapshot, train, weights
 
 import fusestep
 from fusestep import extend

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import build, train, weights
+from helpers import MUONS, build, train, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -41,15 +41,14 @@ def block():
 @pytest.mark.parametrize("name", fusestep.names())
 def test_extra_memory_is_under_two_percent(name, block):
     """Everything that two steps allocate, summed as if nothing were freed, less the state."""
-    # Muon works on one matrix at a time. Its iteration would take seconds here, so it is left out.
-    optimizer = build(
-        name, block, max_grad_norm=1.0, ema_decay=0.9, **({"ns_steps": 0} if name == "Muon" else {})
-    )
+    # Matrix products would take seconds here, so they are left out.
+    quick = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 1} if name == "SOAP" else {}
+    optimizer = build(name, block, max_grad_norm=1.0, ema_decay=0.9, **quick)
     with Allocations() as first:
         optimizer.step()
     with Allocations() as second:
         optimizer.step()
-    if name == "Muon":
+    if name in MUONS:  # they take large matrices one at a time
         assert max(second.sizes) <= max(p.nbytes for p in block)
         return
     state = sum(x.nbytes for each in optimizer.state.values() for x in each.values())

@@ -389,9 +389,9 @@ def test_muon_orthogonalises_each_matrix_once_with_the_work_balanced(ranks, mesh
 def test_muon_leaves_experts_on_their_ranks(ranks):
     run = functools.partial(ranks.run, orthogonalisations)
     stack = dict(matrix_view="stack")
-    assert run("3", [((4, 5, 6), (Shard(0),))], 1 << 27, stack) == [[(2, 5, 6)], [(2, 5, 6)], []]
+    assert run("3", [((4, 5, 6), (Shard(0),))], 1 << 27, stack) == [[(5, 6)] * 2, [(5, 6)] * 2, []]
     done = run("2x2", [((3, 5, 6), (Shard(1), Shard(0)))] * 2, 1 << 27, stack)
-    assert done == [[(2, 5, 6)], [(1, 5, 6)]] * 2
+    assert done == [[(5, 6)] * 2, [(5, 6)]] * 2
 
 
 def state_share(mesh, name):

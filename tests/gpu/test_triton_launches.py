@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
+from helpers import WITH_CALLS, build, movement_error, raw, set_gradients, snapshot, train, weights
 from triton_runs import BF16, FP16, assert_agrees, params_of, schedules, trained
 
 import fusestep
@@ -221,8 +221,8 @@ def transformer(layers, width, dtype=torch.float32):
     return [torch.empty(shape, dtype=dtype) for shape in [(5000, width), *block * layers]]
 
 
-# Muon's iteration is torch's, and runs for one matrix at a time.
-@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Muon"}))
+# Calls are torch's, and run for each shape of matrix.
+@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - set(WITH_CALLS)))
 def test_launches_do_not_grow_with_the_tensors(name):
     few, many = (sum(len(x.grids) for x in schedules(name, transformer(n, 128))) for n in (1, 5))
     assert few == many

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from helpers import AWKWARD_SHAPES, USUAL, build, movement_error, raw, snapshot, train, weights
+from helpers import AWKWARD_SHAPES, MUONS, USUAL, build, movement_error, raw, snapshot, train, weights
 from random_rules import check_random_rule
 from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, params_of, trained
 
@@ -19,8 +19,8 @@ def test_every_optimizer_agrees_with_the_reference(name, device):
     # A vector, an empty tensor, and a matrix with a whole chunk and an edge.
     shapes = [(37,), (0, 132), (4, 272)]
     # Muon's products are bf16, and a GPU sums them in another order.
-    limit = 3e-2 if name == "Muon" and device == "cuda" else 1e-5
-    assert_agrees(name, shapes[::2] if name == "Muon" else shapes, device, limit)
+    limit = 3e-2 if name in MUONS and device == "cuda" else 1e-5
+    assert_agrees(name, shapes[::2] if name in MUONS else shapes, device, limit)
 
 
 def test_caution_and_the_average(device):

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import USUAL, build, movement_error, peer, raw, ready, train, weights
+from helpers import MUONS, USUAL, WITH_CALLS, build, movement_error, peer, raw, ready, train, weights
 
 import fusestep
 
 NARROW = ["bf16", "scaled_fp16", "int8", "int4"]
-WITH_PEERS = [name for name in fusestep.names() if name not in ("BertAdam", "Muon")]
+WITH_PEERS = [name for name in fusestep.names() if name not in ("BertAdam", *WITH_CALLS)]
 
 
 def beside_the_peer(name, gradients, shape=(6, 7), **options):
@@ -72,7 +72,7 @@ def test_a_gradient_whose_square_overflows_spoils_nothing_that_the_peer_keeps(na
     assert (ours != ours_before)[(theirs != theirs_before) & theirs.isfinite()].all()
 
 
-SPIKED = [(name, {}) for name in fusestep.names() if name != "Muon"] + [("AdamW", {"amsgrad": True})]
+SPIKED = [(name, {}) for name in fusestep.names() if name not in MUONS] + [("AdamW", {"amsgrad": True})]
 # Their steps are in proportion to the gradient, and the spike's own is the largest in any format.
 UNDIVIDED = ("SGD", "SGDP", "Lars")
 

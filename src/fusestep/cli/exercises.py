@@ -45,7 +45,7 @@ class _Run:
         self, name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, kinds: int
     ) -> None:
         generator = torch.Generator().manual_seed(0)
-        shapes = [shape for shape in _SHAPES[:kinds] if name != "Muon" or len(shape) > 1]
+        shapes = [shape for shape in _SHAPES[:kinds] if not name.endswith("Muon") or len(shape) > 1]
         self.start, *self.grads = (
             [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
             for scale in (0.1, *[1.0] * _STEPS)
@@ -82,7 +82,7 @@ def _against_reference(
     ]
     error = torch.stack(errors).max().item()
     # A sum's last place now and then turns a narrow format's rounding. Muon's products are the device's bf16.
-    limit = 3e-2 if name == "Muon" and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
+    limit = 3e-2 if name.endswith("Muon") and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
     return Verdict(
         "ok" if error <= limit else "WRONG", f"off by {error:.1e} of the movement, limit {limit:.0e}"
     )

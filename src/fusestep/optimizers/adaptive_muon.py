@@ -35,6 +35,7 @@ from ..rule import (
 from .muon import Coefficients, Method, MuonLike
 from .signatures import Betas, OptionsAfterCapturable, OptionsAfterForeach
 
+_ADAMW_OPTIONS = {"lr": "adamw_lr", "weight_decay": "adamw_wd", "eps": "adamw_eps"}
 _MOMENTUM = {"momentum_buffer": Slot("signed", narrowest="int8", flush="eps")}
 
 
@@ -84,6 +85,7 @@ class NorMuon(
         *,
         matrix_view: Literal["flatten", "stack"] = "flatten",
         ns_method: Method = "plain",
+        use_muon: bool = True,
         **options: Unpack[OptionsAfterForeach],
     ) -> None:
         defaults = dict(
@@ -98,14 +100,14 @@ class NorMuon(
             update_scale=update_scale,
             use_adjusted_lr=use_adjusted_lr,
             adamw_lr=adamw_lr,
-            betas=adamw_betas,
+            adamw_betas=adamw_betas,
             adamw_wd=adamw_wd,
             adamw_eps=adamw_eps,
             eps=eps,
             maximize=maximize,
             matrix_view=matrix_view,
             ns_method=ns_method,
-            use_muon=True,
+            use_muon=use_muon,
         )
         super().__init__(params, defaults, foreach=foreach, **options)
         self.check_weights()
@@ -138,14 +140,16 @@ class NorMuon(
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. One for AdamW takes the options that it lacks from the `adamw_` ones."""
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
-            for name, default in (("lr", "adamw_lr"), ("weight_decay", "adamw_wd"), ("eps", "adamw_eps")):
+        if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):
+            for name, default in _ADAMW_OPTIONS.items():
                 param_group.setdefault(name, self.defaults[default])
+        if isinstance(param_group, dict):
+            param_group.setdefault("betas", self.defaults["adamw_betas"])
         super().add_param_group(param_group)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
-        check_betas(group)
+        check_betas(group, name="betas" if "betas" in group else "adamw_betas")
         one_of("update_scale", group["update_scale"], ("preserve_norm", "match_rms"))
         for name in ("momentum", "beta2"):
             if not 0 <= group[name] < 1:

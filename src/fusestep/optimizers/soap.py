@@ -122,8 +122,9 @@ def _basis(old: Tensor, average: Tensor, step: int) -> Tensor:
     if step == 1:
         # A NaN would raise here, in the middle of a step. It stays in the average, and shows later.
         finite = average.nan_to_num(0, 0, 0)
-        vectors: Tensor = torch.linalg.eigh(finite / finite.amax((1, 2), keepdim=True).clamp(min=1e-30))[1]
-        return vectors.flip(2)
+        # In fp32 the solver gives up on many a matrix of low rank. Few kinds of device have it, or fp64.
+        vectors: Tensor = torch.linalg.eigh((finite if finite.is_cuda else finite.cpu()).double())[1]
+        return vectors.flip(2).to(old.dtype).to(old.device)
     # One power iteration. QR needs the strongest directions first; putting them back spares sorting v.
     product = average @ old
     order = (old * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True).expand_as(old)

@@ -113,13 +113,18 @@ class NewtonSchulz:
         return (y.mT if tall else y).to(x.dtype)
 
 
+def _quadratic(r: Tensor, b: Any, c: Any) -> Tensor:
+    """bR + cR². With an alpha of 0, torch's bf16 `baddbmm` is wrong on a CPU."""
+    return torch.baddbmm(r, r, r, beta=b, alpha=c) if c else r * b
+
+
 def _plainly(x: Tensor, rows: list[Triple]) -> Tensor:
     """Every product is rounded to the matrices' own type, on any processor."""
     dtype = matmul_dtype(x.device) if x.dtype == torch.bfloat16 else x.dtype
     y = x.to(dtype)
     for a, b, c in rows:
         gram = (y @ y.mT).to(x.dtype).to(dtype)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).to(x.dtype).to(dtype)
+        polynomial = _quadratic(gram, b, c).to(x.dtype).to(dtype)
         y = torch.baddbmm(y, polynomial, y, beta=a).to(x.dtype).to(dtype)
     return y
 
@@ -134,7 +139,7 @@ def _through_gram(x: Tensor, rows: list[Triple]) -> Tensor:
     for part in filter(None, (rows[:_RESTART], rows[_RESTART:])):
         r, q = x @ x.mT, None
         for i, (a, b, c) in enumerate(part, 1):
-            z = torch.baddbmm(r, r, r, beta=b, alpha=c)  # P − aI: adding a first would round it away
+            z = _quadratic(r, b, c)  # P − aI: adding a first would round it away
             if q is None:
                 q = z.clone()
                 q.diagonal(dim1=1, dim2=2).add_(a)

@@ -24,6 +24,16 @@ _TELLING_KEYS = {
     "lr_in_momentum",
     "ns_steps",
     "dampening",
+    "clip_exp",
+    "d",
+    "precondition_frequency",
+    "silent_sgd_phase",
+}
+# Their peers have always had these, and no other option tells them from Adam's kin.
+_ALWAYS_SAVED = {
+    "Adopt": "clip_exp",
+    "SOAP": "precondition_frequency",
+    "RAdamScheduleFree": "silent_sgd_phase",
 }
 
 
@@ -60,6 +70,8 @@ def _check_peer(defaults: Group, live: Group, options: Group, settings: tuple[st
         )
     if telling := sorted(options.keys() & _TELLING_KEYS - live.keys()):
         raise ValueError(f"the checkpoint is another optimizer's: it has {telling}, which {family} lacks")
+    if (mark := _ALWAYS_SAVED.get(family)) and mark not in options:
+        raise ValueError(f"the checkpoint is another optimizer's: it lacks {mark!r}, which {family} has")
 
 
 def _is_numbers(option: Any) -> bool:

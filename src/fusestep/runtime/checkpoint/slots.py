@@ -15,7 +15,15 @@ from ..weights.plan import Plan, Planner
 from ..weights.state import stored_codec
 
 # These tell apart peers whose other keys are the same. Any other unknown key is a wrapper's own.
-_TELLING_SLOTS = {"mu_product", "max_exp_avg_sq", "exp_avg_slow", "exp_avg_diff", "exp_avg_var", "grad_avg"}
+_TELLING_SLOTS = {
+    "mu_product",
+    "max_exp_avg_sq",
+    "exp_avg_slow",
+    "exp_avg_diff",
+    "exp_avg_var",
+    "grad_avg",
+    "exp_avg_lr_1",
+}
 
 
 def _options(live: Live, group: Group) -> dict[str, Any]:
