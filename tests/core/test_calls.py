@@ -112,7 +112,8 @@ def test_on_a_device_the_count_is_read_only_at_first_and_after_an_edit(monkeypat
     params = weights([(3, 4)])
     optimizer = define(counting, GRAM)(params, dict(every=2), backend="torch")
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    with mock.patch.object(torch.Tensor, "__int__", autospec=True, side_effect=torch.Tensor.__int__) as read:
+    read = mock.Mock(side_effect=torch.Tensor.__int__)
+    with mock.patch.object(torch.Tensor, "__int__", lambda x: read(x)):
         train(optimizer, params, 5)
         assert read.call_count == 1
         optimizer.state[params[0]]["step"].fill_(10)

@@ -1,6 +1,7 @@
 """What Muon and its relatives have beyond torch's: kernels, stacks, and one optimizer for a whole model."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from helpers import MUONS, movement_error, peer, set_gradients, timm_optim, trai
 from torch import nn
 
 import fusestep
-from fusestep.rule import NewtonSchulz
+from fusestep.rule import NewtonSchulz, newton_schulz
 
 BACKENDS = ["llvm", "reference"]
 TOLERANCE = 4 * 2**-8  # a few bf16 steps
@@ -162,6 +163,27 @@ def test_the_gram_iteration_equals_the_plain_one_and_stays_in_its_range(spectrum
     assert ours.min() > min(usual.min(), exact.min()) - 2**-7
 
 
+@pytest.mark.parametrize(
+    ("table", "dtype"),
+    [
+        ("original", torch.bfloat16),
+        *itertools.product(["original", "quintic", "polar_express"], [None, torch.float16]),
+    ],
+)
+def test_no_spectrum_takes_the_gram_iteration_out_of_range_in_any_devices_type(table, dtype, monkeypatch):
+    if dtype:
+        monkeypatch.setattr(newton_schulz, "_gram_dtype", lambda x, rows: dtype)
+    torch.manual_seed(0)
+    values = torch.rand(2000, 1, 4) ** (8 * torch.rand(2000, 1, 1))
+    u, v = (torch.linalg.qr(torch.randn(2000, rows, 4))[0] for rows in (4, 12))
+    u[::2] = torch.eye(4)  # here no rounding errors cancel
+    x = (u * values @ v.mT).bfloat16()
+    usual, ours = (
+        torch.linalg.svdvals(NewtonSchulz(table, 5, method=each)(x).double()) for each in ("plain", "gram")
+    )
+    assert ours.max() < usual.max() + 2**-8
+
+
 def test_muon_with_the_gram_method_moves_as_torchs():
     ours, theirs, start = (weights([(43, 17), (17, 43), (9, 9)]) for _ in range(3))
     train(fusestep.Muon(ours, 0.02, ns_method="gram"), ours, 10)
@@ -178,7 +200,7 @@ def test_split_rows_moves_each_piece_as_a_matrix_of_its_own(split, sizes, adjust
     other = torch.optim.Muon(theirs, 0.02, adjust_lr_fn=adjust_lr_fn)
     for step in range(10):
         set_gradients(ours, step)
-        for p, grad in zip(theirs, (x for p in ours for x in p.grad.split(sizes)), strict=True):
+        for p, grad in zip(theirs, (x for w in ours for x in w.grad.split(sizes)), strict=True):
             p.grad = grad.clone()
         optimizer.step()
         other.step()

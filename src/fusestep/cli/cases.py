@@ -29,6 +29,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "StableAdamW": {"triton": False},
 }
 SMALL_NETWORK = [(64, 16), (64,), (64, 64), (64,), (4, 64), (4,)]
+_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
 _LR = 1e-5
 _CLIP = 0.01  # well below the gradients' norm, so that clipping is active
 
@@ -122,11 +123,36 @@ def _clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, _CLIP), optimizer.step())
 
 
-def _muon_shapes(setting: Setting) -> Shapes:
-    """torch's Muon needs most of an hour for a step of the whole model where bf16 products are emulated."""
-    native = setting.device.type != "cpu" or _torch.has_bf16_instructions()
-    shapes = setting.model if native else transformer(min(setting.parameters or 200_000, 200_000), 128)
-    return [shape for shape in shapes[1:] if len(shape) == 2]
+def _matrices(setting: Setting) -> Shapes:
+    return [shape for shape in setting.model[1:] if len(shape) == 2]
+
+
+class _ProductsInFp32(torch.overrides.TorchFunctionMode):
+    """What we do on a processor without bf16 instructions. A peer would need most of an hour for a step."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function.__name__ not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        product = function(*(x.float() for x in args), **kwargs)
+        return product.bfloat16() if out is None else out.copy_(product)
+
+
+def _fairly(contenders: list[Contender], setting: Setting) -> list[Contender]:
+    def make(contender: Contender, params: list[Tensor]) -> Any:
+        optimizer = contender.make(params)
+        optimizer.step = functools.partial(_in_fp32, optimizer.step)
+        return optimizer
+
+    if setting.device.type != "cpu" or _torch.has_bf16_instructions():
+        return contenders
+    return [replace(x, name=f"{x.name}, fp32 products", make=functools.partial(make, x)) for x in contenders]
+
+
+def _in_fp32(step: Callable[[], object]) -> object:
+    with _ProductsInFp32():
+        return step()
 
 
 def _with_new_gradients(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
@@ -180,7 +206,31 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         yield Case(name, _ours(name, model), _peers(name, model, setting))
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):
         yield Case(name, _ours(name, model), [*_peers(name, model, setting), fused])
-    yield Case("Muon", _ours("Muon", _muon_shapes(setting)), _peers("Muon", _muon_shapes(setting), setting))
+    yield Case(
+        "Muon",
+        _ours("Muon", _matrices(setting)),
+        _fairly(_peers("Muon", _matrices(setting), setting), setting),
+    )
+
+
+def _ten_steps(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    return lambda: [optimizer.step() for _ in range(10)]
+
+
+def with_products(setting: Setting) -> Iterator[Case]:
+    model, small = _matrices(setting), [(64, 128)] * 256
+    for label, name, shapes, options in (
+        ("Muon, gram", "Muon", model, {"ns_method": "gram"}),
+        ("Muon, 256 matrices of 64x128", "Muon", small, {}),
+        ("NorMuon", "NorMuon", model, {}),
+        ("AdaMuon", "AdaMuon", model, {}),
+    ):
+        yield Case(
+            label, _ours(name, shapes, None, **options), _fairly(_peers(name, shapes, setting), setting)
+        )
+    layer = model[:4]
+    pair = [replace(x, prepare=_ten_steps) for x in (_ours("SOAP", layer), *_peers("SOAP", layer, setting))]
+    yield Case("SOAP, one layer, ten steps with one refresh", pair[0], pair[1:])
 
 
 def offered_by_trainers(setting: Setting) -> Iterator[Case]:
@@ -197,7 +247,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
 
 def every_format(setting: Setting) -> Iterator[Case]:
     for name in names():
-        shapes = _muon_shapes(setting) if name == "Muon" else setting.model
+        shapes = _matrices(setting)[:4] if name.endswith(("Muon", "SOAP")) else setting.model
         yield Case(f"{name}, fp32", _ours(name, shapes))
         for formats in FORMATS + _OTHER_FORMATS:
             yield Case(f"{name}, bf16 {formats[0]} + {formats[1]}", _ours(name, shapes, formats))
@@ -282,6 +332,7 @@ def without_kernels(setting: Setting) -> Iterator[Case]:
 SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "peers": beside_peers,
     "trainers": offered_by_trainers,
+    "matrices": with_products,
     "formats": every_format,
     "growth": growth,
     "awkward": awkward,

@@ -270,7 +270,9 @@ class AdaMuon(MuonLike, family="AdaMuon", non_negative=("weight_decay", "eps", "
             scale = 0.2 * sqrt(count(w, "matrix")) / (length + h.eps)
         else:
             update = o / (sqrt(v / debias(h.betas[1], state)) + h.eps)
-            scale = sqrt((rows if h.adjust_lr_fn == "rms_to_rms" else 1) / columns) if h.adjust_lr_fn else 1
+            scale = sqrt(
+                (rows if h.adjust_lr_fn == "rms_to_rms" else 1 if h.adjust_lr_fn else columns) / columns
+            )
         scale = scale * (h.positions**-0.5 if h.normalize_spatial else 1)
         return descend(w, g, h, h.lr * scale * update, shrink=h.lr * h.weight_decay)
 

@@ -97,7 +97,9 @@ def _in_pieces(x: Tensor, iteration: NewtonSchulz, split: int | list[int], adjus
     pieces = (
         matrices.split(split, 1) if isinstance(split, list) else [matrices.view(-1, rows // split, columns)]
     )
-    scaled = [iteration(each).to(x.dtype) * _scale(*each.shape[1:], adjust_lr_fn, max) for each in pieces]
+    scaled = [
+        iteration(each).to(x.dtype) * _scale(each.shape[1], columns, adjust_lr_fn, max) for each in pieces
+    ]
     return torch.cat(scaled, 1).reshape(x.shape)
 
 

@@ -22,7 +22,6 @@ from ..rule import (
     lerp,
     masked,
     rms,
-    scaled,
     sqrt,
     where,
 )
@@ -214,7 +213,7 @@ class SOAP(Optimizer, family="SOAP", non_negative=("weight_decay", "eps")):
             _renew(g, state, h, bases)
         update = h.lr * (correction if h.correct_bias else 1) * where(first, 0, update)
         update, shrink = masked(w, g, h, update, where(first, 0, h.lr * h.weight_decay))
-        return w - update - scaled(shrink, w - update)
+        return (w - update) * (1 - shrink)
 
     def flags_for(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> Mapping[str, Hashable]:
         factored = _Sides.of(group).factored(shape)

@@ -1,6 +1,7 @@
 """The Newton-Schulz iteration of Muon and its relatives: plain torch code, which rules reach by `call`."""
 
 import functools
+import itertools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +48,6 @@ _TABLES: dict[str, tuple[Triple, ...]] = {
         (1.8749999923301852, -1.2499999836060613, 0.374999991275876),
     ),
 }
-_RESTART = 2  # iterations after which the Gram method forms XXᵀ anew, since rounding makes R indefinite
 _OPTIONS = ("ns_coefficients", "ns_steps", "eps")
 
 
@@ -104,13 +104,18 @@ class NewtonSchulz:
         """Of a batch of bf16 or fp64 matrices. `norms` are what to divide them by first, if not their own."""
         if norms is None:
             norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=self.eps)
-        tall = x.shape[1] > x.shape[2]
-        wide = (x.mT if tall else x) / norms
         if self._gram and x.shape[1] != x.shape[2]:
-            y = _through_gram(wide, self._rows)
-        else:
-            y = _plainly(wide, self._rows)
-        return (y.mT if tall else y).to(x.dtype)
+            return _through_gram(x / norms, self._rows).to(x.dtype)
+        return _plainly(x / norms, self._rows).to(x.dtype)
+
+
+def _gram_of(x: Tensor) -> Tensor:
+    """Of the shorter side. A tall matrix stays as it lies, since transposing a copy of it is slow."""
+    return x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT
+
+
+def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return (x, square.mT) if x.shape[1] > x.shape[2] else (square, x)
 
 
 def _quadratic(r: Tensor, b: Any, c: Any) -> Tensor:
@@ -123,21 +128,31 @@ def _plainly(x: Tensor, rows: list[Triple]) -> Tensor:
     dtype = matmul_dtype(x.device) if x.dtype == torch.bfloat16 else x.dtype
     y = x.to(dtype)
     for a, b, c in rows:
-        gram = (y @ y.mT).to(x.dtype).to(dtype)
+        gram = _gram_of(y).to(x.dtype).to(dtype)
         polynomial = _quadratic(gram, b, c).to(x.dtype).to(dtype)
-        y = torch.baddbmm(y, polynomial, y, beta=a).to(x.dtype).to(dtype)
+        y = torch.baddbmm(y, *_factors(polynomial, y), beta=a).to(x.dtype).to(dtype)
     return y
+
+
+def _gram_dtype(x: Tensor, rows: list[Triple]) -> torch.dtype:
+    """Only the original coefficients have room for bf16's error in R. The steeper ones diverge with it."""
+    if x.dtype != torch.bfloat16:
+        return x.dtype
+    if x.device.type != "cpu":
+        return torch.float16
+    return matmul_dtype(x.device) if set(rows) == set(_TABLES["original"]) else torch.float32
 
 
 def _through_gram(x: Tensor, rows: list[Triple]) -> Tensor:
     """With R = XXᵀ and P = aI + bR + cR²: Q ← PQ and R ← PRP, and at the end QX.
 
-    Products in bf16 would leave singular values above the plain iteration's; fp16 has the bits for it.
+    Each iteration multiplies R's rounding error by a², so R is formed anew after the second. In 16 bits that
+    is needed after every second, or singular values end above the plain iteration's.
     """
-    if x.dtype == torch.bfloat16:
-        x = x.to(torch.float32 if x.device.type == "cpu" else torch.float16)
-    for part in filter(None, (rows[:_RESTART], rows[_RESTART:])):
-        r, q = x @ x.mT, None
+    x = x.to(_gram_dtype(x, rows))
+    starts = range(0, len(rows), 2) if x.itemsize == 2 else range(0, min(len(rows), 3), 2)
+    for part in (rows[start:stop] for start, stop in itertools.pairwise([*starts, len(rows)])):
+        r, q = _gram_of(x), None
         for i, (a, b, c) in enumerate(part, 1):
             z = _quadratic(r, b, c)  # P − aI: adding a first would round it away
             if q is None:
@@ -149,7 +164,7 @@ def _through_gram(x: Tensor, rows: list[Triple]) -> Tensor:
                 half = torch.baddbmm(r, z, r, beta=a)
                 r = torch.baddbmm(half, half, z, beta=a)
         assert q is not None
-        x = q @ x
+        x = torch.bmm(*_factors(q, x))
     return x
 
 

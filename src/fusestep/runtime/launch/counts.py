@@ -6,7 +6,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import _torch
 
 _FEATURE = "A call() that counts steps on a GPU"
-_known = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_known = WeakIdKeyDictionary()
 
 
 def read(step: Tensor) -> int:

@@ -31,7 +31,7 @@ class _Batch:
         first = self._job.tensor(buffer, self._memory.tensors)
         stride = matrix_starts(self._job.program, self._job.extents)[-1] // first.itemsize
         rows = first.as_strided((len(self._sites), len(first)), (stride, 1))
-        return rows.unflatten(1, (-1, *self._task.geometry.matrix_shape))
+        return torch.unflatten(rows, 1, (-1, *self._task.geometry.matrix_shape))
 
     def _taken(self, stop: Stop, x: Node) -> Tensor | None:
         if x in stop.inputs:
