@@ -160,7 +160,7 @@ def test_the_gram_iteration_equals_the_plain_one_and_stays_in_its_range(spectrum
     exact = torch.linalg.svdvals(plain(x.bfloat16().double()))[0]
     usual, ours = (torch.linalg.svdvals(each(x.bfloat16()).double())[0] for each in (plain, gram))
     assert ours.max() < max(usual.max(), exact.max()) + 2**-7
-    assert ours.min() > min(usual.min(), exact.min()) - 2**-7
+    assert ours.min() > min(usual.min(), exact.min()) - TOLERANCE
 
 
 @pytest.mark.parametrize(

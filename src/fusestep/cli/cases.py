@@ -228,9 +228,9 @@ def with_products(setting: Setting) -> Iterator[Case]:
         yield Case(
             label, _ours(name, shapes, None, **options), _fairly(_peers(name, shapes, setting), setting)
         )
-    layer = model[:4]
+    layer = [(rows // 2, columns // 2) for rows, columns in model[:4]]  # its cost grows with their cube
     pair = [replace(x, prepare=_ten_steps) for x in (_ours("SOAP", layer), *_peers("SOAP", layer, setting))]
-    yield Case("SOAP, one layer, ten steps with one refresh", pair[0], pair[1:])
+    yield Case("SOAP, one layer at half the width, ten steps with one refresh", pair[0], pair[1:])
 
 
 def offered_by_trainers(setting: Setting) -> Iterator[Case]:
@@ -247,7 +247,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
 
 def every_format(setting: Setting) -> Iterator[Case]:
     for name in names():
-        shapes = _matrices(setting)[:4] if name.endswith(("Muon", "SOAP")) else setting.model
+        shapes = _matrices(setting)[1:2] * 8 if name.endswith(("Muon", "SOAP")) else setting.model
         yield Case(f"{name}, fp32", _ours(name, shapes))
         for formats in FORMATS + _OTHER_FORMATS:
             yield Case(f"{name}, bf16 {formats[0]} + {formats[1]}", _ours(name, shapes, formats))
