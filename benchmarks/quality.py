@@ -29,6 +29,7 @@ OPTIONS = {
     "ASGD": dict(lr=0.1),
     "AdEMAMix": dict(lr=1e-3, weight_decay=0.1),
     "AdaBelief": dict(lr=5e-4, weight_decay=0.1),
+    "AdaMuon": dict(lr=1e-3),
     "Adadelta": dict(lr=0.5),
     "Adafactor": dict(lr=5e-3),
     "Adagrad": dict(lr=1e-2),
@@ -47,6 +48,7 @@ OPTIONS = {
     "Lion": dict(lr=6e-4, weight_decay=0.1),
     "Muon": dict(lr=2e-3),
     "NAdam": dict(lr=5e-4),
+    "NorMuon": dict(lr=2e-3),
     "Prodigy": dict(lr=0.5),
     "RAdam": dict(lr=2e-3),
     "RAdamScheduleFree": dict(lr=2.5e-3),
@@ -56,6 +58,7 @@ OPTIONS = {
     "SGD": dict(lr=0.03, momentum=0.9),
     "SGDP": dict(lr=0.03, momentum=0.9, weight_decay=1e-4),
     "SGDScheduleFree": dict(lr=0.3),
+    "SOAP": dict(lr=5e-4),
     "ScheduleFreeAdamW": dict(lr=1e-3, weight_decay=0.1),
     "StableAdamW": dict(lr=5e-4),
     "TransformersAdafactor": dict(lr=5e-4, beta1=0.9, relative_step=False, scale_parameter=False),
@@ -106,7 +109,7 @@ def build(name, setting, seed):
                 p += setting.nudge * p * torch.randn_like(p)
     if setting.weights == "torch":
         return model, getattr(torch.optim, name)(model.parameters(), **OPTIONS[name])
-    params = fusestep.muon_groups(model) if name == "Muon" else model.parameters()
+    params = fusestep.muon_groups(model) if name.endswith("Muon") else model.parameters()
     formats = {} if setting.weights == "fp32" else {"weight_format": setting.weights}
     return model, fusestep.create(
         name, params, state_format=setting.state, seed=seed, **formats, **OPTIONS[name]
@@ -147,6 +150,10 @@ def final_loss(corpus, name, setting, seed, steps):
         schedule.step()
     if schedule_free:
         optimizer.eval()
+    return validation_loss(corpus, model)
+
+
+def validation_loss(corpus, model):
     with torch.no_grad():
         windows = corpus.validation.unfold(0, CONTEXT + 1, CONTEXT)
         return sum(model.loss(each).item() * len(each) for each in windows.split(64)) / len(windows)

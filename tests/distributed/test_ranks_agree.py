@@ -394,6 +394,23 @@ def test_muon_leaves_experts_on_their_ranks(ranks):
     assert done == [[(5, 6)] * 2, [(5, 6)]] * 2
 
 
+def with_options(mesh, name, shapes, options):
+    Twins(mesh, name, every_placement(mesh, shapes), **options).train(5).assert_close()
+    Twins(mesh, name, plain(shapes), shard_state=mesh, shard_min_bytes=0, **options).train(5).assert_close()
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [
+        ("SOAP", [(7, 5), (2, 9), (3, 2, 4), (5,)], dict(precondition_frequency=2, precondition_1d=True)),
+        ("Muon", [(8, 5), (8, 3, 2)], dict(split_rows=[1, 7])),
+        ("Muon", [(8, 5), (3, 4, 9)], dict(split_rows=2, ns_method="gram", matrix_view="stack")),
+    ],
+)
+def test_refreshes_and_pieces_of_matrices(ranks, name, shapes, options):
+    ranks.run(with_options, "3", name, shapes, options)
+
+
 def state_share(mesh, name):
     block = [(96, 32), (96,), (32, 32), (32,), (128, 32), (128,), (32, 128), (32,)]
     twins = Twins(mesh, name, plain([(1001, 32), *block * 2]), shard_state=mesh, shard_min_bytes=1024)

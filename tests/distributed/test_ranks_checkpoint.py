@@ -6,6 +6,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import build, raw
 from spread import held, spread_like, whole
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.utils._pytree import keystr, tree_leaves_with_path
 from wrapped_models import model, wrap
 
 import fusestep
@@ -60,7 +61,7 @@ class Run:
         """The whole masters and decoded state, as bytes. State that is all zeros is as good as none."""
         masters = [raw(whole(self.optimizer.master_weight(p))) for p in self.params]
         saved = self.optimizer.torch_state_dict()["state"]
-        state = {(i, key): raw(whole(x)) for i, each in saved.items() for key, x in each.items()}
+        state = {keystr(at): raw(whole(x)) for at, x in tree_leaves_with_path(saved) if torch.is_tensor(x)}
         return masters, {key: x for key, x in state.items() if any(x)}
 
 
@@ -81,6 +82,9 @@ def second_leg(mesh, how, name, dtype, options, source, target):
         (("2x2", "fsdp+tp"), ("3", "ddp"), "SGD", torch.float32, dict(state_format="int4")),
         (("2", "tp"), ("2x2", "hsdp"), "CAME", torch.float32, {}),
         (("3", "ddp"), ("2x2", "fsdp+tp"), "Adafactor", torch.float32, {}),
+        (("3", "fsdp"), ("2x2", "fsdp+tp"), "SOAP", torch.bfloat16, NARROW),
+        (("2", "tp"), ("3", "ddp"), "SOAP", torch.float32, {}),
+        (("2", "fsdp"), ("3", "ddp"), "NorMuon", torch.float32, {}),
     ],
 )
 def test_resharding_keeps_every_decoded_bit(ranks, tmp_path, first, second, name, dtype, options):

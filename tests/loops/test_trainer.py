@@ -185,7 +185,8 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
     assert groups.keys() == dict(gpt2().named_parameters()).keys()
     matrix, bias = groups["transformer.h.0.mlp.c_fc.weight"], groups["transformer.h.0.mlp.c_fc.bias"]
     assert (matrix["lr"], matrix["weight_decay"], bias["weight_decay"]) == (3e-3, decay, 0)
-    if name == "Muon":
+    assert bias["lr"] == 3e-3
+    if name.endswith("Muon"):
         assert (
             matrix["use_muon"] and not bias["use_muon"] and not groups["transformer.wte.weight"]["use_muon"]
         )
@@ -198,6 +199,7 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
         (fusestep.AdEMAMix, {}, dict(betas=(0.8, 0.95, 0.9999), eps=1e-5)),
         (fusestep.BertAdam, {}, dict(b1=0.8, b2=0.95, e=1e-5)),
         (fusestep.Muon, {}, dict(adamw_betas=(0.8, 0.95), adamw_eps=1e-5, eps=1e-7)),
+        (fusestep.NorMuon, {"adamw_lr": 0.5}, dict(adamw_betas=(0.8, 0.95), adamw_eps=1e-5, adamw_lr=0.5)),
     ],
 )
 def test_betas_and_epsilon_reach_their_place(make, cls, given, expected):

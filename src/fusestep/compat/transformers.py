@@ -218,6 +218,8 @@ def _options(cls: type[Optimizer], args: Any) -> dict[str, Any]:
         "lr": args.learning_rate,
         "max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else None,
     }
+    if defaults.get("adamw_lr") is not None:  # or embeddings and norms would ignore `learning_rate`
+        options["adamw_lr"] = args.learning_rate
     unused: tuple[str, ...] = ()
     if "adamw_betas" in defaults:
         options |= {"adamw_betas": betas, "adamw_eps": epsilon}
