@@ -26,7 +26,7 @@ if __name__ == "__main__":
     model, x = torch.nn.Linear(128, 64).bfloat16(), torch.randn(256, 128).bfloat16()
     optimizer = Yogi(model.parameters(), lr=1e-2, state_format="int8", max_grad_norm=1.0)
     print(optimizer.explain())
-    for step in range(41):
+    for step in range(61):
         loss = (model(x) - x[:, :64]).float().square().mean()
         optimizer.minimize(loss)
         if step % 10 == 0:

@@ -34,9 +34,11 @@ def test_every_optimizer_equals_its_peer(name, variant):
     """The defaults are the hard case: their betas are closest to 1."""
     shapes = usable(name, [(43, 17)])
     runs = pair(name, lambda: weights(shapes), VARIANTS[name][0] if variant else {}, backend="torch")
+    on_the_host = int(name == "SOAP")  # its first step sends the bases there
+    train(*runs[0], on_the_host)
     with NothingWide():
-        train(*runs[0], 2)
-    train(*runs[0], 10, first=2)
+        train(*runs[0], 2, first=on_the_host)
+    train(*runs[0], 10 - on_the_host, first=2 + on_the_host)
     train(*runs[1], 12)
     assert movement_error(runs[0][1], runs[1][1], weights(shapes)) < tolerance(name)
     assert_same_state(*runs[0], *runs[1], 1e-5)

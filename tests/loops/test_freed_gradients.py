@@ -290,12 +290,13 @@ def test_a_wrapper_is_no_second_optimizer_and_ours_keep_the_short_path():
     assert w.item() == -100 and not _torch.has_step_hooks(inner)
 
 
-def test_a_lazy_module_steps_as_with_the_ordinary_step():
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "AdaMuon", "SOAP"])
+def test_a_lazy_module_steps_as_with_the_ordinary_step(name):
     results = []
     for in_backward in (True, False):
         torch.manual_seed(0)
         model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
-        optimizer = fusestep.AdamW(model.parameters())
+        optimizer = fusestep.create(name, model.parameters())
         handle = optimizer.step_in_backward() if in_backward else None
         for step in range(3):
             model(batch(step)).square().sum().backward()

@@ -1,5 +1,7 @@
 """Graphs that read a weight after it has moved in backward, where autograd's version check is blind."""
 
+import gc
+
 import pytest
 import torch
 from loop_models import batch
@@ -91,6 +93,7 @@ def test_weights_in_one_buffer_are_told_apart():
 
 def test_a_usual_step_walks_no_graph(monkeypatch):
     generator, critic, optimizer = start()
+    gc.collect()  # other tests leave optimizers in the middle of a step
     monkeypatch.delattr(graphs, "_nodes")
     for step in range(3):
         critic(generator(batch(step))).sum().backward()

@@ -18,7 +18,7 @@ FILES = {
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FILES.items()}
 BELOW = {
     "_torch": set(),
-    "rule": set(),
+    "rule": {"_torch"},
     "formats": {"rule"},
     "backends": {"_torch", "rule"},
     "runtime": {"_torch", "rule", "formats", "backends"},

@@ -247,7 +247,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
 
 def every_format(setting: Setting) -> Iterator[Case]:
     for name in names():
-        shapes = _matrices(setting)[1:2] * 8 if name.endswith(("Muon", "SOAP")) else setting.model
+        shapes = [_matrices(setting)[1]] * 8 if name.endswith(("Muon", "SOAP")) else setting.model
         yield Case(f"{name}, fp32", _ours(name, shapes))
         for formats in FORMATS + _OTHER_FORMATS:
             yield Case(f"{name}, bf16 {formats[0]} + {formats[1]}", _ours(name, shapes, formats))

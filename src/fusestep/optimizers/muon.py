@@ -48,6 +48,7 @@ class MuonLike(Optimizer):
 
     @staticmethod
     def iteration(group: Mapping[str, Any]) -> NewtonSchulz:
+        """The iteration that a group's options describe."""
         return NewtonSchulz(
             group["ns_coefficients"], group["ns_steps"], group["eps"], group.get("ns_method", "plain")
         )

@@ -204,6 +204,11 @@ def _make_plan(
 _shared_plan = functools.lru_cache(maxsize=4096)(_make_plan)
 
 
+def _shape_of(member: Member) -> Shape:
+    """A lazy module's weight has none before its first forward pass."""
+    return ANY_MATRIX if torch.nn.parameter.is_lazy(member.param) else tuple(member.param.shape)
+
+
 class Planner:
     """Makes plans for the groups as they are now. Weights that are alike share one."""
 
@@ -223,12 +228,14 @@ class Planner:
         return self._flags[key]
 
     def flags_of(self, member: Member) -> Flags:
-        return self.flags(member.group, tuple(member.param.shape))
+        return self.flags(member.group, _shape_of(member))
 
     def traces(self, members: Iterable[Member]) -> list[Trace]:
         """Of the rule for these members, which need not be ready for a step."""
         kinds = [
-            (self.flags_of(m), REALS[m.param.dtype], m.param.ndim) for m in members if m.param.dtype in REALS
+            (self.flags_of(m), REALS[m.param.dtype], len(_shape_of(m)))
+            for m in members
+            if m.param.dtype in REALS
         ]
         return [traced(*kind) for kind in dict.fromkeys(kinds)]
 
