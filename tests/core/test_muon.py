@@ -184,6 +184,16 @@ def test_no_spectrum_takes_the_gram_iteration_out_of_range_in_any_devices_type(t
     assert ours.max() < usual.max() + 2**-8
 
 
+@pytest.mark.parametrize("method", ["plain", "gram"])
+@pytest.mark.parametrize("shape", [(2, 19, 45), (2, 45, 19), (1, 16, 16)])
+def test_a_symmetric_product_in_strips_equals_the_whole_one(shape, method, monkeypatch):
+    x = weights([shape], torch.float64)[0].detach()
+    iteration = NewtonSchulz("original", 5, method=method)
+    whole = iteration(x)
+    monkeypatch.setattr(newton_schulz, "_STRIP", 8)
+    torch.testing.assert_close(iteration(x), whole, rtol=0, atol=1e-12)
+
+
 def test_muon_with_the_gram_method_moves_as_torchs():
     ours, theirs, start = (weights([(43, 17), (17, 43), (9, 9)]) for _ in range(3))
     train(fusestep.Muon(ours, 0.02, ns_method="gram"), ours, 10)

@@ -49,6 +49,7 @@ _TABLES: dict[str, tuple[Triple, ...]] = {
     ),
 }
 _OPTIONS = ("ns_coefficients", "ns_steps", "eps")
+_STRIP = 256  # rows of a symmetric product that a CPU forms at a time
 
 
 @functools.cache
@@ -111,7 +112,17 @@ class NewtonSchulz:
 
 def _gram_of(x: Tensor) -> Tensor:
     """Of the shorter side. A tall matrix stays as it lies, since transposing a copy of it is slow."""
-    return x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT
+    rows = x.mT if x.shape[1] > x.shape[2] else x
+    if not x.is_cpu or rows.shape[1] < 2 * _STRIP:
+        return rows @ rows.mT
+    # One triangle is enough. `mm` takes a transposed view as it is, where `bmm` would copy it.
+    grams = x.new_empty(len(x), rows.shape[1], rows.shape[1])
+    for gram, each in zip(grams, rows, strict=True):
+        for start in range(0, len(each), _STRIP):
+            stop = start + _STRIP
+            gram[start:stop, :stop] = strip = each[start:stop] @ each[:stop].T
+            gram[:start, start:stop] = strip[:, :start].T
+    return grams
 
 
 def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
