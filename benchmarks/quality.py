@@ -58,7 +58,7 @@ OPTIONS = {
     "SGD": dict(lr=0.03, momentum=0.9),
     "SGDP": dict(lr=0.03, momentum=0.9, weight_decay=1e-4),
     "SGDScheduleFree": dict(lr=0.3),
-    "SOAP": dict(lr=5e-4),
+    "SOAP": dict(lr=3e-3),
     "ScheduleFreeAdamW": dict(lr=1e-3, weight_decay=0.1),
     "StableAdamW": dict(lr=5e-4),
     "TransformersAdafactor": dict(lr=5e-4, beta1=0.9, relative_step=False, scale_parameter=False),
