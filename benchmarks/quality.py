@@ -24,7 +24,8 @@ from fusestep.cli.gpt import GPT, Corpus
 
 WIDTH, DEPTH, CONTEXT, BATCH = 64, 2, 32, 16
 
-# Rates at which each one learns, and options that put its state to use.
+# Rates at which each one learns, and options that put its state to use. At their usual rate of 1, Prodigy
+# and DAdaptAdam are chaotic here: the noise floor is 3%, which would hide any format's error.
 OPTIONS = {
     "ASGD": dict(lr=0.1),
     "AdEMAMix": dict(lr=1e-3, weight_decay=0.1),
@@ -41,7 +42,7 @@ OPTIONS = {
     "Adopt": dict(lr=5e-4),
     "BertAdam": dict(lr=2e-4),
     "CAME": dict(lr=2e-4),
-    "DAdaptAdam": dict(lr=0.5),
+    "DAdaptAdam": dict(lr=0.1),
     "LaProp": dict(lr=5e-4),
     "Lamb": dict(lr=5e-3),
     "Lars": dict(lr=1.0, momentum=0.9, weight_decay=1e-4),
@@ -49,7 +50,7 @@ OPTIONS = {
     "Muon": dict(lr=2e-3),
     "NAdam": dict(lr=5e-4),
     "NorMuon": dict(lr=2e-3),
-    "Prodigy": dict(lr=0.5),
+    "Prodigy": dict(lr=0.1),
     "RAdam": dict(lr=2e-3),
     "RAdamScheduleFree": dict(lr=2.5e-3),
     "RMSprop": dict(lr=5e-5, momentum=0.9),

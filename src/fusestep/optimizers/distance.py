@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -185,7 +186,14 @@ class DAdaptAdam(_Estimating, family="DAdaptAdam"):
     γ Adam's, and `log_every` logs d.
     """
 
-    slots = {**MOMENTS, "s": _GRADIENT_SUM, "d": _DISTANCE, "numerator_weighted": _COUNT, "k": _COUNT}
+    slots = {
+        # With int4 the loss moves by over 2%.
+        **{name: replace(slot, narrowest="int8") for name, slot in MOMENTS.items()},
+        "s": _GRADIENT_SUM,
+        "d": _DISTANCE,
+        "numerator_weighted": _COUNT,
+        "k": _COUNT,
+    }
 
     def __init__(
         self,
