@@ -38,9 +38,10 @@ class Launches:
         that member's `inputs` usable, and returns the task for them.
         """
         found = self._find(members)
-        if found is None:
-            self._store([renew(i) for i, member in enumerate(members) if member not in self._tasks])
-        launch, chosen = found or self._build(members)
+        new = [] if found else [renew(i) for i, member in enumerate(members) if member not in self._tasks]
+        if new:
+            self._store(new)
+        launch, chosen = found or self._build(members, arriving=bool(new))
         arguments, misfits = launch.pointers.collect(chosen, inputs)
         if misfits:
             self._store([renew(i) for i in misfits])
@@ -80,18 +81,18 @@ class Launches:
             return None
         return wide, array("q", map(wide.places.__getitem__, members))
 
-    def _build(self, members: list[Member]) -> tuple[Launch, "array[int]"]:
+    def _build(self, members: list[Member], arriving: bool = False) -> tuple[Launch, "array[int]"]:
         """Builds for just these members, until that has cost as much as one launch of all members would.
 
-        So members that keep arriving cost time in proportion to their number, and not to its square.
-        Once all have arrived, there is nothing to wait for.
+        While members are `arriving`, a launch of all would soon be outdated. Once all have arrived, there
+        is nothing to wait for.
         """
         tasks = [self._tasks[member] for member in members]
         if len(members) == 1:
             launch = self._singles[members[0]] = Launch(tasks, self._backend)
             return launch, launch.everything
         self._built += len(members) + _LAUNCH_COST
-        early = self._built < len(self._tasks) < self._count
+        early = len(self._tasks) < self._count and (arriving or self._built < len(self._tasks))
         if early or any(task.sharded for task in self._tasks.values()):
             launch = self._recent = Launch(tasks, self._backend)
             return launch, launch.everything

@@ -33,8 +33,8 @@ def _is_autograds_zero(grad: Tensor) -> bool:
     """Some derivatives, such as that of `sgn`, are a tensor that claims a storage and has none."""
     return (
         not grad.is_nested
-        and bool(Form.of(grad).span)
         and not grad.data_ptr()
+        and bool(Form.of(grad).span)
         and grad.untyped_storage().nbytes() > 0
     )
 
