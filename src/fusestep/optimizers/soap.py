@@ -103,8 +103,8 @@ def _averaged_in(average: Tensor, rows: Tensor, beta: Any) -> Tensor:
     result = torch.empty_like(average)
     for start in range(0, size, _SYMMETRIC_BLOCK):
         block, stop = slice(start, start + _SYMMETRIC_BLOCK), start + _SYMMETRIC_BLOCK
-        strip = torch.lerp(average[:, block, :stop], rows[:, block] @ rows[:, :stop].mT, 1 - beta)
-        result[:, block, :stop] = strip
+        strip = result[:, block, :stop]
+        torch.lerp(average[:, block, :stop], rows[:, block] @ rows[:, :stop].mT, 1 - beta, out=strip)
         result[:, :start, block] = strip[:, :, :start].mT
     return result
 
