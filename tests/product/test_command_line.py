@@ -125,6 +125,14 @@ def test_the_checks_of_streams_and_graphs_with_a_simulated_gpu(faulty, monkeypat
         assert check("AdamW", {}, CPU).word == ("WRONG" if faulty else "ok")
 
 
+@pytest.mark.parametrize("name", fusestep.names())
+def test_the_full_check_moves_every_optimizers_weights(name):
+    """A weight that stays where it is would make the comparison 0 / 0."""
+    run = exercises._Run(name, {"backend": "reference"}, CPU, torch.float32, 4)
+    for moved, start in zip(run.trained(), run.start, strict=True):
+        assert 1e-5 < (moved - start).abs().mean() < 1
+
+
 @pytest.mark.parametrize(
     "arguments",
     [["--only", "AdamW"], ["--only", "nothing", "--full"], ["--report", "no/such/x", "--full"]],

@@ -24,6 +24,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "SGDP": {"momentum": 0.9, "weight_decay": 0.01},
     "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
     "Adadelta": {"lr": 1.0},
+    "Prodigy": {"lr": 1.0, "d0": 1e-2},
+    "DAdaptAdam": {"lr": 1.0, "d0": 1e-2},
+    "RAdamScheduleFree": {"silent_sgd_phase": False},
+    "TransformersAdafactor": {"relative_step": False, "scale_parameter": False, "beta1": 0.9},
+    # A longer side has a null space, whose basis each device picks in its own way.
+    "SOAP": {"max_precondition_dim": 260, "precondition_frequency": 2},
 }
 # Most of a check's time is compilation, once for each kind of shape. So only some get all four.
 _SHAPES = [(260, 544), (1031,), (70, 130), (40, 8, 3, 3)]
@@ -46,6 +52,7 @@ class _Run:
     ) -> None:
         generator = torch.Generator().manual_seed(0)
         shapes = [shape for shape in _SHAPES[:kinds] if not name.endswith("Muon") or len(shape) > 1]
+        shapes = shapes[:2] if name == "SOAP" else shapes
         self.start, *self.grads = (
             [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
             for scale in (0.1, *[1.0] * _STEPS)
@@ -81,8 +88,9 @@ def _against_reference(
         for x, y, start in zip(ours, theirs, run.start, strict=True)
     ]
     error = torch.stack(errors).max().item()
-    # A sum's last place now and then turns a narrow format's rounding. Muon's products are the device's bf16.
-    limit = 3e-2 if name.endswith("Muon") and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
+    # A sum's last place now and then turns a narrow format's rounding. Matrix products are the device's own.
+    multiplies = name.endswith(("Muon", "SOAP"))
+    limit = 3e-2 if multiplies and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
     return Verdict(
         "ok" if error <= limit else "WRONG", f"off by {error:.1e} of the movement, limit {limit:.0e}"
     )
