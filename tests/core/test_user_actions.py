@@ -13,17 +13,19 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import fusestep
 
+# With a round decay, g + λw of bf16 values can cancel to its last bit, which Adam then blows up.
+DECAYS = [0, 0.2917]
 # The peers that count steps for each weight, with options that a run may change.
 CHANGES = {
-    "SGD": dict(momentum=[0, 0.5, 0.9], dampening=[0, 0.5], maximize=[0, 1, False], weight_decay=[0, 0.3]),
-    "Adam": dict(betas=[(0.5, 0.9), [0.9, 0.99]], eps=[1e-3, 0.0], maximize=[True, 0], weight_decay=[0, 0.3]),
-    "AdamW": dict(betas=[(0.8, 0.95)], maximize=[True, False], weight_decay=[0, 0.3]),
+    "SGD": dict(momentum=[0, 0.5, 0.9], dampening=[0, 0.5], maximize=[0, 1, False], weight_decay=DECAYS),
+    "Adam": dict(betas=[(0.5, 0.9), [0.9, 0.99]], eps=[1e-3, 0.0], maximize=[True, 0], weight_decay=DECAYS),
+    "AdamW": dict(betas=[(0.8, 0.95)], maximize=[True, False], weight_decay=DECAYS),
     "Adamax": dict(betas=[(0.5, 0.9)], maximize=[True, False]),
-    "NAdam": dict(decoupled_weight_decay=[True, False], weight_decay=[0, 0.3]),
+    "NAdam": dict(decoupled_weight_decay=[True, False], weight_decay=DECAYS),
     "RMSprop": dict(alpha=[0.5, 0.9], maximize=[True, False]),
-    "Adadelta": dict(rho=[0.5, 0.9], weight_decay=[0, 0.3]),
-    "AdamP": dict(nesterov=[True, False], weight_decay=[0, 0.3]),
-    "CAME": dict(weight_decay=[0, 0.3], clip_threshold=[0.5, 1.0]),
+    "Adadelta": dict(rho=[0.5, 0.9], weight_decay=DECAYS),
+    "AdamP": dict(nesterov=[True, False], weight_decay=DECAYS),
+    "CAME": dict(weight_decay=DECAYS, clip_threshold=[0.5, 1.0]),
 }
 STATE_ERRORS = {"fp32": 1e-5, "bf16": 2**-7, "scaled_fp16": 2**-9, "int8": 0.06, "int4": 0.5}
 WEIGHT_ERRORS = {"master32": 2**-23, "master24": 2**-15, "stochastic": 2**-7, "nearest": 2**-7}
@@ -95,8 +97,9 @@ class Users(RuleBasedStateMachine):
     def add_group(self, formats):
         if (count := len(params_of(self.ours))) < len(SHAPES):
             ours, theirs = self.new_weights(SHAPES[count : count + 1])
-            self.ours.add_param_group({"params": ours, "lr": 0.02, **formats})
-            self.theirs.add_param_group({"params": theirs, "lr": 0.02})
+            options = USUAL[self.name] | {"lr": 0.02}  # after a load, ours has other defaults
+            self.ours.add_param_group({"params": ours, **options, **formats})
+            self.theirs.add_param_group({"params": theirs, **options})
 
     @rule(which=WHICH, data=st.data())
     def change_option(self, which, data):
