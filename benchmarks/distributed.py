@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import fusestep
 from fusestep.cli import machine, measure, peers
-from fusestep.cli.cases import transformer
+from fusestep.cli.contenders import transformer
 from fusestep.runtime.explain import plans_of
 from fusestep.runtime.members import Roster
 from fusestep.runtime.ranks.shards import local

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 
+import sparse_runs
 import torch
 
 import fusestep
-from fusestep.cli.peers import peer, timm_optim  # noqa: F401
+from fusestep.cli import peers
+from fusestep.cli.peers import timm_optim  # noqa: F401
 from fusestep.rule import Opaque
 from fusestep.runtime.explain import plans_of
 
@@ -25,8 +27,13 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "StableAdamW": {"lr": 1e-2, "triton": False},  # or the peer asks for a GPU
 }
 MUONS = ("Muon", "NorMuon", "AdaMuon")  # they iterate in bf16
+WITHOUT_DECAY = ("Rprop", "SparseAdam")
 WITH_CALLS = (*MUONS, "SOAP")
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
+
+
+def peer(name):
+    return getattr(sparse_runs, name, None) or peers.peer(name)
 
 
 def ready(optimizer):

@@ -22,6 +22,7 @@ from .optimizers.rprop import Rprop
 from .optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from .optimizers.sgd import SGD, Lars
 from .optimizers.soap import SOAP
+from .optimizers.sparse import RowWiseAdagrad, SparseAdam
 from .optimizers.stable_adamw import StableAdamW
 from .registry import create, names
 from .runtime.optimizer import Optimizer
@@ -66,9 +67,11 @@ __all__ = [
     "RAdamScheduleFree",
     "RMSprop",
     "RMSpropTF",
+    "RowWiseAdagrad",
     "Rprop",
     "SGDScheduleFree",
     "ScheduleFreeAdamW",
+    "SparseAdam",
     "StableAdamW",
     "TransformersAdafactor",
     "amp",

@@ -160,8 +160,13 @@ def foreach(name: str, feature: str) -> Callable[..., Any]:
 
 def stored_values(sparse: Tensor) -> Tensor:
     """The values of a COO tensor, coalesced or not, as a view."""
-    values: Tensor = _attribute(sparse, "_values", "Clipping or unscaling a sparse gradient")()
+    values: Tensor = _attribute(sparse, "_values", "A sparse gradient")()
     return values
+
+
+def stored_indices(sparse: Tensor) -> Tensor:
+    indices: Tensor = _attribute(sparse, "_indices", "A sparse gradient")()
+    return indices
 
 
 def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:

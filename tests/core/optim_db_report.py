@@ -7,6 +7,7 @@ import json
 import re
 import warnings
 
+import sparse_runs
 import torch
 from helpers import movement_error, train, weights
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
@@ -42,6 +43,7 @@ def report(info):
     if ours is None:
         return None
     shapes = [(13, 17)] if ours is fusestep.Muon else [(13, 17), (5,)]
+    theirs = sparse_runs.SparseAdam if ours is fusestep.SparseAdam else info.optim_cls
     cases = info.optim_inputs_func(device="cpu", dtype=torch.float32)
     runs = [(case, torch.float32) for case in cases]
     runs += [(cases[-1], torch.complex64)] if info.supports_complex else []
@@ -52,7 +54,7 @@ def report(info):
                 case.desc,
                 str(dtype),
                 backend,
-                movement(ours, info.optim_cls, case.kwargs, shapes, dtype, backend),
+                movement(ours, theirs, case.kwargs, shapes, dtype, backend),
             )
             for case, dtype in runs
             for backend in ("llvm", "reference")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import MUONS, USUAL, movement_error, peer, ready, train, weights
+from helpers import MUONS, USUAL, WITHOUT_DECAY, movement_error, peer, ready, train, weights
 
 import fusestep
 
@@ -14,7 +14,7 @@ CASES = [(name, {}) for name in NAMES] + [("Lamb", {"decoupled_decay": True})]
 @pytest.mark.parametrize("backend", ["llvm", "reference"])
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_an_infinite_weight_stays_so_and_spoils_no_other(name, options, backend):
-    options = options if name == "Rprop" else {**options, "weight_decay": 0}
+    options = options if name in WITHOUT_DECAY else {**options, "weight_decay": 0}
     ours, theirs, start = (weights([(7, 7) if name == "SOAP" else (5, 7)]) for _ in range(3))
     for (w,) in (ours, theirs):
         w.data[0, 0] = -torch.inf

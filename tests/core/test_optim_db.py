@@ -9,7 +9,6 @@ from pathlib import Path
 # Everything in the table that we leave out, and why.
 CLASSES_LEFT_OUT = {
     "LBFGS": "it searches along a line and keeps a history; it has no rule for one tensor",
-    "SparseAdam": "it touches only the rows that have gradients, and our kernels are dense",
 }
 TENSOR_OPTION = "`foreach` has no effect here, so tensor options always work"
 ERRORS_LEFT_OUT = {
@@ -21,6 +20,7 @@ ERRORS_LEFT_OUT = {
         r"betas\[0\] as a Tensor is not supported for capturable=False and foreach=True",
     ): TENSOR_OPTION,
     ("Muon", "only support 2D parameters"): "the case has three dimensions, which our Muon takes",
+    ("SparseAdam", "complex not supported"): "ours takes complex weights, as our Adam does",
 }
 
 
@@ -37,7 +37,7 @@ def test_configurations_and_errors():
     reports = json.loads(process.stdout)
     assert {name for name, report in reports.items() if report is None} == CLASSES_LEFT_OUT.keys()
     reports = {name: report for name, report in reports.items() if report is not None}
-    assert len(reports) == 13 and all(report["movements"] and report["errors"] for report in reports.values())
+    assert len(reports) == 14 and all(report["movements"] and report["errors"] for report in reports.values())
 
     too_far = [
         (name, *case, error)

@@ -11,6 +11,7 @@ from helpers import (
     MUONS,
     USUAL,
     WITH_CALLS,
+    WITHOUT_DECAY,
     movement_error,
     peer,
     ready,
@@ -23,6 +24,7 @@ import fusestep
 
 BACKENDS = ["llvm", "reference"]
 WITH_PEER = [name for name in fusestep.names() if name != "BertAdam"]
+BY_ROWS = ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", "RowWiseAdagrad")
 DECAY = dict(weight_decay=0.1)
 # What torch's table of configurations leaves out, and all options of the other peers.
 VARIANTS = {
@@ -33,6 +35,8 @@ VARIANTS = {
     "NAdam": [dict(betas=(0.7, 0.8), eps=1e-2, momentum_decay=0.3)],
     "RAdam": [dict(betas=(0.7, 0.8), eps=1e-2)],
     "Adagrad": [dict(eps=1e-2, lr_decay=0.1, initial_accumulator_value=2.0, **DECAY)],
+    "RowWiseAdagrad": [dict(eps=1e-2, lr_decay=0.1, initial_accumulator_value=2.0, maximize=True, **DECAY)],
+    "SparseAdam": [dict(betas=(0.7, 0.8), eps=1e-2, maximize=True)],
     "Adadelta": [dict(eps=1e-2, rho=0.5)],
     "RMSprop": [dict(alpha=0.7, eps=1e-2, momentum=0.8, centered=True, **DECAY)],
     "Rprop": [dict(etas=(0.3, 2.0), step_sizes=(1e-3, 0.03))],
@@ -263,7 +267,7 @@ def test_default_rates_on_weights_of_real_sizes(name, weight_size, gradient_size
 
     lr = inspect.signature(getattr(fusestep, name)).parameters["lr"].default
     options = {"lr": lr if isinstance(lr, float) else 1e-3} | (
-        {} if name == "Rprop" else {"weight_decay": 0.01}
+        {} if name in WITHOUT_DECAY else {"weight_decay": 0.01}
     )
     runs = from_shared_bases(pair(name, make, options))
     for optimizer, params in runs:
@@ -310,7 +314,7 @@ def test_complex_weights_move_as_pairs_of_reals(name, backend):
     shapes = [(13, 17), (1, 1)]
     ours = weights(shapes, torch.complex64)
     optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
-    if name in ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", *WITH_CALLS):  # they need rows
+    if name in (*BY_ROWS, *WITH_CALLS):
         with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
             train(optimizer, ours, 1)
         return

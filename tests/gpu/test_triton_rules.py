@@ -4,10 +4,12 @@ import importlib.util
 import math
 
 import pytest
+import sparse_runs
 import torch
 from helpers import AWKWARD_SHAPES, MUONS, USUAL, build, movement_error, raw, snapshot, train, weights
 from random_rules import check_random_rule
-from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, params_of, trained
+from sparse_runs import sparse_run
+from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, masters, params_of, trained
 
 import fusestep
 from fusestep import rule
@@ -147,3 +149,33 @@ def test_a_norm_of_huge_16_bit_gradients_does_not_overflow(device):
     optimizer = fusestep.SGD(params, lr=1, max_grad_norm=1, backend="triton")
     train(optimizer, params, 1, scale=1e30)
     assert optimizer.grad_norm.item() == pytest.approx(params[0].grad.double().norm().item(), rel=1e-12)
+
+
+def assert_sparse_agrees(name, shapes, device, dtype=FP32, **options):
+    ours, theirs = (
+        sparse_run(fusestep.create(name, weights(shapes, dtype, device=where), backend=backend, **options), 4)
+        for where, backend in ((device, "triton"), ("cpu", "reference"))
+    )
+    assert movement_error(masters(ours), masters(theirs), weights(shapes, dtype)) < 1e-5
+
+
+@pytest.mark.parametrize("name", sparse_runs.OPTIONS)
+def test_sparse_gradients(name, device):
+    assert_sparse_agrees(name, [(50, 64), (30, 131), (41,)], device, **sparse_runs.OPTIONS[name])
+
+
+@pytest.mark.parametrize(("dtype", "weight_format", "state_format"), sparse_runs.FORMATS)
+def test_sparse_gradients_in_every_format(dtype, weight_format, state_format, device):
+    options = dict(weight_format=weight_format, state_format=state_format)
+    assert_sparse_agrees("SparseAdam", [(100, 45)], device, dtype, **options)
+
+
+def test_sparse_gradients_that_mark_their_entries(device):
+    assert_sparse_agrees("SparseAdam", [(100, 45)], device, state_format="int8", ema_decay=0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("RowWiseAdagrad", {}), ("SparseAdam", {"state_format": "int4"})]
+)
+def test_kernels_that_pick_rows_pass_their_trial(name, options, device_with_trials):
+    assert_sparse_agrees(name, [(40, 130)], device_with_trials, **options)

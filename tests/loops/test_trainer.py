@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from helpers import movement_error, raw, snapshot
+from helpers import WITHOUT_DECAY, movement_error, raw, snapshot
 
 import fusestep
 from fusestep.amp.wrappers import unwrapped
@@ -177,7 +177,7 @@ def test_every_schedule_free_class_ends_on_its_average(make, name):
 @pytest.mark.parametrize("name", fusestep.names())
 def test_every_optimizer_takes_the_training_arguments(make, name):
     cls = getattr(fusestep, name)
-    decay = 0.0 if name == "Rprop" else 0.1
+    decay = 0.0 if name in WITHOUT_DECAY else 0.1
     changes = dict(adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8, weight_decay=decay)
     optimizer = make(extra={"optimizer_cls_and_kwargs": (cls, {})}, **changes).create_optimizer()
     assert type(optimizer) is cls and optimizer._engine.settings.max_grad_norm == 1.5

@@ -142,4 +142,5 @@ def test_a_peers_checkpoint_loads_only_into_its_own_class():
             accepted.add((source, target))
     # These have the target's state, with the same meaning, and no option that it lacks.
     alike = {("Adam", "AdamW"), ("AdamW", "Adam"), ("RAdam", "Adam"), ("RAdam", "AdamW")}
+    alike |= {("SparseAdam", name) for name in ("Adam", "AdamW", "RAdam")} | {("RAdam", "SparseAdam")}
     assert accepted == {(name, name) for name in names} | alike

@@ -16,7 +16,7 @@ from helpers import build, snapshot, train, weights
 
 import fusestep
 from fusestep.backends import reference
-from fusestep.cli import cases, exercises, full, workers
+from fusestep.cli import contenders, exercises, full, workers
 from fusestep.cli.main import main
 from fusestep.cli.workers import Check, Verdict
 from fusestep.formats.state import STATE_FORMATS
@@ -168,7 +168,7 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
 
 @pytest.mark.parametrize("suite", ["formats", "growth", "awkward"])
 def test_the_other_suites_run(suite, capsys):
-    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "Adagrad, sparse"}[suite]
+    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "SGD, sparse rows"}[suite]
     assert main(["bench", "--suite", suite, "--parameters", "50000", "--rounds", "1", "--only", only]) == 0
     assert only.lstrip("^") in capsys.readouterr().out
 
@@ -190,7 +190,7 @@ def test_a_bad_argument_is_named_before_any_work(arguments, capsys):
 
 
 def test_the_model_is_as_large_as_it_says():
-    sizes = [torch.Size(shape).numel() for shape in cases.Setting(torch.device("cpu")).model]
+    sizes = [torch.Size(shape).numel() for shape in contenders.Setting(torch.device("cpu")).model]
     assert 50e6 <= sum(sizes) < 58e6
 
 

@@ -164,7 +164,7 @@ def test_the_public_names_are_these():
     )
     optimizers += " AdamP SGDP RMSpropTF Lion CAME BertAdam AdEMAMix ScheduleFreeAdamW"
     optimizers += " Prodigy DAdaptAdam TransformersAdafactor SGDScheduleFree RAdamScheduleFree"
-    optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP"
+    optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP SparseAdam RowWiseAdagrad"
     assert fusestep.names() == sorted(optimizers.split())
     others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
     others |= {"master_state_dict", "AdamWScheduleFree"}
@@ -178,6 +178,7 @@ def test_the_public_names_are_these():
             "check_group",
             "check_weight",
             "check_sparse",
+            "updates_named_entries",
             "check_step",
             "slots_for",
             "flags_for",

@@ -115,6 +115,12 @@ class Job(NamedTuple):
     def size(self, level: Level) -> int:
         return size_at(level, self.extents)
 
+    def rows_of(self, buffer: Buffer, tensor: torch.Tensor) -> torch.Tensor:
+        """The contiguous tensor behind a buffer as a matrix, of which `PICKED` numbers the rows."""
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        packed = self.shape(Level.BLOCK)[2] * BLOCK_SIZE // 2
+        return real.view(-1, packed if buffer.storage == "u4" else self.shape(buffer.level)[2])
+
     def is_absent(self, memory: Memory) -> bool:
         return memory.addresses[self.first] == ABSENT
 

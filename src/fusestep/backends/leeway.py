@@ -26,7 +26,7 @@ def leeway(program: Program) -> Program:
 
     Its reductions are of the terms' sizes, which is what a sum's rounding error is in proportion to.
     """
-    return _Leeway(tuple(map(_leeway_of, program.passes)), original=program)
+    return _Leeway(tuple(map(_leeway_of, program.passes)), picks=program.picks, original=program)
 
 
 def is_approximate(program: Program) -> bool:

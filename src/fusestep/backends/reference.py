@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
+from ..rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
 from ..rule.passes import Pass, Reduction
 from .job import BEGUN, FINISHED, Job, Memory, passes_of
 
@@ -137,7 +137,11 @@ class _Interpreter:
     def load(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
         if buffer.role == "scratch":
             return self.scratch[buffer]
-        x = self.operand(buffer, tensors).to(self.dtypes[buffer.dtype], copy=True)
+        x = self.operand(buffer, tensors)
+        if self.job.program.is_picked(buffer):
+            index = self.operand(PICKED, tensors)
+            x = self.job.rows_of(buffer, x)[index.clamp(min=0)].masked_fill(index[:, None] < 0, 0)
+        x = x.to(self.dtypes[buffer.dtype], copy=True)
         if buffer.storage == "u4":
             x = x.reshape(*self.job.shape(Level.BLOCK), BLOCK_SIZE // 2)
             return torch.cat([x & 15, x >> 4], 3).flatten(2)[..., : self.job.extents[2]]
@@ -157,7 +161,11 @@ class _Interpreter:
             low, high = _blocks(x & 15).chunk(2, 3)
             x = low | (high << 4)
         target = self.operand(buffer, tensors)
-        target.copy_(x.reshape(target.shape))
+        if self.job.program.is_picked(buffer):
+            index = self.operand(PICKED, tensors)
+            self.job.rows_of(buffer, target)[index[index >= 0]] = x.flatten(2)[0, index >= 0].to(target.dtype)
+        else:
+            target.copy_(x.reshape(target.shape))
 
 
 class Launcher:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..rule.ir import BLOCK_SIZE, Buffer, Level
+from ..rule.ir import BLOCK_SIZE, PICKED, Buffer, Level
 from ..rule.passes import Program
 from ..rule.reductions import SIZE_FACTS
 from .job import Job, Memory, is_strided, matrix_starts, result_starts, size_at, stride_fact
@@ -60,6 +60,9 @@ def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch
     """Of a size near 1, options included, so that no term of a rule hides behind another."""
     uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
     negative = (torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") < 0.5) & signed
+    if buffer == PICKED:  # a shuffle, with every fourth row left out
+        rows = uniform.argsort()
+        return torch.where(rows % 4 == 1, -1, rows)
     if buffer.dtype in ("f32", "f64"):
         return torch.where(negative, -1, 1) * (0.1 + 0.8 * uniform)
     if buffer.storage == "u16":  # from 1/32 to 1 as bf16, and from 1.25 to 1.9 as fp16

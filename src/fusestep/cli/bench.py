@@ -3,7 +3,6 @@
 import json
 import math
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from tabulate import tabulate
 from torch import Tensor
+from tqdm import tqdm
 
 from ..runtime.streaming import streaming_step
 from . import machine, measure
-from .cases import Case, Contender
+from .contenders import Case, Contender
 
 
 def _filled(shape: tuple[int, ...], pool: Tensor) -> Tensor:
@@ -34,7 +34,10 @@ def _start(contender: Contender, device: torch.device) -> tuple[Any, float]:
     )
     params = [torch.nn.Parameter(_filled(shape, values)) for shape in contender.shapes]
     for param in params:
-        param.grad = _filled(param.shape, grads)
+        if contender.sparse:
+            contender.sparse(param)
+        else:
+            param.grad = _filled(param.shape, grads)
     optimizer = contender.make(list(params))
     if hasattr(optimizer, "train"):
         optimizer.train()
@@ -44,9 +47,9 @@ def _start(contender: Contender, device: torch.device) -> tuple[Any, float]:
 def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     contenders = [case.ours, *case.peers]
     optimizers, firsts = zip(*(_start(each, device) for each in contenders), strict=True)
-    limit = streaming_step(optimizers[0])
+    limit = [] if case.ours.sparse else [streaming_step(optimizers[0])]
     steps = [each.prepare(optimizer) for each, optimizer in zip(contenders, optimizers, strict=True)]
-    times = measure.take_turns([*steps, limit], device, rounds)
+    times = measure.take_turns([*steps, *limit], device, case.rounds or rounds)
     ours, *others = (
         {
             "name": contender.name,
@@ -54,14 +57,14 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
             "ms": 1e3 * statistics.median(its),
             "first_step_ms": 1e3 * first,
             "bytes_per_parameter": measure.bytes_held(optimizer) / parameters,
-            "time_over_ours": measure.ratio(its, times[0]),
+            "time_over_ours": case.ratio(its, times[0]),
         }
-        for contender, optimizer, first, its in zip(contenders, optimizers, firsts, times[:-1], strict=True)
+        for contender, optimizer, first, its in zip(contenders, optimizers, firsts, times, strict=False)
     )
     return {
         "case": case.name,
         "ours": ours,
-        "share_of_limit": measure.ratio(times[-1], times[0]),
+        "share_of_limit": measure.ratio(times[-1], times[0]) if limit else None,
         "peers": others,
     }
 
@@ -81,7 +84,7 @@ def table(results: Sequence[dict[str, Any]]) -> str:
         head = [
             each["case"],
             f"{ours['ms']:.2f}",
-            f"{each['share_of_limit']:.0%}",
+            "" if each["share_of_limit"] is None else f"{each['share_of_limit']:.0%}",
             f"{ours['bytes_per_parameter']:.2f}",
         ]
         tails = [
@@ -106,9 +109,10 @@ def run(
 ) -> None:
     facts = machine.describe()
     results = []
-    for i, case in enumerate(cases):
-        print(f"[{i + 1}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results.append(run_case(case, device, rounds))
+    with tqdm(cases, unit="case", leave=False) as progress:
+        for case in progress:
+            progress.set_postfix_str(case.name)
+            results.append(run_case(case, device, rounds))
     where = facts["cuda:0"] if device.type == "cuda" else f"{facts['processor']}, {facts['threads']} threads"
     bandwidth = copy_bandwidth(device) / 1e9
     print(f"{where}; torch {facts['torch']}; torch copies {bandwidth:.0f} GB/s; medians of {rounds} rounds\n")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 from tabulate import tabulate
+from tqdm import trange
 
 from .. import AdamW
 from . import machine
@@ -46,8 +47,6 @@ class _Run:
 
 
 def run(steps: int) -> None:
-    from tqdm import trange
-
     corpus, generator = Corpus(), torch.Generator().manual_seed(0)
     runs = {name: _Run(*how) for name, how in _RUNS.items()}
     size = sum(p.numel() for p in next(iter(runs.values())).model.parameters())

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from .. import backends
-from . import bench, cases, check, exercises, machine
+from . import bench, cases, check, contenders, exercises, machine
 from .workers import Check, Verdict, run_all
 
 _SECONDS = 450  # with the start and the end, under eight minutes
@@ -24,7 +24,7 @@ _BYTES = 48  # for each parameter: two fp32 optimizers with their weights and gr
 _PROCESSES = 8
 
 
-def _timed(name: str, setting: cases.Setting) -> Verdict:
+def _timed(name: str, setting: contenders.Setting) -> Verdict:
     gc.collect()  # the last case's tensors may fill most of the memory
     case = next(each for each in cases.beside_peers(setting) if each.name == name)
     case = dataclasses.replace(case, peers=[each for each in case.peers if "fused" in each.name])
@@ -46,7 +46,7 @@ def _timed(name: str, setting: cases.Setting) -> Verdict:
 def _timings(device: torch.device, parameters: int | None) -> Iterator[Check]:
     if parameters is None and device.type == "cuda":
         parameters = min(10**9, torch.cuda.mem_get_info()[0] // _BYTES)
-    setting = cases.Setting(device, parameters)
+    setting = contenders.Setting(device, parameters)
     for case in cases.beside_peers(setting):
         if case.name.startswith("AdamW"):
             yield Check(f"speed: {case.name}", partial(_timed, case.name, setting))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import bench, cases, check, demo, full, peers
+from . import bench, cases, check, contenders, demo, full, peers
 
 _REPORT = Path("fusestep-report.txt")
 
@@ -100,8 +100,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command == "demo":
-        if not peers.installed("tqdm"):
-            parser.error("the demo needs tqdm (pip install tqdm)")
         demo.run(args.steps)
         return 0
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -112,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--chart needs matplotlib (pip install matplotlib)")
     if args.chart and args.chart.suffix not in (".svg", ".png", ".pdf"):
         parser.error("--chart takes a name that ends in .svg, .png or .pdf")
-    setting = cases.Setting(torch.device(args.device), args.parameters, args.compile)
+    setting = contenders.Setting(torch.device(args.device), args.parameters, args.compile)
     chosen = [
         case for case in cases.SUITES[args.suite](setting) if not args.only or args.only.search(case.name)
     ]

@@ -65,3 +65,8 @@ def take_turns(steps: Sequence[Callable[[], object]], device: torch.device, roun
 def ratio(theirs: Sequence[float], ours: Sequence[float]) -> float:
     """The median, over the rounds, of their time over ours."""
     return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
+
+
+def ratio_at_worst(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    """Their median time over our mean time in the slowest quarter of the rounds."""
+    return statistics.median(theirs) / statistics.mean(sorted(ours)[-max(1, len(ours) // 4) :])

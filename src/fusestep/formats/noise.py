@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..rule import ir
-from ..rule.ir import BLOCK_SIZE, Level
+from ..rule.ir import BLOCK_SIZE, PICKED, Level
 from ..rule.trace import setting
 from ..rule.value import Value, arithmetic, convert
-from .floats import bits_of
+from .floats import bits_of, read
 
 _LANE_BITS = BLOCK_SIZE.bit_length() - 1
 
@@ -37,6 +37,14 @@ class Indexing:
 
     ndim: int = 1  # dimensions left once those that are contiguous in the whole tensor are merged
     aligned: bool = True  # whether each block of the kernel is one block of the whole tensor
+    picked: bool = False  # whether the kernel's rows are those that `PICKED` lists
+
+    def start(self) -> Value:
+        """The flat index in the shard of each block's first element."""
+        start = Value(ir.node("start", dtype="i64", level=Level.BLOCK))
+        if not self.picked:
+            return start
+        return read(PICKED) * _fact("picked_columns") + arithmetic("rem", start, _fact("picked_columns"))
 
     def global_index(self, local: Value) -> Value:
         index = _fact("index_offset")
@@ -78,7 +86,7 @@ class Noise:
         for part in (setting("seed"), _fact("parameter"), self.step):
             key = _mix(key + convert(convert(part, "i64"), "i32"))
         own = _mix(key ^ zlib.crc32(slot.encode()))
-        start = Value(ir.node("start", dtype="i64", level=Level.BLOCK))
+        start = self.indexing.start()
         lane = Value(ir.node("lane", dtype="i32", level=Level.LANE_AXIS))
         if self.indexing.aligned:
             index = self.indexing.global_index(start)

@@ -110,7 +110,7 @@ class Count(Plain):
         return (write(self.parts[0].buffer, x),)
 
 
-def _block_max(x: Value) -> Value:
+def block_max(x: Value) -> Value:
     return Value(ir.node("block_max", x._node, level=Level.BLOCK))
 
 
@@ -160,7 +160,7 @@ class ScaledHalf(Blocked):
         return FP16.decode(code) * BF16.decode(scale)
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
-        exponent = _clamp((_block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
+        exponent = _clamp((block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
         code = FP16.nudged(x * from_bits((254 - exponent) << 23), noise.bits(self.name, 16)) >> 16
         if self.slot.kind == "square":
             code = where(x > 0, arithmetic("max", code, 1), code)
@@ -182,7 +182,7 @@ class Linear(Blocked):
         return convert(code - self._zero, "f32") * BF16.decode(scale)
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
-        step = from_bits(_block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
+        step = from_bits(block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
         # Rounded up, so no code overflows; kept from 2**-102 to NaN, so the reciprocal is finite.
         scale = _clamp((bits_of(step) >> 16) + 1, 25 << 7, 0x7FC0)
         fixed_point = convert(x * (65536 / BF16.decode(scale)), "i32")
@@ -220,7 +220,7 @@ class Logarithmic(Blocked):
         # The limit keeps a NaN of any sign and payload a NaN.
         bits = arithmetic("min", bits_of(x) & MAGNITUDE, 0x7FC0_0000)
         rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped
-        top = _block_max(rounded)
+        top = block_max(rounded)
         code = arithmetic("max", rounded - (top - self._largest), arithmetic("min", rounded, 1))
         return code, top << (self._dropped - 16)
 

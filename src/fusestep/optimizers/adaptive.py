@@ -34,19 +34,7 @@ from .signatures import (
 )
 
 
-class Adagrad(
-    Optimizer, family="Adagrad", non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
-):
-    """Adagrad, as `torch.optim.Adagrad` (Duchi et al., 2011).
-
-        s ← s + g²;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
-
-    η is `lr_decay`, and s starts at `initial_accumulator_value`. Weight decay adds λw to g, or with
-    `decoupled_weight_decay` is AdamW's. s only grows, so it stays fp32 in every `state_format`.
-    """
-
-    slots = {"sum": Slot("square", init="initial_accumulator_value", narrowest="fp32")}
-
+class AdagradLike(Optimizer, non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps")):
     def __init__(
         self,
         params: Params,
@@ -72,6 +60,24 @@ class Adagrad(
         )
         super().__init__(params, defaults, foreach=foreach, **options)
 
+    def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
+        if group["weight_decay"] != 0:
+            raise RuntimeError(
+                f"weight_decay option is not compatible with sparse gradients, which {label} has"
+            )
+
+
+class Adagrad(AdagradLike, family="Adagrad"):
+    """Adagrad, as `torch.optim.Adagrad` (Duchi et al., 2011).
+
+        s ← s + g²;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
+
+    η is `lr_decay`, and s starts at `initial_accumulator_value`. Weight decay adds λw to g, or with
+    `decoupled_weight_decay` is AdamW's. s only grows, so it stays fp32 in every `state_format`.
+    """
+
+    slots = {"sum": Slot("square", init="initial_accumulator_value", narrowest="fp32")}
+
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         shrink, g = decay(w, g, h, h.decoupled_weight_decay)
@@ -80,11 +86,8 @@ class Adagrad(
         # With ε = 0, the rows that a sparse gradient leaves out would be 0 / 0.
         return descend(w, g, h, where(g == 0, 0, update), shrink=shrink)
 
-    def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
-        if group["weight_decay"] != 0:
-            raise RuntimeError(
-                f"weight_decay option is not compatible with sparse gradients, which {label} has"
-            )
+    def updates_named_entries(self, group: Mapping[str, Any]) -> bool:
+        return self.rule is Adagrad.rule
 
 
 class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay")):

@@ -153,6 +153,10 @@ class SGD(_Momentum, family="SGD"):
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         """Takes sparse gradients."""
 
+    def updates_named_entries(self, group: Mapping[str, Any]) -> bool:
+        every_row = any(isinstance(x, Tensor) or x for x in (group["momentum"], group["weight_decay"]))
+        return self.rule is SGD.rule and not every_row
+
 
 class Lars(_Momentum, family="Lars"):
     """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).

@@ -67,6 +67,7 @@ Role = Literal[
     "weight",
     "grad",
     "state",  # a tensor of the weight's state; its name is its key there
+    "index",  # see `PICKED`
     "option",  # a number from the weight's group
     "setting",  # a number from the runtime, such as the seed or the gradients' norm
     "result",  # of a reduction
@@ -91,6 +92,11 @@ class Buffer(NamedTuple):
                 return self.storage
             case _:
                 return "i32"
+
+
+# A program that picks rows has one batch. Its row r is row PICKED[r] of the weight and the state, and row r
+# of every other buffer. No row is picked twice. Where the number is negative, nothing of those is written.
+PICKED = Buffer("index", "", "i64", Level.ROW)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

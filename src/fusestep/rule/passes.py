@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from . import ir
-from .ir import SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
+from .ir import PICKED, SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
 from .stops import Stop
 
 _NO_MATRIX = ir.node("select", ir.const(True, "bool"), *[ir.const(0, "i32")] * 2, level=Level.ELEMENT)
@@ -66,6 +66,10 @@ class Program:
     pooled: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer, in their order
     stops: tuple[Stop, ...] = ()
     kept: tuple[Node, ...] = ()  # the new values of opaque slots
+    picks: bool = False  # whether it runs on the rows that `PICKED` lists
+
+    def is_picked(self, buffer: Buffer) -> bool:
+        return self.picks and buffer.role in ("weight", "state") and bool(buffer.level & Level.ROW_AXIS)
 
     @functools.cached_property
     def calls(self) -> list[Node]:
@@ -83,12 +87,12 @@ class Program:
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
         used = [buffer for each in self.passes for buffer in each.buffers]
-        return list(dict.fromkeys([*used, *self.results]))
+        return list(dict.fromkeys([*used, *self.results, *[PICKED] * self.picks]))
 
     @functools.cached_property
     def tensors(self) -> list[Buffer]:
         """The buffers that are tensors in their own right."""
-        return [each for each in self.buffers if each.role in ("weight", "grad", "state")]
+        return [each for each in self.buffers if each.role in ("weight", "grad", "state", "index")]
 
     @functools.cached_property
     def numbers(self) -> list[Buffer]:
@@ -227,7 +231,7 @@ class _Splitter:
 
 
 @functools.cache
-def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
+def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False) -> Program:
     """The passes that perform `stores`.
 
     `outputs` are for the caller: reductions, which are the first results, or new values of opaque slots.
@@ -240,4 +244,4 @@ def split(stores: Stores, outputs: tuple[Node, ...] = ()) -> Program:
     splitter.emit(Level.ELEMENT, large)
     pooled = tuple(splitter.results[x].attr for x in outputs if x.op == "pool")
     kept = tuple(x for x in outputs if x.op == "kept")
-    return Program(tuple(splitter.passes), pooled, tuple(splitter.stops), kept)
+    return Program(tuple(splitter.passes), pooled, tuple(splitter.stops), kept, picks)

@@ -43,7 +43,7 @@ def _slow_paths(live: Live, member: Member, plan: Plan, program: Program) -> lis
     param, notes = member.param, []
     tensors = {("state", key): x for key, x in live.state.get(param, {}).items()} | {WEIGHT: param}
     if param.grad is not None and param.grad.layout != torch.strided:
-        notes.append("the sparse gradient is made dense for each step")
+        pass
     else:
         tensors[GRAD] = param.grad
     usual = torch.empty_like(local(param), device="meta")

@@ -156,6 +156,7 @@ class Optimizer(_torch.OptimizerBase):
             self.flags_for,
             self.check_weight,
             self.check_sparse,
+            self.updates_named_entries,
             self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
             self.micro_batch_rules,
             self.state_from_peer,
@@ -460,6 +461,13 @@ class Optimizer(_torch.OptimizerBase):
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         """Refuses a sparse gradient. If it returns, the rule gets that gradient with its zeros."""
         raise RuntimeError(f"{type(self).__name__} does not support sparse gradients, which {label} has")
+
+    def updates_named_entries(self, group: Mapping[str, Any]) -> bool:
+        """Whether a sparse gradient leaves the weight and the state alone wherever it has no entry.
+
+        A step then takes time only for the gradient's own rows, unless the rule sums over all of them.
+        """
+        return False
 
     def check_step(self) -> None:
         """Refuses a step that the optimizer is not ready for."""

@@ -13,6 +13,7 @@ from .. import reference
 from ..job import BEGUN, FINISHED, Job, Memory, passes_of
 from ..transfer import capturing, keep_for_replays
 from .code import USERS_ROLES
+from .picked import Picked
 from .stages import COMMON_LEVELS, Stage, stages_of
 from .sweep import Sweep
 from .tables import Tables
@@ -83,6 +84,22 @@ class _Batch:
             progress.finish(self._numbers)
             return
         self.tables.refresh(memory)
+        if not self._program.picks:
+            self._run(plan, memory, progress, absent)
+            return
+        picked = [Picked(job, memory) for job, away in zip(self._jobs, absent, strict=True) if not away]
+        copies = memory._replace(tensors=list(memory.tensors), progress=memory.progress[:])
+        for each in picked:
+            each.gather(copies.tensors)
+        writes = any(work.writes for work in plan)
+        if writes:  # counts of steps are written in place
+            progress.begin(max(self._numbers))
+        self._run(plan, copies, _Progress(copies, max(self._numbers) + 1), absent)
+        for each in picked if writes else ():
+            each.scatter(copies.tensors)
+        progress.finish(self._numbers)
+
+    def _run(self, plan: list[_Work], memory: Memory, progress: "_Progress", absent: list[bool]) -> None:
         for work in plan:
             if present := [i for i in work.jobs if not absent[i]]:
                 if work.writes:

@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
+from ...rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
 from ...rule.passes import Pass, Program, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, TILES, Columns, columns, partial_buffer
@@ -19,6 +19,7 @@ from .text import STORED, TYPES, Function, elements, literal, vector
 _WIDTH = 16
 _SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
 _RUN = 1024  # elements summed in their own dtype before the sum moves to f64
+_ROWS_AHEAD, _COLUMNS_AHEAD = 8, 256  # of picked rows
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 Scope = dict[tuple[Node, int], str]  # the LLVM value that holds a node, at a vector width
@@ -29,7 +30,7 @@ class _Kernel:
 
     def __init__(self, name: str, program: Program, layout: Columns, pass_: Pass) -> None:
         self.f = Function(f"@{name}(i64* noalias %row, i64* noalias %addresses, i64 %tile)")
-        self.layout = layout
+        self.program, self.layout = program, layout
         self.pass_ = pass_
         axes = pass_.level & (Level.COLUMN_AXIS if program.flat else Level.ELEMENT)
         self.axes = [i for i, axis in enumerate(AXES) if axis & axes]
@@ -106,8 +107,11 @@ class _Loops(_Kernel):
         wide = [each for each in pass_.buffers if each.level & Level.LANE_AXIS]
         wide += [partial_buffer(each) for each in pass_.reductions if each.result.level == Level.COLUMN]
         self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
+        self.paired &= all(each.value.dtype == "f64" for each in pass_.reductions)  # others show their order
         self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
-        self.bases = {buffer: self.base(buffer) for buffer in pass_.buffers}
+        self.bases = {
+            buffer: self.base(buffer) for buffer in [*pass_.buffers, *[PICKED] * self.program.picks]
+        }
         self.spread = {arg for node in pass_.nodes if self.lanes(node.level) > 1 for arg in node.args}
         self.find_tile()
         self.columnwise = [each for each in pass_.reductions if each.result.level == Level.COLUMN]
@@ -121,7 +125,7 @@ class _Loops(_Kernel):
         }
         with self.scope({}, Level.TENSOR) as tensor, self.axis(0), self.scope(tensor, Level.MATRIX) as matrix:
             self.clear_columns()
-            with self.axis(1), self.scope(matrix, Level.ROW) as row:
+            with self.axis(1), self.picked_row(), self.scope(matrix, Level.ROW) as row:
                 self.row(row)
         return f
 
@@ -154,6 +158,26 @@ class _Loops(_Kernel):
             with self.f.loop(self.starts[i], self.stops[i]) as self.at[i]:
                 yield
         else:
+            yield
+
+    @contextlib.contextmanager
+    def picked_row(self) -> Iterator[None]:
+        """Skips a spare row, and asks early for a later one, since no processor can guess where that is."""
+        f = self.f
+        if not self.program.picks or 1 not in self.axes:
+            yield
+            return
+        ahead = f.index("smin", f.index("add", self.at[1], _ROWS_AHEAD), f.index("sub", self.extents[1], 1))
+        self.picked = f.index("smax", f.load("i64", f.at("i64", self.bases[PICKED], ahead)), 0)
+        first = self.at[2]
+        for buffer in filter(self.program.is_picked, self.pass_.loads):
+            start, line = self.starts[2], 64 // ITEM_BYTES[buffer.storage]
+            stop = f.index("smin", self.stops[2], f.index("add", start, _COLUMNS_AHEAD))
+            with f.loop(start, stop, line if buffer.level == Level.ELEMENT else _COLUMNS_AHEAD) as self.at[2]:
+                f.prefetch(f.let(f"bitcast {STORED[buffer.storage]}* {self.pointer(buffer)} to i8*"))
+        self.at[2] = first
+        self.picked = f.load("i64", f.at("i64", self.bases[PICKED], self.at[1]))
+        with f.when(f.let(f"icmp sge i64 {self.picked}, 0")):
             yield
 
     @contextlib.contextmanager
@@ -218,6 +242,8 @@ class _Loops(_Kernel):
     def prefetch(self) -> None:
         distance = self.target.prefetch(busy=self.pass_.uses_blocks)
         for buffer in filter(is_strided, self.pass_.loads if distance and self.width > 1 else ()):
+            if self.program.is_picked(buffer):
+                continue
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             here = self.f.let(f"bitcast {scalar}* {self.pointer(buffer)} to i8*")
             for line in range(0, self.width * size, 64):
@@ -329,6 +355,8 @@ class _Loops(_Kernel):
     def pointer(self, buffer: Buffer) -> str:
         """Where the current index is in a dense buffer."""
         f, at, sizes = self.f, self.at, self.extents
+        if self.program.is_picked(buffer):
+            at = [at[0], self.picked, at[2]]
         if buffer.level == Level.BLOCK or buffer.storage == "u4":
             at = [*at[:2], f.index("udiv", at[2], BLOCK_SIZE)]
             sizes = [*sizes[:2], f.index("udiv", f.index("add", sizes[2], BLOCK_SIZE - 1), BLOCK_SIZE)]

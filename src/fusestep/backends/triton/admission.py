@@ -59,7 +59,7 @@ def _admit(jobs: Sequence[Job], device: torch.device) -> None:
 
 def _admit_kind(kind: Kind, users: dict[Source, Extents], device: torch.device) -> None:
     """`users` has the kernels to try, each with the extents of a job that needs it."""
-    extents = list(_EXTENTS[kind.outline])
+    extents = [(1, b * r, c) if kind.program.picks else (b, r, c) for b, r, c in _EXTENTS[kind.outline]]
     for source, large in users.items():
         if not any(source in sources_of(kind, each) for each in extents):
             extents.append(_smallest(kind, source, large))

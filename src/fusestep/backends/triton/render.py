@@ -12,7 +12,7 @@ import functools
 from collections.abc import Sequence
 
 from ...rule import ir
-from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node
+from ...rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
 from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
@@ -43,7 +43,7 @@ class _Kernel:
 
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         self.f = Function(f"fusestep_{str(pass_.level.name).lower().replace('batch_axis', 'matrix')}")
-        self.pass_, self.ndim = pass_, kind.ndim
+        self.program, self.pass_, self.ndim = kind.program, pass_, kind.ndim
         self.layout = columns(kind.program, kind.ndim)
         self.tiling = tiling(kind, pass_)
         self.values: dict[Node, str] = {}
@@ -63,7 +63,7 @@ class _Kernel:
         f.do("row = table + tl.load(item)")
         f.do("tile = tl.load(item + 1)")
         self.find_tile()
-        buffers = [*pass_.buffers, *map(partial_buffer, pass_.reductions)]
+        buffers = [*pass_.buffers, *map(partial_buffer, pass_.reductions), *[PICKED] * self.program.picks]
         self.bases = {x: f.let(address(f"row + {self.layout.buffers[x]}"), "base") for x in buffers}
         with f.block(f"if {RUNS}"):
             self.define([node for node in pass_.nodes if node.level == Level.TENSOR])
@@ -214,6 +214,16 @@ class _Kernel:
                 tests.append(self.condition(f"{self.f.let(left)} > {inner[i]}", AXES[i] & level))
         return self.f.let(" & ".join(tests), "mask") if tests else None
 
+    def picked(self) -> str:
+        """The numbers of the chunk's rows in the weight. They are negative where there is none."""
+        return self.f.let(f"tl.load({self.pointers(PICKED)}{_keyword(self.mask(Level.ROW))}, other=-1)")
+
+    def guard(self, buffer: Buffer, level: Level) -> str:
+        """The mask of a load or a store, as a keyword."""
+        if not self.program.is_picked(buffer):
+            return _keyword(self.mask(level))
+        return _keyword(f"{self.mask(level)} & {self.condition(f'{self.picked()} >= 0', Level.ROW)}")
+
     def spread(self, x: str, other: str) -> str:
         """`x` in the chunk's shape, with `other` where the tensor has ended."""
         mask = self.mask(self.pass_.level)
@@ -236,6 +246,8 @@ class _Kernel:
         elif hinted:  # the same number, in a form that shows the compiler that rows are aligned
             unit = _VECTOR_BYTES // size
             extents = extents | {COLUMN: f"{extents[COLUMN]} // {unit} * {unit}"}
+        if self.program.is_picked(buffer):
+            at, inner[ROW] = at | {ROW: "0"}, self.picked()
         first = _sum(self.bases[buffer], _product(self.flatten(at, extents, buffer.level), size))
         start = pointer(first, buffer.storage)
         if hinted:
@@ -258,7 +270,8 @@ class _Kernel:
 
     def load(self, buffer: Buffer) -> str:
         byte = f"{self.arange(Level.LANE_AXIS)} % {_HALF_BLOCK}" if buffer.storage == "u4" else "0"
-        x = f"tl.load({self.pointers(buffer, byte)}{_keyword(self.mask(buffer.level))})"
+        other = ", other=0" if self.program.is_picked(buffer) else ""
+        x = f"tl.load({self.pointers(buffer, byte)}{self.guard(buffer, buffer.level)}{other})"
         if buffer.storage != buffer.dtype:
             x += ".to(tl.int32)"
         if buffer.storage == "u4":
@@ -274,7 +287,7 @@ class _Kernel:
             level, byte = Level.BLOCK, self.arange(Level.LANE_AXIS, _HALF_BLOCK)
         if STORED[buffer.storage] != TYPES[buffer.dtype]:
             x += f".to({STORED[buffer.storage]})"
-        self.f.do(f"tl.store({self.pointers(buffer, byte)}, {x}{_keyword(self.mask(level))})")
+        self.f.do(f"tl.store({self.pointers(buffer, byte)}, {x}{self.guard(buffer, level)})")
 
     def store_part(self, reduction: Reduction, x: str) -> None:
         """Folds a chunk, and stores it in this tile's copy of the result."""

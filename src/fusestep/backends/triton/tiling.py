@@ -106,9 +106,8 @@ def _element_tiling(kind: Kind, pass_: Pass, axes: tuple[int, ...]) -> Tiling:
         rows, loop, turns = rows * scale, COLUMN, _ROW_SUM_COLUMNS // columns
     else:
         rows, loop, turns = rows * scale, ROW, _TURNS
-    return Tiling(
-        axes, (batches, rows, columns), loop, turns, warps, not kind.ndim, shrink * (1 + words), words
-    )
+    vectors = not kind.ndim and not kind.program.picks
+    return Tiling(axes, (batches, rows, columns), loop, turns, warps, vectors, shrink * (1 + words), words)
 
 
 def _moves_only_codes(pass_: Pass) -> bool:

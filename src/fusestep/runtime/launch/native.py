@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 # A task's record is its number of operands; the number of keys that its state must lack, and those keys;
 # then each operand's length, these fields, its sizes and its strides.
-# `source` picks among the weight, the gradient and the state; `key` is a string's address.
+# `source` picks one of the lists of `Inputs`; `key` is a string's address.
 _FIELDS = "source key type keys dtype device_index itemsize span dim".split()  # noqa: SIM905
-_SOURCES = {"weight": 0, "grad": 1, "state": 2}
+_SOURCES = {"weight": 0, "grad": 1, "state": 2, "index": 3}
 _CODES = ("dtype", "device_index")  # the dispatch keys tell the type of device
 _QUESTIONS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
 _TASKS_AHEAD = 8

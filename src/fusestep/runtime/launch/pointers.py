@@ -12,7 +12,7 @@ from torch import Tensor
 from ...backends.job import ABSENT
 from . import overlap
 from .native import native
-from .task import GRAD, WEIGHT, Name, Task, label_of, pieces_of, spread_of
+from .task import GRAD, INDEX, WEIGHT, Name, Task, label_of, pieces_of, spread_of
 from .tensors import check_storage, fits_its_storage
 
 _NO_TENSOR = torch.empty(0, device="cpu")
@@ -25,17 +25,18 @@ class Inputs(NamedTuple):
     weights: list[Any]
     grads: list[Any]
     states: list[Any]
+    indices: list[Any]  # of the rows that sparse gradients name
 
     def tensor(self, i: int, name: Name) -> Any:
         if name[0] != "state":
-            return self.weights[i] if name == WEIGHT else self.grads[i]
+            return {WEIGHT: self.weights, GRAD: self.grads, INDEX: self.indices}[name][i]
         return self.states[i].get(name[1]) if isinstance(self.states[i], Mapping) else None
 
     def has_any(self, i: int, keys: Sequence[str]) -> bool:
         return isinstance(self.states[i], Mapping) and not self.states[i].keys().isdisjoint(keys)
 
     def put(self, i: int, tensors: Mapping[Name, Tensor]) -> None:
-        self.weights[i], self.grads[i] = tensors.get(WEIGHT), tensors.get(GRAD)
+        self.weights[i], self.grads[i], self.indices[i] = map(tensors.get, (WEIGHT, GRAD, INDEX))
         self.states[i] = {key: x for (role, key), x in tensors.items() if role == "state"}
 
     @classmethod
@@ -95,7 +96,7 @@ class Pointers:
         if checks is None:
             fit = [self._collect_one(task, inputs, i, arguments) for i, task in enumerate(chosen)]
             return arguments, [i for i, fits in enumerate(fit) if not fits]
-        assert len(inputs.weights) == len(inputs.grads) == len(inputs.states) == len(chosen)
+        assert set(map(len, inputs)) == {len(chosen)}
         misfits = array("b", bytes(len(chosen)))
         places = _at(chosen), _at(self._records), _at(arguments.addresses), _at(misfits)
         checks.collect(len(chosen), *places, list(inputs), arguments.tensors)

@@ -23,6 +23,7 @@ from .tensors import Form, check_storage, reach
 Name = tuple[Role, str]
 WEIGHT: Name = ("weight", "")
 GRAD: Name = ("grad", "")
+INDEX: Name = ("index", "")
 
 
 class Operand(NamedTuple):
@@ -34,13 +35,16 @@ class Operand(NamedTuple):
 
 def label_of(name: Name, member: Member) -> str:
     role, key = name
-    return {"weight": "", "grad": "the gradient of "}.get(role, f"{key!r} of ") + member.label
+    prefixes = {"weight": "", "grad": "the gradient of ", "index": "the gradient's indices of "}
+    return prefixes.get(role, f"{key!r} of ") + member.label
 
 
 def addressing(
     program: Program, geometry: Geometry, strides: Mapping[Name, Shape]
 ) -> tuple[int, dict[str, int]]:
     """The `ndim` and the facts of a job whose tensors have these strides."""
+    if program.picks:
+        return 0, {}
     layouts: dict[Buffer, Shape] = {}
     for buffer in filter(is_strided, program.buffers if all(geometry.local_shape) else ()):
         dense = contiguous_strides(geometry.local_shape)

@@ -34,6 +34,10 @@ def check_kind(tensor: Tensor, label: str) -> None:
 
 def check_gradient(param: Tensor, grad: Tensor, label: str) -> None:
     check_kind(grad, f"the gradient of {label}")
+    check_gradient_fits(param, grad, label)
+
+
+def check_gradient_fits(param: Tensor, grad: Tensor, label: str) -> None:
     if is_dtensor(param) != is_dtensor(grad):
         raise TypeError(f"one of {label} and its gradient is a DTensor, and the other is not")
     wanted, found = ((tuple(x.shape), local(x).device, x.is_complex()) for x in (param, grad))

@@ -62,6 +62,7 @@ class Geometry:
     by_rows: bool = False  # false if the kernel may take the tensor for one long row
     rule_view: View | None = None  # what `count` goes by, if blocks impose another view on the kernel
     opaque: tuple[tuple[str, Shape], ...] = ()  # the shape of each opaque slot, for one matrix
+    picked: tuple[int, int] | None = None  # the rows that a kernel picks of a dense tensor, and their length
 
     @property
     def matrix_view(self) -> View:
@@ -100,6 +101,8 @@ class Geometry:
 
     @functools.cached_property
     def extents(self) -> tuple[int, int, int]:
+        if self.picked:
+            return 1, *self.picked
         return extents_of(self.local_shape, self.view) if self.by_rows else self.flat_extents
 
     @functools.cached_property
@@ -114,7 +117,8 @@ class Geometry:
         offset, sizes, strides = self._index
         batches, rows, columns = self.extents
         multiples = [offset, *sizes[1:][-1:], *strides[:-1], columns if batches * rows > 1 else 0]
-        return Indexing(len(sizes), strides[-1] == 1 and not any(each % BLOCK_SIZE for each in multiples))
+        aligned = strides[-1] == 1 and not any(each % BLOCK_SIZE for each in multiples)
+        return Indexing(len(sizes), aligned, self.picked is not None)
 
     @functools.cached_property
     def facts(self) -> dict[str, int]:
@@ -122,7 +126,7 @@ class Geometry:
         facts = dict(zip(SIZE_FACTS, extents_of(self._real(self.shard.shape), self.matrix_view), strict=True))
         for dim, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
             facts |= {f"index_size{dim}": size, f"index_stride{dim}": stride}
-        return facts | {"index_offset": offset}
+        return facts | {"index_offset": offset, "picked_columns": self.extents[2]}
 
     def addressing(
         self, strides: Mapping[Buffer, Shape], any_order: bool, rows_only: bool

@@ -27,6 +27,7 @@ from ..ranks.gradients import check_local_shape
 from ..ranks.shards import Shard, local, shard_of
 from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import Live
+from .sparse import Entries
 
 
 def _is_autograds_zero(grad: Tensor) -> bool:
@@ -51,11 +52,22 @@ def in_memory(member: Member, grad: Tensor) -> Tensor:
     return grad.detach().resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
 
 
+def entries_of(live: Live, member: Member, grad: Tensor) -> Entries:
+    live.definition.check_sparse(live.groups[member.group], member.label)
+    return Entries.of(member, grad)
+
+
 def dense(live: Live, member: Member, grad: Tensor) -> Tensor:
-    if grad.layout != torch.strided:
-        live.definition.check_sparse(live.groups[member.group], member.label)
-        grad = grad.detach().to_dense()
+    if grad.is_sparse:
+        return entries_of(live, member, grad).dense(live.settings.backend)
     return in_memory(member, grad)
+
+
+def for_a_norm(live: Live, member: Member, grad: Tensor) -> Tensor:
+    """A dense tensor with the gradient's norm."""
+    if grad.is_sparse:
+        return entries_of(live, member, grad).summed(live.settings.backend).values
+    return dense(live, member, grad)
 
 
 @functools.cache
@@ -101,7 +113,7 @@ class Gradients:
         sharded: bool,
     ) -> tuple[Launch, Arguments]:
         nothing = [None] * len(members)
-        inputs = Inputs(nothing, list(map(_values, grads) if sharded else grads), nothing)
+        inputs = Inputs(nothing, list(map(_values, grads) if sharded else grads), nothing, nothing)
 
         def renew(i: int) -> Task:
             member, values = members[i], _values(grads[i])

@@ -22,7 +22,7 @@ from ..weights.flags import traced
 from ..weights.plan import Planner
 from ..weights.program import Prologue
 from .agreement import Agreement
-from .gradients import Gradients, dense, in_memory
+from .gradients import Gradients, for_a_norm, in_memory
 from .multipliers import warn_if_applied_twice
 from .pool import NOTHING, Pool, Ranks, Shape, ranks_for, refuse_in_backward
 from .scaling import UNSCALED, Scaling
@@ -206,7 +206,7 @@ class Stepper:
     def sum_of_squares(self, live: Live, members: list[Member], grads: list[Tensor]) -> Tensor:
         """Of the gradients, as a step would see them."""
         grads = split_like_weights(members, grads)
-        usable = [dense(live, member, grad) for member, grad in zip(members, grads, strict=True)]
+        usable = [for_a_norm(live, member, grad) for member, grad in zip(members, grads, strict=True)]
         return self._gradients.power_sum(members, usable, self.agreement.groups)
 
     def _writable_gradients(self, live: Live) -> tuple[list[Member], list[Tensor]]:

@@ -17,8 +17,7 @@ from ..launch.cache import Launches
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
 from ..launch.pointers import Arguments, Inputs
-from ..launch.task import GRAD, WEIGHT, Name, Task, make_indirect_task, make_task
-from ..launch.tensors import check_gradient
+from ..launch.task import GRAD, INDEX, Task, make_indirect_task, make_task
 from ..members import Member
 from ..ranks.rows import RowGather
 from ..ranks.shards import local
@@ -30,8 +29,8 @@ from ..weights.install import conformed, install
 from ..weights.plan import Planner
 from ..weights.program import SURVEY, Prologue
 from ..weights.state import shared_dtypes
-from .gradients import dense
 from .interrupts import interrupts_put_off
+from .picking import Picker
 from .pool import NOTHING, Pool, Shape
 
 _PARAM = operator.attrgetter("param")
@@ -154,6 +153,7 @@ class Updater:
         self._launches, self._new_launches = new_launches(), new_launches
         self._flags: dict[int, ReadFlags] = {}
         self._shapes: dict[Member, Shape] = {}
+        self._picker = Picker(None if purpose else rule, self._launches)
         self._pool: Pool | None = None  # once the rule has joined any weights
 
     def _shape(self, live: Live, members: list[Member]) -> Shape:
@@ -173,9 +173,11 @@ class Updater:
                 self._launches.forget_group(group)
                 del self._flags[group]
         weights = list(map(_PARAM, members))
-        inputs = Inputs(weights, list(grads), list(map(live.state.get, weights)))
+        inputs = Inputs(weights, list(grads), list(map(live.state.get, weights)), [None] * len(members))
+        self._picker.refresh(live, members, inputs)
         new_states: dict[Member, StateDict] = {}
-        renew = functools.partial(self._renew, live, Planner(live, self._rule), members, inputs, new_states)
+        planner = Planner(live, self._rule)
+        renew = functools.partial(self._renew, live, planner, members, grads, inputs, new_states)
         launch, arguments = self._launches.prepare(members, inputs, renew)
         pooled = None
         if self._pool is not None and (shape := self._shape(live, members)) != NOTHING:
@@ -187,21 +189,21 @@ class Updater:
         live: Live,
         planner: Planner,
         members: list[Member],
+        grads: Sequence[Tensor | None],
         inputs: Inputs,
         new_states: dict[Member, StateDict],
         i: int,
     ) -> Task:
-        member, grad = members[i], inputs.grads[i]
+        member, grad = members[i], grads[i]
         held = inputs.states[i] or {}
         plan, group = planner.plan(member, shared_dtypes(held)), live.groups[member.group]
-        tensors: dict[Name, Tensor] = {WEIGHT: member.param}
-        if grad is not None:
-            grad = tensors[GRAD] = inputs.grads[i] = dense(live, member, grad)
-            check_gradient(member.param, grad, member.label)
+        tensors, geometry, marked = self._picker.usable(live, member, plan, grad, held)
         state = new_states[member] = inputs.states[i] = conformed(live, member, plan, held)
         counts.forget(state.get("step"))  # another program may have counted since
         for part, _ in plan.state:
             tensors["state", part.key] = state[part.key]
+        prologue = self._prologue._replace(marked=True) if marked else self._prologue
+        inputs.grads[i], inputs.indices[i] = tensors.get(GRAD), tensors.get(INDEX)
         flags = self._flags.get(member.group) or ReadFlags(group)
         self._flags[member.group] = flags.widened(
             group, {**plan.trace.options, **planner.flags_of(member).read_for_slots}
@@ -209,9 +211,9 @@ class Updater:
         direct = plan.geometry.shard.mesh is None and not is_wrapper(member.param)
 
         def task(purpose: str) -> Task:
-            program = plan.program(None if grad is None else grad.dtype, self._prologue, purpose)
+            program = plan.program(None if grad is None else grad.dtype, prologue, purpose, geometry.indexing)
             make = make_task if direct else make_indirect_task
-            return make(member, program, plan.geometry, tensors, plan.decoded_keys)
+            return make(member, program, geometry, tensors, plan.decoded_keys)
 
         self._shapes.pop(member, None)
         if plan.trace.joins_weights and self._purpose != AT_REST:

@@ -46,6 +46,7 @@ class Definition(NamedTuple):
     flags_for: Callable[[tuple[int, ...], Group], Mapping[str, Hashable]]
     check_weight: Callable[[Tensor, Group, str], None]
     check_sparse: Callable[[Group, str], None]
+    updates_named_entries: Callable[[Group], bool]
     check_step: Callable[[], None]
     micro_batch_rules: Callable[[Group], MicroBatchRules | None]
     state_from_peer: Callable[[StateDict, Group], StateDict]

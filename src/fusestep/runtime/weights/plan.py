@@ -10,6 +10,7 @@ import torch
 from ...backends.reference import widest_float
 from ...formats import state as formats
 from ...formats.floats import HALVES, REALS
+from ...formats.noise import Indexing
 from ...formats.state import BLOCK_FORMATS, INTEGERS, Blocked, Codec, Count, Part, Plain
 from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
@@ -21,7 +22,8 @@ from ..members import Member
 from ..options import check_common_options
 from ..ranks.geometry import Geometry, matrix_shape
 from ..ranks.shards import Shape, Shard, local, shard_of
-from . import average
+from ..ranks.wrappers import is_wrapper
+from . import average, named
 from .definition import Group, Live
 from .flags import ANY_MATRIX, Flags, check_masks_are_served, traced
 from .program import Prologue, update_program
@@ -43,12 +45,35 @@ class Plan:
     device: torch.device
     _programs: dict[Hashable, Program] = field(default_factory=dict)
 
-    def program(self, grad: torch.dtype | None, prologue: Prologue, purpose: str = "") -> Program:
-        key = grad, prologue, purpose
+    def program(
+        self,
+        grad: torch.dtype | None,
+        prologue: Prologue,
+        purpose: str = "",
+        indexing: Indexing | None = None,
+    ) -> Program:
+        key = grad, prologue, purpose, (indexing := indexing or self.geometry.indexing)
         if key not in self._programs:
-            own = self.trace, self.weight, self.used, self.averages, self.geometry.indexing, self.maximize
+            own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
             self._programs[key] = update_program(*own, grad, prologue, purpose)
         return self._programs[key]
+
+    def why_every_row(self, sparse_dim: int, weight: torch.Tensor, state: Mapping[str, object]) -> str | None:
+        """Why a step cannot visit just the rows of a sparse gradient."""
+        tensors = [
+            x for x in (weight, *(state.get(part.key) for part, _ in self.state)) if torch.is_tensor(x)
+        ]
+        geometry, shape = self.geometry, self.geometry.shard.shape
+        whole_rows = sparse_dim == 1 and (len(shape) == 2 or (len(shape) > 2 and geometry.view == "flatten"))
+        if self.averages:
+            return "ema_decay averages every row"
+        if geometry.shard.mesh is not None:
+            return "the weight or its state is split over ranks"
+        if not all(shape) or any(is_wrapper(x) or x.is_sparse or not x.is_contiguous() for x in tensors):
+            return "the weight or its state is not a plain, contiguous tensor"
+        if self.in_blocks and not whole_rows:
+            return "the gradient's entries are not whole rows, as the state's blocks are"
+        return named.obstacle(self.trace, whole_rows)
 
     @functools.cached_property
     def in_blocks(self) -> bool:

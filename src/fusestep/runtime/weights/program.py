@@ -15,6 +15,7 @@ from ...rule.passes import Program, split
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
 from . import average
+from .named import is_named, kept_elsewhere, with_idle_blocks_kept
 
 STEP = Slot(per="tensor")
 SURVEY = "for the sums"  # the purpose of a program that leaves a step's parts of the sums over the optimizer
@@ -25,6 +26,7 @@ class Prologue(NamedTuple):
 
     unscale: bool = False
     clip: bool = False
+    marked: bool = False  # whether -0.0 marks the entries that a sparse gradient lacks, which then stay
 
     def apply(self, g: Value) -> Value:
         factor = setting("inverse_scale") if self.unscale else None
@@ -73,9 +75,11 @@ def update_program(
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
-    g = None
+    g = named = None
     if grad is not None:
-        g = prologue.apply(convert(read_float("grad", grad), real))
+        g = convert(read_float("grad", grad), real)
+        named = is_named(g) if prologue.marked else None
+        g = prologue.apply(g)
         old[weight_input("grad", real)] = -g if maximize else g
 
     stores: ir.Stores = ()
@@ -95,6 +99,9 @@ def update_program(
         raise RuleError("Only a step may call() with `every` or with state.step.")
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
     new = dict(zip(trace.state, values, strict=True))
+    if named is not None:
+        moved = where(named, moved, weight.decode())
+        new = {each.name: kept_elsewhere(named, each, new[each.name]) for each in codecs if each.name in new}
     for each in codecs:
         unchanged = slot_input(each.name, each.slot, real)
         if trace.state.get(each.name, unchanged) is not unchanged:
@@ -103,6 +110,9 @@ def update_program(
             stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
     if trace.weight is not weight_input("weight", real):
         stores += weight.encode(moved, noise)
+    if named is not None:
+        stores = with_idle_blocks_kept(named, codecs, stores)
     if averages and not purpose:
         stores += _average(averages, weight.decode(), moved)
-    return split(stores, tuple(ir.substitute([x for x in trace.kept.values() if x.args], inputs)))
+    kept = tuple(ir.substitute([x for x in trace.kept.values() if x.args], inputs))
+    return split(stores, kept, indexing.picked)

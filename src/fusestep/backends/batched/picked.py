@@ -1,0 +1,31 @@
+"""Copies the rows that a job picks into dense tensors, and back."""
+
+import torch
+from torch import Tensor
+
+from ...rule.ir import PICKED
+from ..job import Job, Memory
+
+
+class Picked:
+    def __init__(self, job: Job, memory: Memory) -> None:
+        """It waits for the device, as the check of the indices has just done."""
+        program = job.program
+        self._index = job.tensor(PICKED, memory.tensors)
+        self._used = torch.nonzero(self._index >= 0)[:, 0]
+        self._tables = [
+            (place, job.rows_of(buffer, memory.tensors[place]), buffer in program.written)
+            for place, buffer in enumerate(program.tensors, job.first)
+            if program.is_picked(buffer)
+        ]
+
+    def gather(self, tensors: list[Tensor]) -> None:
+        index = self._index.clamp(min=0)
+        for place, table, _ in self._tables:
+            tensors[place] = table.index_select(0, index)
+
+    def scatter(self, tensors: list[Tensor]) -> None:
+        index = self._index[self._used]
+        for place, table, written in self._tables:
+            if written:
+                table.index_copy_(0, index, tensors[place].index_select(0, self._used))

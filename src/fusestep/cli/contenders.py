@@ -1,0 +1,139 @@
+"""The parts of a case of `bench`: our optimizers and their peers, each on weights of its own."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch, create
+from . import measure, peers
+
+Shapes = Sequence[tuple[int, ...]]
+# Weight and state formats of bf16 weights. Together they cover every format.
+FORMATS = [("master32", "fp32"), ("stochastic", "bf16"), ("master24", "int8"), ("stochastic", "int4")]
+OTHER_FORMATS = [("nearest", "scaled_fp16")]
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "SGDP": {"momentum": 0.9},
+    "Lars": {"momentum": 0.9, "weight_decay": 0.01},
+    "Prodigy": {"lr": 1.0},
+    "DAdaptAdam": {"lr": 1.0},
+    "TransformersAdafactor": {"relative_step": False},
+    "StableAdamW": {"triton": False},
+}
+_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
+LR = 1e-5
+
+
+def transformer(parameters: int, width: int | None = None) -> Shapes:
+    """GPT-2's shapes, with as many layers as it takes, and a quarter of the weights in the embedding."""
+    width = width or (2048 if parameters > 500e6 else 768 if parameters >= 10e6 else 64)
+    layer: list[tuple[int, ...]] = [
+        (3 * width, width),
+        (width, width),
+        (4 * width, width),
+        (width, 4 * width),
+    ]
+    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
+    vocabulary = min(50257, max(1, parameters // (4 * width)))
+    return [(vocabulary, width), *layer * math.ceil((parameters - vocabulary * width) / (12 * width**2))]
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    parameters: int | None = None
+    compile: bool = False
+
+    @property
+    def model(self) -> Shapes:
+        return transformer(self.parameters or (10**9 if self.device.type == "cuda" else 50 * 10**6))
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An optimizer on weights of its own."""
+
+    name: str
+    make: Callable[[list[Tensor]], Any]
+    shapes: Shapes
+    dtype: torch.dtype = torch.float32
+    # Given the optimizer after its first step, returns what to time instead of its `step`.
+    prepare: Callable[[Any], Callable[[], object]] = field(default=lambda optimizer: optimizer.step)
+    # Gives a weight its gradient, in place of a dense one.
+    sparse: Callable[[Tensor], None] | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Contender
+    peers: list[Contender] = field(default_factory=list)
+    rounds: int | None = None  # whatever the command line says
+    ratio: Callable[[Sequence[float], Sequence[float]], float] = measure.ratio
+
+
+def ours(name: str, shapes: Shapes, formats: tuple[str, str] | None = None, **options: Any) -> Contender:
+    options = {"lr": LR, **_OPTIONS.get(name, {}), **options}
+    if formats:
+        options.update(weight_format=formats[0], state_format=formats[1])
+    dtype = torch.bfloat16 if formats else torch.float32
+    return Contender("fusestep", lambda params: create(name, params, **options), shapes, dtype)
+
+
+def peer(name: str, shapes: Shapes, **options: Any) -> Contender:
+    label = " ".join([f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on)])
+    options = {"lr": LR, **_OPTIONS.get(name, {}), **options}
+    return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
+
+
+def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
+    package = peers.package_of(name)
+    if package is None or not peers.installed(package):
+        return []
+    found = [peer(name, shapes)]
+    if name in ("AdamW", "Adam", "SGD") or (name == "Adagrad" and setting.device.type == "cpu"):
+        found.append(peer(name, shapes, fused=True))
+    elif package == "torch" and name != "Muon":
+        found.append(peer(name, shapes, foreach=True))
+    elif "foreach" in inspect.signature(peers.peer(name)).parameters:
+        found = [peer(name, shapes, foreach=each) for each in (False, True)]
+    if setting.compile:
+        plain = found[0]
+        found.append(
+            Contender(f"{plain.name} compiled", plain.make, shapes, prepare=lambda o: torch.compile(o.step))
+        )
+    return found
+
+
+class _ProductsInFp32(torch.overrides.TorchFunctionMode):
+    """What we do on a processor without bf16 instructions. A peer would need most of an hour for a step."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function.__name__ not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        product = function(*(x.float() for x in args), **kwargs)
+        return product.bfloat16() if out is None else out.copy_(product)
+
+
+def fairly(contenders: list[Contender], setting: Setting) -> list[Contender]:
+    def make(contender: Contender, params: list[Tensor]) -> Any:
+        optimizer = contender.make(params)
+        optimizer.step = functools.partial(_in_fp32, optimizer.step)
+        return optimizer
+
+    if setting.device.type != "cpu" or _torch.has_bf16_instructions():
+        return contenders
+    return [replace(x, name=f"{x.name}, fp32 products", make=functools.partial(make, x)) for x in contenders]
+
+
+def _in_fp32(step: Callable[[], object]) -> object:
+    with _ProductsInFp32():
+        return step()
