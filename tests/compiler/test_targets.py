@@ -10,6 +10,7 @@ import torch
 from helpers import build, planned, raw, train, weights
 
 from fusestep.backends.llvm import jit, pool
+from fusestep.backends.llvm.kernel import Variant
 from fusestep.backends.llvm.render import render
 from fusestep.backends.llvm.target import OVERRIDE, Target, host
 from fusestep.rule import ir, maths
@@ -48,7 +49,7 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
         optimizer = build(name, weights([(70, 70)], dtype), **options)
         ((_, plan),) = planned(optimizer)[1]
         program = plan.program(dtype, Prologue())
-        called |= called_symbols(jit.assembly(render(program, 0, TARGETS[target]), TARGETS[target]))
+        called |= called_symbols(jit.assembly(render(program, Variant(TARGETS[target])), TARGETS[target]))
     assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
 
 
@@ -58,7 +59,7 @@ def test_the_other_functions_of_rules_call_only_those_that_we_bind(target, dtype
     buffer = ir.Buffer("weight", "", dtype, ir.Level.ELEMENT)
     x = Value(ir.load(buffer), dtype)
     result = x % 8 + 3 // x + maths.floor(x) + maths.tanh(x) + maths.atan2(x, 2)
-    text = render(split(((buffer, result._node),)), 0, TARGETS[target])
+    text = render(split(((buffer, result._node),)), Variant(TARGETS[target]))
     called = called_symbols(jit.assembly(text, TARGETS[target]))
     assert {name + suffix for name in ("fmod", "tanh", "atan2")} <= called <= {*jit.MATH_SYMBOLS}
 

@@ -67,7 +67,7 @@ def stride_fact(buffer: Buffer, dim: int) -> str:
 
 def has_short_rows(program: Program, extents: tuple[int, int, int]) -> bool:
     """Whether it goes by many rows that do not fill a vector, as in a convolution's kernel."""
-    return not program.flat and extents[2] < _SHORT_ROW < size_at(Level.ROW, extents)
+    return not (program.flat or program.lanes) and extents[2] < _SHORT_ROW < size_at(Level.ROW, extents)
 
 
 def residues_of(numbers: "array[float]") -> "array[float]":

@@ -174,6 +174,14 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
     return order
 
 
+def depths(nodes: Iterable[Node], op: str) -> dict[Node, int]:
+    """For nodes with their arguments first: the most nodes of `op` on a way to each, itself included."""
+    found: dict[Node, int] = {}
+    for each in nodes:
+        found[each] = max((found[arg] for arg in each.args), default=0) + (each.op == op)
+    return found
+
+
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The graphs with some nodes replaced by others of the same dtype and level."""
     roots = list(roots)

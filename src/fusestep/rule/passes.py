@@ -67,6 +67,8 @@ class Program:
     stops: tuple[Stop, ...] = ()
     kept: tuple[Node, ...] = ()  # the new values of opaque slots
     picks: bool = False  # whether it runs on the rows that `PICKED` lists
+    stores: Stores = ()  # that it was split from
+    lanes: Level = Level.TENSOR  # the axis that holds tiny matrices, in a program from `stacks.py`
 
     def is_picked(self, buffer: Buffer) -> bool:
         return self.picks and buffer.role in ("weight", "state") and bool(buffer.level & Level.ROW_AXIS)
@@ -117,12 +119,13 @@ class Program:
     @functools.cached_property
     def flat(self) -> bool:
         """Whether the tensor may be viewed as one row."""
-        return self.levels <= {Level.ELEMENT, Level.TENSOR}
+        return not self.lanes and self.levels <= {Level.ELEMENT, Level.TENSOR}
 
     @functools.cached_property
     def ordered(self) -> bool:
         """Whether the order of the elements within a row matters."""
-        return Level.COLUMN in self.levels or bool(self.stops) or any(p.uses_blocks for p in self.passes)
+        by_columns = Level.COLUMN in self.levels or self.lanes == Level.BATCH_AXIS
+        return by_columns or bool(self.stops) or any(each.uses_blocks for each in self.passes)
 
     @functools.cached_property
     def phases(self) -> list[range]:
@@ -134,7 +137,9 @@ class Program:
         return list(map(range, cuts, cuts[1:]))
 
 
-class _Splitter:
+class Splitter:
+    small: tuple[Level, ...] = SMALL_LEVELS  # the levels that have passes of their own
+
     def __init__(self, roots: list[Node]) -> None:
         nodes = ir.walk(roots)
         self.pending = [x for x in nodes if x.op in (*_REDUCING, "call")]
@@ -164,18 +169,18 @@ class _Splitter:
         """Emits the small passes that an element pass over `roots` needs, and `writes` with them."""
 
         def is_small(x: Node) -> bool:
-            return x.level in SMALL_LEVELS
+            return x.level in self.small
 
         stores = list(writes)
-        for x in ir.walk(roots, lambda x: is_small(x) or x in self.results):
+        for x in ir.walk(roots, lambda x: is_small(x) or x in self.results or x in self.scratch):
             if is_small(x) and x.op not in ("const", "fact") and x not in self.scratch:
                 buffer = Buffer("scratch", str(len(self.scratch)), x.dtype, x.level)
                 self.scratch[x] = ir.load(buffer)
                 stores.append((buffer, x))
-        for level in SMALL_LEVELS:
+        for level in self.small:
             self.emit(level, tuple(store for store in stores if store[0].level == level))
 
-    def _is_known(self, values: Iterable[Node]) -> bool:
+    def is_known(self, values: Iterable[Node]) -> bool:
         return set(self.pending).isdisjoint(ir.walk(values))
 
     def _ready_calls(self) -> list[Node]:
@@ -183,7 +188,7 @@ class _Splitter:
         ready: list[Node] = []
         for x in self.pending:
             others = (a for a in x.args if not (a.op == "kept" and a.args and a.args[0].args[0] in ready))
-            if x.op == "call" and self._is_known(others):
+            if x.op == "call" and self.is_known(others):
                 ready.append(x)
         return ready
 
@@ -207,7 +212,7 @@ class _Splitter:
 
     def advance(self) -> None:
         """Emits one pass that completes some of the pending nodes."""
-        ready = [x for x in self.pending if x.op != "call" and self._is_known(x.args)]
+        ready = [x for x in self.pending if x.op != "call" and self.is_known(x.args)]
         # Small reductions first: they may let more of the others share one read of the tensor.
         levels = {x.args[0].level for x in ready}
         level = next((each for each in SMALL_LEVELS if each in levels), Level.ELEMENT)
@@ -229,6 +234,14 @@ class _Splitter:
         self.results.update((x, ir.load(buffer)) for x, buffer in finished.items())
         self.pending = [x for x in self.pending if x not in ready and x not in calls]
 
+    def finish(self, stores: Stores) -> tuple[Pass, ...]:
+        while self.pending:
+            self.advance()
+        large = tuple(store for store in stores if store[0].level not in self.small)
+        self.prepare((value for _, value in large), tuple(store for store in stores if store not in large))
+        self.emit(Level.ELEMENT, large)
+        return tuple(self.passes)
+
 
 @functools.cache
 def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False) -> Program:
@@ -236,12 +249,8 @@ def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False) -
 
     `outputs` are for the caller: reductions, which are the first results, or new values of opaque slots.
     """
-    splitter = _Splitter([*outputs, *(value for _, value in stores)])
-    while splitter.pending:
-        splitter.advance()
-    large = tuple(store for store in stores if store[0].level not in SMALL_LEVELS)
-    splitter.prepare((value for _, value in large), tuple(store for store in stores if store not in large))
-    splitter.emit(Level.ELEMENT, large)
+    splitter = Splitter([*outputs, *(value for _, value in stores)])
+    passes = splitter.finish(stores)
     pooled = tuple(splitter.results[x].attr for x in outputs if x.op == "pool")
     kept = tuple(x for x in outputs if x.op == "kept")
-    return Program(tuple(splitter.passes), pooled, tuple(splitter.stops), kept, picks)
+    return Program(passes, pooled, tuple(splitter.stops), kept, picks, stores)

@@ -1,4 +1,4 @@
-"""Cuts jobs into tiles and orders them into one queue for the thread pool."""
+"""Orders the jobs' tiles into one queue for each thread."""
 
 import functools
 import itertools
@@ -11,16 +11,14 @@ import torch
 
 from ...rule.ir import Level
 from ...rule.passes import Program
-from ..job import Job, Memory, has_short_rows, passes_of
-from ..table import Table, tile_counts
-from . import jit, pool
+from ..job import ITEM_BYTES, Job, Memory, passes_of
+from ..table import Extents, Table, tile_counts
+from . import jit, layouts, pool
+from .kernel import Variant
 from .render import function_names, render
-from .target import Target, host
+from .target import host
+from .tiling import line_of, tile_of, variant_of
 
-# Tiles depend on the shape alone, so sums have the same bits on any number of threads.
-_TILE = 1 << 16
-# With column sums, a tile keeps its part in the L1 cache, and is tall enough to keep the parts small.
-_COLUMN_TILE = (128, 4096)
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
 _HANDOVER = 1024  # elements' worth of time that a tensor loses on another core than the checks' (Zen 3)
 _WAVE_TILES_PER_THREAD = 4
@@ -28,18 +26,13 @@ _WHOLE = (1 << 62,) * 3
 
 
 @functools.cache
-def _compile(program: Program, ndim: int, target: Target, short_rows: bool) -> "array[int]":
+def _compile(program: Program, variant: Variant) -> "array[int]":
     """The addresses of the program's functions, in order."""
+    copies: dict[str, int] = {}
+    for buffer in variant.reordered:
+        copies |= layouts.functions(ITEM_BYTES[buffer.storage], variant.target)
     names = itertools.chain(*function_names(program))
-    return array("q", jit.link(render(program, ndim, target, short_rows), names, target).values())
-
-
-def _tile(program: Program, extents: tuple[int, int, int]) -> tuple[int, int, int]:
-    _, rows, columns = (max(1, extent) for extent in extents)
-    least_rows, most_columns = _COLUMN_TILE if Level.COLUMN in program.levels else (1, _TILE)
-    columns = min(columns, most_columns)
-    rows = min(rows, max(least_rows, _TILE // columns))
-    return max(1, _TILE // (rows * columns)), rows, columns
+    return array("q", jit.link(render(program, variant), names, variant.target, copies).values())
 
 
 class _Turn(NamedTuple):
@@ -53,12 +46,15 @@ class _Turn(NamedTuple):
 class _Work:
     """What the jobs of one program, layout and size have in common."""
 
-    def __init__(self, program: Program, extents: tuple[int, int, int], ndim: int, target: Target) -> None:
+    def __init__(self, program: Program, extents: Extents, variant: Variant, line: int) -> None:
         self._program = program
-        self._functions = _compile(program, ndim, target, has_short_rows(program, extents))
-        self.tile = _tile(program, extents)
+        self._functions = _compile(program, variant)
+        self.tile = tile_of(program, extents, variant, line)
         self.tiles = tuple(self.tile if each.level == Level.ELEMENT else _WHOLE for each in program.passes)
         self.count = math.prod(tile_counts(extents, Level.ELEMENT, self.tile))
+        self.cost = 1 + math.prod(extents) // self.count  # of one tile
+        size = math.prod(map(min, self.tile, extents))
+        self.spare = sum(size * ITEM_BYTES[each.storage] + layouts.LINE for each in variant.reordered)
         self._turns: dict[int | None, list[_Turn]] = {}
 
     def turns(self, phase: int | None) -> list[_Turn]:
@@ -87,16 +83,17 @@ class Launcher:
     def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
         target = host()
         self._table = Table(jobs)
-        self._work = [_work(job.program, job.extents, job.ndim, target) for job in jobs]
+        self._work = [_work(job.program, job.extents, variant_of(job, target), line_of(job)) for job in jobs]
         self._rows = [
             self._table.add(job, work.tile, work.tiles) for job, work in zip(jobs, self._work, strict=True)
         ]
         self._scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
+        self._spare = max((work.spare for work in self._work), default=0)
         self._zeros = array("q", [0]) * len(jobs)
         self._counters = self._zeros[:]
         shared = sum(max(0, math.prod(job.extents) - _HANDOVER) for job in jobs)
         self._useful_threads = max(1, shared // _ELEMENTS_PER_THREAD)
-        self._queues: dict[tuple[int | None, int], array[int]] = {}
+        self._queues: dict[tuple[int | None, int], pool.Queues] = {}
 
     def _waves(self, threads: int) -> Iterator[list[int]]:
         """Runs of tensors that are just large enough to keep every thread busy."""
@@ -111,11 +108,20 @@ class Launcher:
             tiles += work.count
         yield wave
 
-    def _queue(self, phase: int | None, threads: int) -> "array[int]":
+    def _homes(self, wave: list[int], threads: int) -> dict[int, list[int]]:
+        """The thread of each tile. Each gets one stretch of the wave, and keeps it through all passes."""
+        total, before, homes = sum(self._work[i].count * self._work[i].cost for i in wave), 0, {}
+        for i in wave:
+            count, cost = self._work[i].count, self._work[i].cost
+            homes[i] = [(before + tile * cost + cost // 2) * threads // total for tile in range(count)]
+            before += count * cost
+        return homes
+
+    def _order(self, phase: int | None, threads: int) -> pool.Queues:
         """All passes of a wave run back to back, each starting where the last one left the cache."""
-        items = array("q")
+        queues = [array("q") for _ in range(threads)]
         for wave in self._waves(threads):
-            turns = {i: self._work[i].turns(phase) for i in wave}
+            turns, homes = {i: self._work[i].turns(phase) for i in wave}, self._homes(wave, threads)
             done = dict.fromkeys(wave, 0)
             backwards = True
             for depth in range(max(map(len, turns.values()), default=0)):
@@ -125,16 +131,16 @@ class Launcher:
                     row = pool.address_of(self._table.words, self._rows[i])
                     counter = pool.address_of(self._counters, i)
                     for tile in reversed(range(tiles)) if backwards else range(tiles):
-                        items.extend((row, tile, counter, done[i], first, end))
+                        queues[homes[i][tile]].extend((row, tile, counter, done[i], first, end))
                     done[i] += tiles
-        return items
+        return pool.Queues(queues)
 
     def run(self, memory: Memory, phase: int | None) -> None:
         if memory.skip is not None and memory.skip:
             return
         threads = min(torch.get_num_threads(), self._useful_threads)
         if (phase, threads) not in self._queues:
-            self._queues[phase, threads] = self._queue(phase, threads)
+            self._queues[phase, threads] = self._order(phase, threads)
         self._counters[:] = self._zeros
         addresses = self._table.addresses(memory, self._scratch.data_ptr())
-        pool.run(self._queues[phase, threads], addresses, threads, memory.progress, len(self._work))
+        self._queues[phase, threads].run(addresses, self._spare, memory.progress, len(self._work))

@@ -1,4 +1,4 @@
-"""Runs a queue of work on torch's own threads, in one parallel region and without the GIL."""
+"""Runs queues of work on torch's own threads, in one parallel region and without the GIL."""
 
 import ctypes
 import functools
@@ -7,32 +7,52 @@ from array import array
 from collections.abc import Callable
 from typing import cast
 
+import torch
+
 from ... import _torch
 from ..job import ABSENT
 from . import jit
+from .layouts import LINE
 from .target import host
 
-# Threads take items in order. An item runs a range of functions on one tile, once its tensor's counter
-# shows that the earlier turns are done. Whatever it waits for was taken before it, by a thread that
-# is running, so any number of threads finishes the queue. The progress is set here, and not in Python,
-# so that no exception can come between the work and the record of it.
+# An item runs a range of functions on one tile, and is ready once its tensor's counter shows that the
+# earlier turns are done. A thread takes the first item of its own queue if that is ready, and otherwise
+# that of another. No thread waits while it holds an item, and all queues follow one order, so any number
+# of threads finishes them. The progress is set here, and not in Python, so that no exception can come
+# between the work and the record of it.
 WORKER = """
 %item = type { i64*, i64, i64*, i64, i64*, i64* }  ; row, tile, counter, needed, first and end function
-%queue = type { i64, i64, %item*, i64*, i64*, i64 }  ; next, length, items, addresses, progress, jobs
+%queue = type { i64, i64, %item*, [HEAD_PADDING x i64] }  ; next, length, items
+; queues, their number, addresses, spare memory, its bytes for each thread, progress, jobs
+%run = type { %queue*, i64, i64*, i8*, i64, i64*, i64 }
 declare void @yield_thread()
-define void @work(i64 %begin, i64 %end, %queue* %queue) nounwind {
+define void @work(i64 %thread, i64 %end, %run* %run) nounwind {
 entry:
-  %header = load %queue, %queue* %queue
-  %length = extractvalue %queue %header, 1
-  %items = extractvalue %queue %header, 2
-  %addresses = extractvalue %queue %header, 3
-  %next = getelementptr %queue, %queue* %queue, i64 0, i32 0
-  br label %take
-take:
-  %index = atomicrmw add i64* %next, i64 1 monotonic
+  %header = load %run, %run* %run
+  %queues = extractvalue %run %header, 0
+  %threads = extractvalue %run %header, 1
+  %addresses = extractvalue %run %header, 2
+  %spares = extractvalue %run %header, 3
+  %bytes = extractvalue %run %header, 4
+  %offset = mul i64 %bytes, %thread
+  %spare = getelementptr i8, i8* %spares, i64 %offset
+  br label %look
+look:
+  %tried = phi i64 [0, %entry], [0, %close], [0, %wait], [%tried, %take], [%tried, %won], [%tries, %pass]
+  %waiting = phi i1 [0, %entry], [0, %close], [0, %wait], [%waiting, %take], [%waiting, %won], [%left, %pass]
+  %beyond = add i64 %thread, %tried
+  %round = sub i64 %beyond, %threads
+  %wraps = icmp sge i64 %round, 0
+  %owner = select i1 %wraps, i64 %round, i64 %beyond
+  %next = getelementptr %queue, %queue* %queues, i64 %owner, i32 0
+  %length_place = getelementptr %queue, %queue* %queues, i64 %owner, i32 1
+  %index = load atomic i64, i64* %next monotonic, align 8
+  %length = load i64, i64* %length_place
   %more = icmp slt i64 %index, %length
-  br i1 %more, label %open, label %done
+  br i1 %more, label %open, label %pass
 open:
+  %items_place = getelementptr %queue, %queue* %queues, i64 %owner, i32 2
+  %items = load %item*, %item** %items_place
   %place = getelementptr %item, %item* %items, i64 %index
   %item = load %item, %item* %place
   %row = extractvalue %item %item, 0
@@ -45,35 +65,50 @@ open:
   %gate_place = getelementptr i64, i64* %addresses, i64 %gate
   %gate_address = load i64, i64* %gate_place
   %absent = icmp eq i64 %gate_address, ABSENT
-  br i1 %absent, label %take, label %check
-check:
   %finished = load atomic i64, i64* %counter acquire, align 8
   %ready = icmp sge i64 %finished, %needed
-  br i1 %ready, label %run, label %wait
-wait:
-  call void @yield_thread()
-  br label %check
-run:
-  %slot = phi i64* [%first, %check], [%following, %run]
+  %free = or i1 %ready, %absent
+  br i1 %free, label %take, label %pass
+take:
+  %after = add i64 %index, 1
+  %swap = cmpxchg i64* %next, i64 %index, i64 %after monotonic monotonic
+  %mine = extractvalue { i64, i1 } %swap, 1
+  br i1 %mine, label %won, label %look
+won:
+  br i1 %absent, label %look, label %call
+call:
+  %slot = phi i64* [%first, %won], [%following, %call]
   %address = load i64, i64* %slot
-  %function = inttoptr i64 %address to void (i64*, i64*, i64)*
-  call void %function(i64* %row, i64* %addresses, i64 %tile)
+  %function = inttoptr i64 %address to void (i64*, i64*, i64, i8*)*
+  call void %function(i64* %row, i64* %addresses, i64 %tile, i8* %spare)
   %following = getelementptr i64, i64* %slot, i64 1
   %again = icmp ult i64* %following, %last
-  br i1 %again, label %run, label %close
+  br i1 %again, label %call, label %close
 close:
   %before = atomicrmw add i64* %counter, i64 1 release
-  br label %take
+  br label %look
+pass:
+  %left = or i1 %waiting, %more
+  %tries = add i64 %tried, 1
+  %others = icmp slt i64 %tries, %threads
+  br i1 %others, label %look, label %idle
+idle:
+  br i1 %left, label %wait, label %done
+wait:
+  call void @yield_thread()
+  br label %look
 done:
-  %begun = extractvalue %queue %header, 4
-  %jobs = extractvalue %queue %header, 5
+  %begun = extractvalue %run %header, 5
+  %jobs = extractvalue %run %header, 6
   %ended = getelementptr i64, i64* %begun, i64 1
   store atomic i64 %jobs, i64* %begun monotonic, align 8
   store atomic i64 %jobs, i64* %ended monotonic, align 8
   ret void
 }
-""".replace("ABSENT", str(ABSENT))
+"""
 _ITEM_WORDS = 6
+_HEAD_PADDING = 13  # words that keep the queues' heads out of each other's cache lines
+WORKER = WORKER.replace("ABSENT", str(ABSENT)).replace("HEAD_PADDING", str(_HEAD_PADDING))
 
 
 @functools.cache
@@ -96,12 +131,22 @@ def address_of(words: "array[int]", index: int = 0) -> int:
     return words.buffer_info()[0] + index * words.itemsize
 
 
-def run(
-    items: "array[int]", addresses: "array[int]", threads: int, progress: "array[int]", jobs: int
-) -> None:
-    length = len(items) // _ITEM_WORDS
-    queue = array("q", [0, length, address_of(items), address_of(addresses), address_of(progress), jobs])
-    if threads == 1 or (parallel_for := _parallel_for()) is None:
-        _worker()(0, 1, address_of(queue))
-    elif parallel_for(0, threads, 1, _worker(), address_of(queue)):
-        raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")
+class Queues:
+    def __init__(self, items: "list[array[int]]") -> None:
+        """`items` are each thread's."""
+        self._items, self._heads = items, array("q")
+        for each in items:
+            self._heads.extend((0, len(each) // _ITEM_WORDS, address_of(each), *[0] * _HEAD_PADDING))
+
+    def run(self, addresses: "array[int]", spare: int, progress: "array[int]", jobs: int) -> None:
+        """Each thread gets `spare` bytes of its own."""
+        threads, heads, spare = len(self._items), self._heads[:], spare + -spare % LINE
+        memory = torch.empty(threads * spare, dtype=torch.uint8, device="cpu") if spare else None
+        start = 0 if memory is None else memory.data_ptr()
+        run = array(
+            "q", [address_of(heads), threads, address_of(addresses), start, spare, address_of(progress), jobs]
+        )
+        if threads == 1 or (parallel_for := _parallel_for()) is None:
+            _worker()(0, 1, address_of(run))
+        elif parallel_for(0, threads, 1, _worker(), address_of(run)):
+            raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")

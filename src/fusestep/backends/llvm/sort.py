@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import jit
 from .target import host
-from .text import Function
+from .text import Function, module
 
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
@@ -18,8 +18,7 @@ _DIGITS = 1 << _DIGIT_BITS
 def _module_text() -> str:
     """Sorts by one digit. Each array holds `count` keys, and then their places in the input."""
     f = Function("@sort(i64* %source, i64* %target, i64 %count, i64 %shift)")
-    table = f"[{_DIGITS} x i64]"
-    starts = f.let(f"bitcast {table}* {f.local(table)} to i64*")
+    starts = f.shelf("i64", _DIGITS)
 
     def take_place(i: str) -> str:
         key = f.load("i64", f.at("i64", "%source", i))
@@ -42,7 +41,7 @@ def _module_text() -> str:
         for half in ("0", "%count"):
             word = f.load("i64", f.at("i64", "%source", f.index("add", i, half)))
             f.store("i64", f.at("i64", "%target", f.index("add", place, half)), word)
-    return f"{f.text()}\nattributes #0 = {{ nounwind }}"
+    return module([f])
 
 
 @functools.cache

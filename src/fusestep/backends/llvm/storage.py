@@ -16,13 +16,40 @@ def _split(f: Function, x: str, width: int, pieces: int) -> list[str]:
     return [f.shuffle("i32", width, x, "undef", range(i, i + size)) for i in range(0, width, size)]
 
 
-def load(f: Function, buffer: Buffer, pointer: str, width: int) -> str:
+def _widened(f: Function, buffer: Buffer, x: str, width: int) -> str:
     scalar, wanted = STORED[buffer.storage], TYPES[buffer.dtype]
+    if scalar == wanted:
+        return x
+    op = {"b": "trunc", "i": "sext", "u": "zext"}[buffer.storage[0]]
+    return f.let(f"{op} {vector(scalar, width)} {x} to {vector(wanted, width)}")
+
+
+def _narrowed(f: Function, buffer: Buffer, x: str, width: int) -> str:
+    scalar, given = STORED[buffer.storage], TYPES[buffer.dtype]
+    op = "zext" if buffer.storage == "bool" else "trunc"
+    return x if scalar == given else f.let(f"{op} {vector(given, width)} {x} to {vector(scalar, width)}")
+
+
+def gather(f: Function, buffer: Buffer, places: list[str], width: int) -> str:
+    """From a place for each lane, or from one place for all of them."""
+    if len(places) == 1:
+        return load(f, buffer, places[0], width)
+    scalar = STORED[buffer.storage]
+    return _widened(f, buffer, f.assemble(scalar, [f.load(scalar, each) for each in places]), width)
+
+
+def scatter(f: Function, buffer: Buffer, places: list[str], x: str, width: int) -> None:
+    scalar, x = STORED[buffer.storage], _narrowed(f, buffer, x, width)
+    if len(places) == 1:
+        f.store(scalar, places[0], x, width)
+        return
+    for i, place in enumerate(places):
+        f.store(scalar, place, f.let(f"extractelement {vector(scalar, width)} {x}, i32 {i}"))
+
+
+def load(f: Function, buffer: Buffer, pointer: str, width: int) -> str:
     width = HALF_BLOCK if buffer.storage == "u4" else width
-    x = f.load(scalar, pointer, width)
-    if scalar != wanted:
-        op = {"b": "trunc", "i": "sext", "u": "zext"}[buffer.storage[0]]
-        x = f.let(f"{op} {vector(scalar, width)} {x} to {vector(wanted, width)}")
+    x = _widened(f, buffer, f.load(STORED[buffer.storage], pointer, width), width)
     if buffer.storage == "u4":
         low, high = _with_constant(f, "and", x, 15, width), _with_constant(f, "lshr", x, 4, width)
         x = f.shuffle("i32", width, low, high, range(BLOCK_SIZE))
@@ -51,9 +78,8 @@ def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, target:
         x = f.let(f"or {vector('i32', width)} {low}, {_with_constant(f, 'shl', high, 4, width)}")
     if (scalar, given, width) == ("i8", "i32", BLOCK_SIZE) and target.vectors == "avx2":
         x = _packed_bytes(f, x)
-    elif scalar != given:
-        op = "zext" if buffer.storage == "bool" else "trunc"
-        x = f.let(f"{op} {vector(given, width)} {x} to {vector(scalar, width)}")
+    else:
+        x = _narrowed(f, buffer, x, width)
     f.store(scalar, pointer, x, width)
 
 

@@ -17,6 +17,11 @@ class Target(NamedTuple):
     features: str = ""
     vectors: Literal["avx512", "avx2", "other"] = "other"
 
+    @property
+    def converts_halves(self) -> bool:
+        """Every processor with AVX2 has F16C."""
+        return self.vectors != "other" or self.triple.startswith(("aarch64", "arm64"))
+
     def prefetch(self, busy: bool) -> int:
         """How many elements ahead, if any. A `busy` loop is bound by its arithmetic.
 

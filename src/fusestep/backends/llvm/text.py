@@ -6,7 +6,7 @@ Pointers are typed, which every supported llvmlite reads. No optimisation pass r
 import contextlib
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...rule.ir import DType, Node
 
@@ -96,11 +96,39 @@ class Function:
         self._head.append(f"{register} = alloca {kind}")
         return register
 
+    def zeros(self, scalar: str, count: int) -> str:
+        """Room on the stack, cleared when the function starts."""
+        kind, register = vector(scalar, count), "%" + self._name()
+        local = self.local(kind)
+        self._head += [
+            f"store {kind} zeroinitializer, {kind}* {local}",
+            f"{register} = bitcast {kind}* {local} to {scalar}*",
+        ]
+        return register
+
+    def shelf(self, dtype: DType, count: int) -> str:
+        """Room on the stack for so many values, which `put` and `take` move in vectors."""
+        kind, register = f"[{count} x {STORED[dtype]}]", "%" + self._name()
+        self._head.append(
+            f"{register} = bitcast {kind}* {self.local(kind + ', align 64')} to {STORED[dtype]}*"
+        )
+        return register
+
+    def put(self, dtype: DType, shelf: str, place: str | int, x: str, width: int) -> None:
+        scalar = STORED[dtype]
+        x = self.let(f"sext {vector('i1', width)} {x} to {vector(scalar, width)}") if dtype == "bool" else x
+        self.store(scalar, self.at(scalar, shelf, self.index("mul", place, width)), x, width)
+
+    def take(self, dtype: DType, shelf: str, place: str | int, width: int) -> str:
+        scalar = STORED[dtype]
+        x = self.load(scalar, self.at(scalar, shelf, self.index("mul", place, width)), width)
+        return self.let(f"icmp slt {vector(scalar, width)} {x}, zeroinitializer") if dtype == "bool" else x
+
     def call(self, name: str, result: str, *args: tuple[str, str]) -> str:
         """Of an intrinsic."""
-        return self._call(f"llvm.{name}", result, *args)
+        return self.call_outside(f"llvm.{name}", result, *args)
 
-    def _call(self, name: str, result: str, *args: tuple[str, str]) -> str:
+    def call_outside(self, name: str, result: str, *args: tuple[str, str]) -> str:
         self.declarations.add(f"declare {result} @{name}({', '.join(kind for kind, _ in args)})")
         instruction = f"call {result} @{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
         if result != "void":
@@ -112,16 +140,20 @@ class Function:
         """A function of the C library, lane by lane."""
         scalar, name = TYPES[dtype], op + ("f" if dtype == "f32" else "")
         if width == 1:
-            return self._call(name, scalar, *((scalar, x) for x in args))
-        kind, result = vector(scalar, width), "undef"
-        for i in range(width):
-            lanes = [self.let(f"extractelement {kind} {x}, i32 {i}") for x in args]
-            lane = self._library_call(op, dtype, lanes, 1)
+            return self.call_outside(name, scalar, *((scalar, x) for x in args))
+        kind = vector(scalar, width)
+        lanes = ([self.let(f"extractelement {kind} {x}, i32 {i}") for x in args] for i in range(width))
+        return self.assemble(scalar, [self._library_call(op, dtype, each, 1) for each in lanes])
+
+    def assemble(self, scalar: str, lanes: Sequence[str]) -> str:
+        kind, result = vector(scalar, len(lanes)), "undef"
+        for i, lane in enumerate(lanes):
             result = self.let(f"insertelement {kind} {result}, {scalar} {lane}, i32 {i}")
         return result
 
-    def prefetch(self, pointer: str) -> None:
-        self.call("prefetch.p0i8", "void", ("i8*", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+    def prefetch(self, pointer: str, soon: bool = True) -> None:
+        """Into the L1 cache if it is needed `soon`, or else into the next."""
+        self.call("prefetch.p0i8", "void", ("i8*", pointer), *(("i32", str(x)) for x in (0, 2 + soon, 1)))
 
     def index(self, op: str, x: str | int, y: str | int) -> str:
         """Arithmetic on i64."""
@@ -200,11 +232,27 @@ class Function:
         self._label(done)
         carried[:] = current
 
+    @contextlib.contextmanager
+    def loop_by_choice(self, stop: str) -> Iterator[tuple[str, Callable[[str], None]]]:
+        """A loop from 0. Its body gets the index, and a function to call with how far to go on."""
+        head, body, done = self._name(), self._name(), self._name()
+        counter = self.zeros("i64", 1)
+        self.do(f"br label %{head}")
+        self._label(head)
+        index = self.load("i64", counter)
+        self.do(f"br i1 {self.let(f'icmp slt i64 {index}, {stop}')}, label %{body}, label %{done}")
+        self._label(body)
+        yield index, lambda stride: self.store("i64", counter, self.index("add", index, stride))
+        self.do(f"br label %{head}")
+        self._label(done)
+
     def combine(self, op: str, dtype: DType, width: int, x: str, y: str) -> str:
         """One step of a reduction."""
         kind, mask = vector(TYPES[dtype], width), vector("i1", width)
         if op == "sum":
             return self.let(f"fadd contract {kind} {x}, {y}")
+        if dtype == "i32":
+            return self.call(f"smax.v{width}i32", kind, (kind, x), (kind, y))
         keep = self.let(
             f"or {mask} {self.let(f'fcmp ogt {kind} {x}, {y}')}, {self.let(f'fcmp uno {kind} {x}, {x}')}"
         )
@@ -248,6 +296,14 @@ class Function:
             return self.cast(args[0], source, node.dtype, width)
         if node.op == "bitcast":
             return self.let(f"bitcast {kind} {args[0]} to {vector(TYPES[node.dtype], width)}")
+        if node.op == "from_half":
+            codes = self.let(f"trunc {kind} {args[0]} to {vector('i16', width)}")
+            halves = self.let(f"bitcast {vector('i16', width)} {codes} to {vector('half', width)}")
+            return self.let(f"fpext {vector('half', width)} {halves} to {vector('float', width)}")
+        if node.op == "to_half":
+            halves = self.let(f"fptrunc {kind} {args[0]} to {vector('half', width)}")
+            codes = self.let(f"bitcast {vector('half', width)} {halves} to {vector('i16', width)}")
+            return self.let(f"zext {vector('i16', width)} {codes} to {vector('i32', width)}")
         if node.op == "select":
             return self.let(f"select {vector('i1', width)} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
         if (
@@ -265,3 +321,10 @@ class Function:
         return self.let(
             f"{(_FLOAT_OPS if source[0] == 'f' else _INTEGER_OPS)[node.op]} {kind} {', '.join(args)}"
         )
+
+
+def module(functions: Iterable[Function]) -> str:
+    functions = list(functions)
+    declarations = sorted({line for each in functions for line in each.declarations})
+    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+    return "\n".join([*(each.text() for each in functions), *declarations, attributes])

@@ -169,6 +169,13 @@ class Geometry:
             return self.shard.derive(sizes, {dim: dim for dim in kept})
         return self.shard.derive(tuple(shape[dim] for dim in kept), {dim: i for i, dim in enumerate(kept)})
 
+    @property
+    def whole_matrices(self) -> tuple[int, int, int] | None:
+        """The whole tensor's extents, on which all ranks agree, unless they hold parts of its matrices."""
+        extents, axes = extents_of(self.shard.shape, self.view), axes_of(len(self.shard.shape), self.view)
+        outermost = AXES[0] if extents[0] > 1 else AXES[1]
+        return extents if all(x.dim is None or axes[x.dim] == outermost for x in self.shard.cuts) else None
+
     def cuts_a_block(self) -> bool:
         """Whether some rank's piece would not be whole blocks. Every rank gives the same answer."""
         shard = self.shard

@@ -213,7 +213,9 @@ class Updater:
         def task(purpose: str) -> Task:
             program = plan.program(None if grad is None else grad.dtype, prologue, purpose, geometry.indexing)
             make = make_task if direct else make_indirect_task
-            return make(member, program, geometry, tensors, plan.decoded_keys)
+            return make(
+                member, plan.fitted(program, live.settings.backend), geometry, tensors, plan.decoded_keys
+            )
 
         self._shapes.pop(member, None)
         if plan.trace.joins_weights and self._purpose != AT_REST:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ...backends import Backend, choose
 from ...backends.reference import widest_float
 from ...formats import state as formats
 from ...formats.floats import HALVES, REALS
@@ -16,6 +17,7 @@ from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
 from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
+from ...rule.stacks import for_tiny_matrices
 from ...rule.trace import Opaque, Rule, Slot, StateFormat, Trace
 from ..launch.tensors import check_kind
 from ..members import Member
@@ -58,6 +60,15 @@ class Plan:
             self._programs[key] = update_program(*own, grad, prologue, purpose)
         return self._programs[key]
 
+    def fitted(self, program: Program, backend: Backend) -> Program:
+        """The CPU's kernels have a way of their own with tiny matrices."""
+        extents = self.geometry.by_rows and self.geometry.whole_matrices
+        return (
+            for_tiny_matrices(program, extents)
+            if extents and choose(backend, self.device)[0] == "llvm"
+            else program
+        )
+
     def why_every_row(self, sparse_dim: int, weight: torch.Tensor, state: Mapping[str, object]) -> str | None:
         """Why a step cannot visit just the rows of a sparse gradient."""
         tensors = [
@@ -78,6 +89,11 @@ class Plan:
     @functools.cached_property
     def in_blocks(self) -> bool:
         return any(isinstance(each, Blocked) for each in self.used)
+
+    @functools.cached_property
+    def in_order(self) -> bool:
+        """Whether a step must take the elements in their own order, however the weight is laid out."""
+        return _rounds_at_random(self.weight, list(self.used))
 
     def shards_of(self, codec: Codec) -> list[tuple[Part, Shard]]:
         """The tensors that hold a slot in any format, with their shapes and splits."""

@@ -81,9 +81,9 @@ class StateConverter:
 
     def _allocate(self, part: Part, shard: Shard) -> Tensor:
         shape = shard.piece()[1]
-        # The weight's own layout keeps a channels_last or transposed weight on the fast path.
-        strides = None
-        if len(shape) > 1 and not local(self.member.param).is_contiguous() and is_strided(part.buffer):
+        # In a channels_last or transposed weight's own layout, a kernel can go by the order in memory.
+        strides, follows = None, is_strided(part.buffer) and not self.plan.in_order
+        if len(shape) > 1 and follows and not local(self.member.param).is_contiguous():
             strides = torch.empty_like(self.weight_piece(), device="meta").stride() if all(shape) else None
         return zeros(shape, strides, part.dtype, self.plan.device)
 

@@ -1,0 +1,146 @@
+"""Renders a pass over a stack of tiny matrices, with one matrix in each lane.
+
+The sums within a matrix are part of the pass. For each level of them there is one loop over the matrix, the
+rows, the columns and the elements. What a later loop needs of an earlier one waits on the stack.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+from ...rule import ir
+from ...rule.ir import Buffer, Level, Node
+from ..table import partial_buffer
+from . import storage
+from .kernel import IDENTITY, Kernel, Scope
+from .text import STORED, Function, elements, literal, vector
+
+WIDTH = 16
+_LEVELS = (Level.MATRIX, Level.ROW, Level.COLUMN, Level.ELEMENT)
+
+Loop = tuple[int, Level]  # how many sums within the matrix come before it, and what it runs over
+
+
+def _within(level: Level) -> Level:
+    """A row is one block."""
+    columns = Level.COLUMN_AXIS if level & Level.LANE_AXIS else Level.TENSOR
+    return Level.MATRIX | (level & Level.ROW_AXIS) | columns
+
+
+class Stacks(Kernel):
+    def render(self) -> Function:
+        f, pass_ = self.f, self.pass_
+        self.depths = ir.depths(pass_.nodes, "reduce")
+        self.varying = [x for x in pass_.nodes if x.level != Level.TENSOR]
+        with self.tile():
+            self.common: Scope = {}
+            for node in (x for x in pass_.nodes if x.level == Level.TENSOR and x.op != "const"):
+                self.common[node, 1] = self.of_tensor(self.common, node)
+            start, stop = (x[ir.AXES.index(self.program.lanes)] for x in (self.starts, self.stops))
+            whole = f.index("add", start, f.index("and", f.index("sub", stop, start), -WIDTH))
+            parts = [self.matrices(*each) for each in ((start, whole, WIDTH), (whole, stop, 1))]
+            for each, *both in zip(pass_.reductions, *parts, strict=True):
+                f.store("double", self.bases[partial_buffer(each)], f.combine(each.op, "f64", 1, *both))
+        return f
+
+    def of_tensor(self, scope: Scope, node: Node) -> str:
+        if node.op == "load":
+            return storage.load(self.f, node.attr, self.bases[node.attr], 1)
+        if node.op == "fact":
+            return self.number(node.attr)
+        return self.f.operation(node, [self.get(scope, arg, 1) for arg in node.args], 1)
+
+    def matrices(self, start: str, stop: str, width: int) -> list[str]:
+        """Returns their parts of the reductions over the tensor."""
+        f, reductions, self.width = self.f, self.pass_.reductions, width
+        self.totals = {each: f.shelf("f64", width) for each in reductions}
+        for each, total in self.totals.items():
+            f.put("f64", total, 0, literal(IDENTITY[each.op], "f64", width), width)
+        self.shelves = {x: f.shelf(x.dtype, width * self.entries(x.level)) for x in self.shelved()}
+        with f.loop(start, stop, width) as self.batch:
+            for node in (x for x in self.varying if x.op == "reduce"):
+                with f.loop(0, self.entries(node.level)) as i:
+                    f.put("f64", self.shelves[node], i, literal(IDENTITY[node.attr], "f64", width), width)
+            for loop in itertools.product(range(max(self.depths.values()) + 1), _LEVELS):
+                with self.over(loop[1]):
+                    self.body(loop)
+        return [f.fold(x.op, "f64", width, f.take("f64", self.totals[x], 0, width)) for x in reductions]
+
+    def loop_of(self, node: Node, level: Level | None = None) -> Loop:
+        """The earliest, so every load comes before the store to its place."""
+        return self.depths[node], _within(node.level if level is None else level)
+
+    def shelved(self) -> list[Node]:
+        uses = [(x, self.loop_of(user)) for user in self.varying if user.op != "reduce" for x in user.args]
+        uses += [(x, self.loop_of(x, buffer.level)) for buffer, x in self.pass_.stores]
+        apart = {x for x, loop in uses if loop != self.loop_of(x)}
+        return [x for x in self.varying if x in apart or x.op == "reduce"]
+
+    def entries(self, level: Level) -> int:
+        rows, columns = self.variant.matrix
+        return (rows if level & Level.ROW_AXIS else 1) * (columns if level & Level.LANE_AXIS else 1)
+
+    @contextlib.contextmanager
+    def over(self, level: Level) -> Iterator[None]:
+        rows, columns = (self.entries(level & axis) for axis in (Level.ROW_AXIS, Level.LANE_AXIS))
+        with self.f.loop(0, rows) as self.row, self.f.loop(0, columns) as self.column:
+            yield
+
+    def entry(self, level: Level) -> str:
+        """The current place within one matrix's share of a level."""
+        row = self.row if level & Level.ROW_AXIS else "0"
+        if not level & Level.LANE_AXIS:
+            return row
+        return self.f.index("add", self.f.index("mul", row, self.variant.matrix[1]), self.column)
+
+    def places(self, buffer: Buffer) -> list[str]:
+        """Of each lane; or of the first, if the others follow it."""
+        f, scalar, entries = self.f, STORED[buffer.storage], self.entries(buffer.level)
+        offset = f.index("add", f.index("mul", self.batch, entries), self.entry(buffer.level))
+        first = f.at(scalar, self.bases[buffer], offset)
+        return [f.at(scalar, first, lane * entries) for lane in range(self.width if entries > 1 else 1)]
+
+    def value(self, scope: Scope, node: Node) -> str:
+        if node in self.shelves and (node, self.width) not in scope:
+            scope[node, self.width] = self.f.take(
+                node.dtype, self.shelves[node], self.entry(node.level), self.width
+            )
+        return self.get(scope, node, self.width)
+
+    def body(self, loop: Loop) -> None:
+        f, width, scope = self.f, self.width, dict(self.common)
+        for node in (x for x in self.varying if self.loop_of(x) == loop and x.op != "reduce"):
+            scope[node, width] = self.compute(scope, node)
+            if node in self.shelves:
+                f.put(node.dtype, self.shelves[node], self.entry(node.level), scope[node, width], width)
+        sums = [(x.attr, x.args[0], self.shelves[x], x.level) for x in self.varying if x.op == "reduce"]
+        sums += [(x.op, x.value, self.totals[x], Level.TENSOR) for x in self.pass_.reductions]
+        for op, node, shelf, level in sums:
+            if self.loop_of(node) == loop:
+                entry, x = self.entry(level), f.cast(self.value(scope, node), node.dtype, "f64", width)
+                f.put(
+                    "f64",
+                    shelf,
+                    entry,
+                    f.combine(op, "f64", width, f.take("f64", shelf, entry, width), x),
+                    width,
+                )
+        for buffer, node in self.pass_.stores:
+            if self.loop_of(node, buffer.level) == loop:
+                storage.scatter(f, buffer, self.places(buffer), self.value(scope, node), width)
+
+    def compute(self, scope: Scope, node: Node) -> str:
+        f, width = self.f, self.width
+        match node.op:
+            case "load":
+                return storage.gather(f, node.attr, self.places(node.attr), width)
+            case "lane":
+                return f.splat("i32", f.cast(self.column, "i64", "i32", 1), width)
+            case "start":
+                size = self.entries(Level.ELEMENT)
+                first = f.index(
+                    "add", f.index("mul", self.batch, size), f.index("mul", self.row, self.variant.matrix[1])
+                )
+                steps = elements("i64", range(0, width * size, size)) if width > 1 else "0"
+                return f.let(f"add {vector('i64', width)} {f.splat('i64', first, width)}, {steps}")
+        return f.operation(node, [self.value(scope, arg) for arg in node.args], width)

@@ -1,0 +1,86 @@
+"""Finds the subgraphs that a backend has a quicker way to compute.
+
+A pattern spells out a whole computation, so a match proves what the subgraph means, whoever wrote it.
+A graph that is spelled in another way runs operation by operation: slower, with the same result.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..rule import ir
+from ..rule.ir import DType, Level, Node
+from ..rule.maths import where
+from ..rule.value import Value, reinterpret
+
+_SIGN = 0x8000_0000
+_FP16_TINY = 2.0**-14
+
+
+class Pattern(NamedTuple):
+    graph: Node  # its inputs match any node of their dtype
+    # Takes what the inputs matched, by their names. None declines the match.
+    replace: Callable[..., Node | None]
+
+
+def anything(name: str, dtype: DType) -> Value:
+    return Value(ir.node("input", dtype=dtype, level=Level.ELEMENT, attr=name), dtype)
+
+
+def integer(number: int) -> Value:
+    return Value(ir.const(number, "i32"))
+
+
+def bits(x: Value) -> Value:
+    return reinterpret(x, "i32")
+
+
+def half_to_even(word: Value, x: Value) -> Value:
+    return (word + where(x == x, 0x7FFF + ((word >> 16) & 1), 0)) >> 16
+
+
+def fp16_code(x: Value) -> Value:
+    size, sign = abs(x), bits(x) & _SIGN
+    rebiased = where(size < _FP16_TINY, bits(size + _FP16_TINY) - (113 << 23), bits(size) - (112 << 23))
+    word = where(size < 65536, rebiased << 3, where(x == x, integer(0x7C00_0000), 0x7E00_0000)) | sign
+    subnormal = (bits(size + 0.5) - (126 << 23)) | (sign >> 16)
+    return where(size < _FP16_TINY, subnormal, half_to_even(word, x))
+
+
+def fp16_value(code: Value) -> Value:
+    word = code << 16
+    size = (word & (_SIGN - 1)) >> 3
+    subnormal = bits(reinterpret(size + (113 << 23), "f32") - _FP16_TINY)
+    normal = size + where(size < 31 << 23, integer(112 << 23), 224 << 23)
+    return reinterpret(where(size < 1 << 23, subnormal, normal) | (word & _SIGN), "f32")
+
+
+def _matches(pattern: Node, node: Node, found: dict[Node, Node]) -> bool:
+    if pattern in found or pattern.dtype != node.dtype:
+        return found.get(pattern) is node
+    found[pattern] = node
+    if pattern.op == "input":
+        return True
+    if pattern.op == "const":
+        return pattern is node
+    return pattern.op == node.op and all(
+        _matches(*pair, found) for pair in zip(pattern.args, node.args, strict=True)
+    )
+
+
+def _replacement(node: Node, new: dict[Node, Node], patterns: list[Pattern]) -> Node:
+    for pattern in patterns:
+        found: dict[Node, Node] = {}
+        if _matches(pattern.graph, node, found):
+            inputs = {each.attr: new[match] for each, match in found.items() if each.op == "input"}
+            if (other := pattern.replace(**inputs)) is not None:
+                return other
+    args = (new[arg] for arg in node.args)
+    return ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
+
+
+def replaced(roots: Iterable[Node], patterns: list[Pattern]) -> list[Node]:
+    roots = list(roots)
+    new: dict[Node, Node] = {}
+    for node in ir.walk(roots):
+        new[node] = _replacement(node, new, patterns)
+    return [new[root] for root in roots]

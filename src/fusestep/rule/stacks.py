@@ -1,0 +1,66 @@
+"""Splits a program anew for many tiny matrices, such as a convolution's kernels.
+
+They have about as many rows and columns as elements, so a pass for those would cost as much as the step. Only
+a sum over the whole tensor ends a pass here. The other reductions stay within it, for the backend to render.
+"""
+
+import functools
+
+from . import ir
+from .ir import Buffer, Level, Node
+from .passes import Program, Reduction, Splitter
+
+_TINY = 16  # the least rows or columns of a matrix that is not tiny, and the fewest matrices that are many
+
+
+class _AtTensors(Splitter):
+    small = (Level.TENSOR,)
+
+    def __init__(self, roots: list[Node]) -> None:
+        super().__init__(roots)
+        self._roots = roots
+        self.pending = [x for x in self.pending if x.level == Level.TENSOR]
+
+    def _worth_keeping(self, values: list[Node]) -> list[Node]:
+        """The roots and quotients of rows and columns that elements take, now and in a later pass."""
+        later = set(ir.walk(self._roots, self.results.__contains__))
+        nodes = ir.walk(values, lambda x: x.level == Level.TENSOR or x in self.scratch)
+        taken = dict.fromkeys(arg for x in nodes if x.level == Level.ELEMENT for arg in x.args)
+        coarse = (
+            x for x in taken if x.level in (Level.ROW, Level.COLUMN, Level.MATRIX) and x not in self.scratch
+        )
+        return [x for x in coarse if x in later and any(each.op in ("sqrt", "div") for each in ir.walk([x]))]
+
+    def advance(self) -> None:
+        ready = [x for x in self.pending if self.is_known(x.args)]
+        results = [Buffer("result", str(len(self.results) + i), "f64", x.level) for i, x in enumerate(ready)]
+        values = [x.args[0] for x in ready]
+        self.prepare(values)
+        self.results.update(zip(ready, map(ir.load, results), strict=True))
+        kept = {
+            x: Buffer("scratch", str(i), x.dtype, x.level)
+            for i, x in enumerate(self._worth_keeping(values), len(self.scratch))
+        }
+        reductions = [Reduction(x.attr, x.args[0], result) for x, result in zip(ready, results, strict=True)]
+        self.emit(Level.ELEMENT, tuple((buffer, x) for x, buffer in kept.items()), reductions)
+        self.scratch.update((x, ir.load(buffer)) for x, buffer in kept.items())
+        self.pending = [x for x in self.pending if x not in ready]
+
+
+@functools.cache
+def _split(program: Program, lanes: Level) -> Program:
+    passes = _AtTensors([value for _, value in program.stores]).finish(program.stores)
+    return Program(passes, lanes=lanes)
+
+
+def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Program:
+    """The program itself, unless the tensor is many of them. Short rows that share nothing count too."""
+    batches, rows, columns = extents
+    special = program.stops or program.pooled or program.picks or Level.BLOCK in program.levels
+    if program.flat or special or not 0 < columns < _TINY:
+        return program
+    if batches >= _TINY > rows > 0:
+        return _split(program, Level.BATCH_AXIS)
+    if batches == 1 and rows >= _TINY and not program.levels & {Level.COLUMN, Level.MATRIX}:
+        return _split(program, Level.ROW_AXIS)
+    return program
