@@ -12,8 +12,8 @@ from ..rule.ir import DType, Level, Node
 from ..rule.maths import where
 from ..rule.value import Value, reinterpret
 
-_SIGN = 0x8000_0000
-_FP16_TINY = 2.0**-14
+SIGN = 0x8000_0000
+FP16_TINY = 2.0**-14
 
 
 class Pattern(NamedTuple):
@@ -38,20 +38,33 @@ def half_to_even(word: Value, x: Value) -> Value:
     return (word + where(x == x, 0x7FFF + ((word >> 16) & 1), 0)) >> 16
 
 
+def fp16_word(x: Value) -> Value:
+    size = abs(x)
+    rebiased = where(size < FP16_TINY, bits(size + FP16_TINY) - (113 << 23), bits(size) - (112 << 23))
+    word = where(size < 65536, rebiased << 3, where(x == x, integer(0x7C00_0000), 0x7E00_0000))
+    return word | (bits(x) & SIGN)
+
+
 def fp16_code(x: Value) -> Value:
-    size, sign = abs(x), bits(x) & _SIGN
-    rebiased = where(size < _FP16_TINY, bits(size + _FP16_TINY) - (113 << 23), bits(size) - (112 << 23))
-    word = where(size < 65536, rebiased << 3, where(x == x, integer(0x7C00_0000), 0x7E00_0000)) | sign
-    subnormal = (bits(size + 0.5) - (126 << 23)) | (sign >> 16)
-    return where(size < _FP16_TINY, subnormal, half_to_even(word, x))
+    subnormal = (bits(abs(x) + 0.5) - (126 << 23)) | ((bits(x) & SIGN) >> 16)
+    return where(abs(x) < FP16_TINY, subnormal, half_to_even(fp16_word(x), x))
 
 
 def fp16_value(code: Value) -> Value:
     word = code << 16
-    size = (word & (_SIGN - 1)) >> 3
-    subnormal = bits(reinterpret(size + (113 << 23), "f32") - _FP16_TINY)
+    size = (word & (SIGN - 1)) >> 3
+    subnormal = bits(reinterpret(size + (113 << 23), "f32") - FP16_TINY)
     normal = size + where(size < 31 << 23, integer(112 << 23), 224 << 23)
-    return reinterpret(where(size < 1 << 23, subnormal, normal) | (word & _SIGN), "f32")
+    return reinterpret(where(size < 1 << 23, subnormal, normal) | (word & SIGN), "f32")
+
+
+def bit_width(x: Node) -> int:
+    """How many of the low bits may be set."""
+    if x.op in ("and", "xor"):
+        return (min if x.op == "and" else max)(map(bit_width, x.args))
+    if x.op == "const" and x.attr >= 0:
+        return int(x.attr.bit_length())
+    return 32 - x.args[1].attr if x.op == "shr" else 32
 
 
 def _matches(pattern: Node, node: Node, found: dict[Node, Node]) -> bool:

@@ -34,6 +34,7 @@ from .noise import Rounding
 STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
 BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
 INTEGERS: dict[torch.dtype, Storage] = {torch.int32: "i32", torch.int64: "i64"}
+_FP16_LEAST = 103 << 23  # the bits of 2**-24
 SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensitive ones
 
 
@@ -161,10 +162,10 @@ class ScaledHalf(Blocked):
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         exponent = _clamp((block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
-        code = FP16.nudged(x * from_bits((254 - exponent) << 23), noise.bits(self.name, 16)) >> 16
+        scaled = x * from_bits((254 - exponent) << 23)
         if self.slot.kind == "square":
-            code = where(x > 0, arithmetic("max", code, 1), code)
-        return code, exponent << 7
+            scaled = from_bits(where(x > 0, arithmetic("max", bits_of(scaled), _FP16_LEAST), bits_of(scaled)))
+        return FP16.nudged(scaled, noise.bits(self.name, 13) << 3) >> 16, exponent << 7
 
 
 class Linear(Blocked):

@@ -21,7 +21,7 @@ def function_names(program: Program) -> list[list[str]]:
 def _renderer(program: Program, pass_: Pass) -> type[Rows | Stacks]:
     if program.lanes and pass_.level == Level.ELEMENT:
         return Stacks
-    return Strips if pass_.uses_blocks else Rows
+    return Strips if any(node.op == "block_max" for node in pass_.nodes) else Rows
 
 
 def render(program: Program, variant: Variant) -> str:

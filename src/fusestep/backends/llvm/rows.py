@@ -5,13 +5,13 @@ The end of a row goes through vectors on the stack.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ...rule.ir import BLOCK_SIZE, PICKED, Buffer, Level, Node, Stores
 from ...rule.passes import Reduction
 from ..job import ITEM_BYTES, is_strided
 from ..table import partial_buffer
-from . import storage
+from . import permutes, storage
 from .kernel import IDENTITY, Kernel, Scope
 from .layouts import LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
@@ -38,6 +38,7 @@ class Rows(Kernel):
         self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
         self.paired &= not any(node.op.endswith("_half") for node in pass_.nodes)
         self.paired &= all(each.value.dtype == "f64" for each in self.running)  # others show their order
+        self.permutes = self.variant.target.permutes_bytes and self.width == BLOCK_SIZE and not self.paired
         self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
         self.spread = {arg for node in pass_.nodes if self.lanes(node.level) > 1 for arg in node.args}
         self.ends = {
@@ -188,15 +189,15 @@ class Rows(Kernel):
         for node in self.pass_.nodes:
             if node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, valid)
-        self.reduce(scope, self.pass_.reductions, sums, valid)
+        self.reduce(scope, sums, valid)
         self.store(scope, self.pass_.stores, valid)
 
     def place(self, buffer: Buffer, valid: str | None) -> str:
         return self.ends[buffer] if valid and buffer in self.ends else self.pointer(buffer)
 
-    def reduce(self, scope: Scope, reductions: Iterable[Reduction], sums: Sums, valid: str | None) -> None:
+    def reduce(self, scope: Scope, sums: Sums, valid: str | None) -> None:
         f, width = self.f, self.width
-        for each in reductions:
+        for each in self.pass_.reductions:
             if each in self.running:
                 kind, total = sums[i := self.running.index(each)]
                 sums[i] = kind, self.accumulate(scope, each, total, valid, min(width, _SUM_WIDTH))
@@ -209,6 +210,11 @@ class Rows(Kernel):
     def store(self, scope: Scope, stores: Stores, valid: str | None) -> None:
         for buffer, node in stores:
             width, place = self.lanes(buffer.level), self.place(buffer, valid)
+            source, byte = permutes.source_of(node, buffer)
+            narrow = width > 1 and buffer.storage in ("i8", "u8", "i16", "u16") and node.op != "to_half"
+            if self.permutes and narrow and (not byte or (source, width) in scope):
+                permutes.store(self.f, buffer, place, self.get(scope, source, width), width, byte)
+                continue
             value = self.get(scope, node, width)
             if buffer.storage == "u4":  # its rows have whole blocks, so the spare lanes are stored too
                 value = self.masked(value, "i32", valid)
@@ -238,6 +244,11 @@ class Rows(Kernel):
             case "load":
                 load = storage.load_paired if self.paired and width > 1 else storage.load
                 value = load(f, node.attr, self.place(node.attr, valid), width)
+            case "shl" if self.permutes and width > 1 and permutes.high_half_of(node):
+                codes = f.let(
+                    f"trunc {vector('i32', width)} {scope[node.args[0], width]} to {vector('i16', width)}"
+                )
+                value = permutes.high_halves(f, codes)
             case "fact":
                 value = self.number(node.attr)
             case "lane":

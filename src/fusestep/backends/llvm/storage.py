@@ -1,6 +1,7 @@
 """Loads and stores that widen and narrow a buffer's values."""
 
 from ...rule.ir import BLOCK_SIZE, Buffer
+from . import permutes
 from .target import Target
 from .text import STORED, TYPES, Function, elements, literal, vector
 
@@ -73,14 +74,22 @@ def _packed_bytes(f: Function, x: str) -> str:
 def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, target: Target) -> None:
     scalar, given = STORED[buffer.storage], TYPES[buffer.dtype]
     if buffer.storage == "u4":
-        low, high = _split(f, _with_constant(f, "and", x, 15, width), width, 2)
-        width = HALF_BLOCK
+        (low, high), width = _split(f, x, width, 2), HALF_BLOCK
+        low = _with_constant(f, "and", low, 15, width)
         x = f.let(f"or {vector('i32', width)} {low}, {_with_constant(f, 'shl', high, 4, width)}")
+    if buffer.storage == "u4" and target.permutes_bytes:
+        permutes.store(f, buffer, pointer, x, width, 0)
+        return
     if (scalar, given, width) == ("i8", "i32", BLOCK_SIZE) and target.vectors == "avx2":
         x = _packed_bytes(f, x)
     else:
         x = _narrowed(f, buffer, x, width)
-    f.store(scalar, pointer, x, width)
+    if scalar == "i16" and width == BLOCK_SIZE and target.vectors == "avx512":
+        for start in (0, HALF_BLOCK):
+            half = f.shuffle(scalar, width, x, "undef", range(start, start + HALF_BLOCK))
+            f.store(scalar, f.at(scalar, pointer, start), half, HALF_BLOCK, alone=True)
+    else:
+        f.store(scalar, pointer, x, width)
 
 
 def paired_order(width: int) -> list[int]:

@@ -1,7 +1,8 @@
-"""Renders a pass with blocks in strips of many, so that the blocks' own maths runs in vectors too.
+"""Renders a pass that encodes blocks in strips of many, so that the blocks' own maths runs in vectors too.
 
-A strip takes one loop over its blocks for each level of block maxima. What a later loop needs of an earlier
-one waits on the stack, and so in the L1 cache.
+*Early* work on elements leads up to the blocks' maxima, and *late* work is the rest. One loop does a strip's
+early work and the late work of the strip before, so the divider and the other units are busy together. What
+the late work needs waits on the stack, and so in the L1 cache.
 """
 
 import contextlib
@@ -15,44 +16,56 @@ from .rows import Rows, Sums
 from .text import STORED, elements, vector
 
 _BLOCKS = 16
+_STRIP = _BLOCKS * BLOCK_SIZE
+_EARLY, _LATE = range(2)
 
 
 class Strips(Rows):
     def whole_vectors(self, scope: Scope, sums: Sums, start: str, stop: str) -> None:
+        f = self.f
+        self.share_out(scope)
+        with f.loop(start, f.index("add", stop, _STRIP), _STRIP) as self.first:
+            self.blocks = self.count_blocks(self.first, stop)
+            self.of_blocks(blockwise := dict(scope), _EARLY)
+            before = f.index("sub", self.first, _STRIP)
+            started = f.let(f"icmp sge i64 {before}, {start}")
+            behind = f.let(f"select i1 {started}, i64 {self.count_blocks(before, stop)}, i64 0")
+            with f.loop(0, f.index("smax", behind, self.blocks)) as block:
+                with f.when(f.let(f"icmp slt i64 {block}, {behind}")):
+                    self.late(dict(scope), before, block)
+                with f.when(f.let(f"icmp slt i64 {block}, {self.blocks}")):
+                    self.early(dict(scope), block)
+            with f.when(f.let(f"icmp sgt i64 {self.blocks}, 0")):
+                self.of_blocks(blockwise, _LATE)
+
+    def count_blocks(self, first: str, stop: str) -> str:
+        f = self.f
+        return f.index(
+            "udiv", f.index("smin", f.index("smax", f.index("sub", stop, first), 0), _STRIP), BLOCK_SIZE
+        )
+
+    def share_out(self, scope: Scope) -> None:
+        """Finds the values that early and late work compute, and those that each takes from a shelf."""
         f, pass_ = self.f, self.pass_
         self.depths = ir.depths(pass_.nodes, "block_max")
         self.varying = [x for x in pass_.nodes if x.op != "const" and (x, self.lanes(x.level)) not in scope]
-        self.loops = self.share_out()
-        self.shelves: dict[Node, str] = {}
-        self.maxima: dict[Node, str] = {}
         self.part = _BLOCKS if self.variant.target.vectors == "avx512" else _BLOCKS // 2
-        with f.loop(start, stop, _BLOCKS * BLOCK_SIZE, sums) as self.first:
-            self.blocks = f.index(
-                "smin", f.index("udiv", f.index("sub", stop, self.first), BLOCK_SIZE), _BLOCKS
+        self.maxima = {x: f.shelf("i32", _BLOCKS * self.part) for x in self.varying if x.op == "block_max"}
+        # Formats take maxima only to encode, which is the last thing that a program does.
+        assert max(self.depths.values()) <= _LATE and not pass_.reductions
+        self.stores = tuple(each for each in pass_.stores if each[0].level != Level.BLOCK)
+        early = [x.args[0] for x in self.maxima]
+        late = [x for _, x in self.stores]
+        at_hand = {x for x in pass_.nodes if x.level == Level.BLOCK or x not in self.varying}
+        self.work: list[list[Node]] = []
+        self.shelves: list[dict[Node, str]] = []
+        for wanted in (early, late):
+            nodes = ir.walk(wanted, at_hand.__contains__)
+            self.work.append([x for x in nodes if x in self.varying])
+            self.shelves.append(
+                {x: f.shelf(x.dtype, _BLOCKS * self.lanes(x.level)) for x in self.work[-1] if x in at_hand}
             )
-            blockwise = dict(scope)
-            for depth in range(len(self.loops)):
-                self.of_blocks(blockwise, depth)
-                with f.loop(0, self.blocks, 1, sums) as block:
-                    self.at[2] = f.index("add", self.first, f.index("mul", block, BLOCK_SIZE))
-                    self.of_elements(dict(scope), sums, depth, block)
-
-    def roots(self, depth: int) -> list[Node]:
-        """What a loop has to deliver. Every load is in the first, before anything is stored."""
-        stored = [x for buffer, x in self.pass_.stores if buffer.level != Level.BLOCK]
-        largest = [x.args[0] for x in self.varying if x.op == "block_max"]
-        loads = [x for x in self.varying if x.op == "load" and x.level != Level.BLOCK]
-        wanted = [*loads, *stored, *largest, *(each.value for each in self.pass_.reductions)]
-        return [x for x in wanted if self.depths[x] == depth]
-
-    def share_out(self) -> list[list[Node]]:
-        """For each loop, the values that it computes or takes from a shelf."""
-        loops: list[list[Node]] = []
-        at_hand = {x for x in self.pass_.nodes if x.level == Level.BLOCK or x not in self.varying}
-        for depth in range(max(self.depths.values()) + 1):
-            loops.append([x for x in ir.walk(self.roots(depth), at_hand.__contains__) if x in self.varying])
-            at_hand.update(loops[-1])
-        return loops
+            at_hand.update(x for x in nodes if x.op != "load")  # nothing is stored between the two
 
     @contextlib.contextmanager
     def scales(self, buffer: Buffer, inward: bool) -> Iterator[str]:
@@ -70,52 +83,52 @@ class Strips(Rows):
         if inward:
             yield inside
 
-    def of_blocks(self, scope: Scope, depth: int) -> None:
+    def of_blocks(self, scope: Scope, when: int) -> None:
         f = self.f
-        for node in (x for x in self.varying if x.level == Level.BLOCK and self.depths[x] == depth):
+        for node in (x for x in self.varying if x.level == Level.BLOCK and self.depths[x] == when):
             match node.op:
                 case "load":
                     with self.scales(node.attr, inward=True) as place:
                         value = storage.load(f, node.attr, place, _BLOCKS)
                 case "start":
                     first = self.flatten([*self.at[:2], self.first], self.extents, Level.ELEMENT)
-                    steps = elements("i64", range(0, _BLOCKS * BLOCK_SIZE, BLOCK_SIZE))
+                    steps = elements("i64", range(0, _STRIP, BLOCK_SIZE))
                     value = f.let(f"add {vector('i64', _BLOCKS)} {f.splat('i64', first, _BLOCKS)}, {steps}")
                 case "block_max":
                     value = self.largest_of_each(self.maxima[node])
                 case _:
                     value = f.operation(node, [self.get(scope, x, _BLOCKS) for x in node.args], _BLOCKS)
             scope[node, _BLOCKS] = value
-            if any(node in loop for loop in self.loops):
-                self.shelves[node] = f.shelf(node.dtype, _BLOCKS)
-                f.put(node.dtype, self.shelves[node], 0, value, _BLOCKS)
-        for buffer, node in self.pass_.stores:
-            if buffer.level == Level.BLOCK and self.depths[node] == depth:
-                with self.scales(buffer, inward=False) as place:
-                    storage.store(
-                        f, buffer, place, self.get(scope, node, _BLOCKS), _BLOCKS, self.variant.target
-                    )
+        for node, shelf in self.shelves[when].items():
+            if node.level == Level.BLOCK:
+                f.put(node.dtype, shelf, 0, scope[node, _BLOCKS], _BLOCKS)
+        for buffer, node in (x for x in self.pass_.stores if when == _LATE and x not in self.stores):
+            with self.scales(buffer, inward=False) as place:
+                storage.store(f, buffer, place, self.get(scope, node, _BLOCKS), _BLOCKS, self.variant.target)
 
-    def of_elements(self, scope: Scope, sums: Sums, depth: int, block: str) -> None:
-        f, later = self.f, {x for loop in self.loops[depth + 1 :] for x in loop}
-        if not depth:
-            self.prefetch()
-        for node in self.loops[depth]:
-            width = self.lanes(node.level)
-            if node in self.shelves:
-                scope[node, width] = f.take(node.dtype, self.shelves[node], block, width)
-                continue
-            self.define(scope, node, None)
-            if node in later:
-                self.shelves[node] = f.shelf(node.dtype, _BLOCKS * BLOCK_SIZE)
-                f.put(node.dtype, self.shelves[node], block, scope[node, width], width)
-        for node in (x for x in self.varying if x.op == "block_max" and self.depths[x] == depth + 1):
-            x = f.halve("max", "i32", BLOCK_SIZE, self.get(scope, node.args[0], BLOCK_SIZE), self.part)
-            self.maxima[node] = f.shelf("i32", _BLOCKS * self.part)
-            f.put("i32", self.maxima[node], block, x, self.part)
-        self.reduce(scope, (x for x in self.pass_.reductions if self.depths[x.value] == depth), sums, None)
-        stores = (x for x in self.pass_.stores if x[0].level != Level.BLOCK and self.depths[x[1]] == depth)
-        self.store(scope, tuple(stores), None)
+    def of_elements(self, scope: Scope, when: int, first: str, block: str) -> None:
+        self.at[2] = self.f.index("add", first, self.f.index("mul", block, BLOCK_SIZE))
+        for node in self.work[when]:
+            if shelf := self.shelves[when].get(node):
+                width = self.lanes(node.level)
+                scope[node, width] = self.f.take(node.dtype, shelf, block, width)
+            else:
+                self.define(scope, node, None)
+
+    def early(self, scope: Scope, block: str) -> None:
+        f = self.f
+        self.of_elements(scope, _EARLY, self.first, block)
+        self.prefetch()
+        for node, shelf in self.shelves[_LATE].items():
+            if node.level != Level.BLOCK:
+                f.put(node.dtype, shelf, block, scope[node, BLOCK_SIZE], BLOCK_SIZE)
+        for node, shelf in self.maxima.items():
+            x = self.get(scope, node.args[0], BLOCK_SIZE)
+            f.put("i32", shelf, block, f.halve("max", "i32", BLOCK_SIZE, x, self.part), self.part)
+
+    def late(self, scope: Scope, first: str, block: str) -> None:
+        self.of_elements(scope, _LATE, first, block)
+        self.store(scope, self.stores, None)
 
     def largest_of_each(self, shelf: str) -> str:
         """Folds one vector for each block into one lane for each. Every turn joins neighbouring lanes."""

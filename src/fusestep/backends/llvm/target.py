@@ -22,6 +22,10 @@ class Target(NamedTuple):
         """Every processor with AVX2 has F16C."""
         return self.vectors != "other" or self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def permutes_bytes(self) -> bool:
+        return "+avx512vbmi" in self.features.split(",")
+
     def prefetch(self, busy: bool) -> int:
         """How many elements ahead, if any. A `busy` loop is bound by its arithmetic.
 

@@ -73,6 +73,7 @@ class Function:
         self.declarations: set[str] = set()
         self._head = [f"define void {signature} #0 {{", "entry:"]
         self._lines: list[str] = []
+        self._unseen: dict[tuple[str, str], str] = {}
         self._names = 0
         self._block = "entry"
 
@@ -105,6 +106,17 @@ class Function:
             f"{register} = bitcast {kind}* {local} to {scalar}*",
         ]
         return register
+
+    def unseen(self, kind: str, constant: str) -> str:
+        """A constant that LLVM cannot see, and so cannot trade for slower instructions."""
+        if (kind, constant) not in self._unseen:
+            local, register = self.local(kind), "%" + self._name()
+            self._head += [
+                f"store {kind} {constant}, {kind}* {local}",
+                f"{register} = load volatile {kind}, {kind}* {local}",
+            ]
+            self._unseen[kind, constant] = register
+        return self._unseen[kind, constant]
 
     def shelf(self, dtype: DType, count: int) -> str:
         """Room on the stack for so many values, which `put` and `take` move in vectors."""
@@ -170,9 +182,12 @@ class Function:
         kind = vector(scalar, width)
         return self.let(f"load {kind}, {kind}* {self._retype(scalar, pointer, width)}, align 1")
 
-    def store(self, scalar: str, pointer: str, x: str, width: int = 1) -> None:
+    def store(self, scalar: str, pointer: str, x: str, width: int = 1, alone: bool = False) -> None:
+        """`alone` keeps LLVM from spending a shuffle to join it with its neighbour."""
         kind = vector(scalar, width)
-        self.do(f"store {kind} {x}, {kind}* {self._retype(scalar, pointer, width)}, align 1")
+        self.do(
+            f"store{' volatile' * alone} {kind} {x}, {kind}* {self._retype(scalar, pointer, width)}, align 1"
+        )
 
     def _retype(self, scalar: str, pointer: str, width: int) -> str:
         return pointer if width == 1 else self.let(f"bitcast {scalar}* {pointer} to {vector(scalar, width)}*")
