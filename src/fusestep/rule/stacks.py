@@ -8,7 +8,9 @@ import functools
 
 from . import ir
 from .ir import Buffer, Level, Node
+from .maths import sqrt, where
 from .passes import Program, Reduction, Splitter
+from .value import Value, convert
 
 _TINY = 16  # the least rows or columns of a matrix that is not tiny, and the fewest matrices that are many
 
@@ -47,10 +49,29 @@ class _AtTensors(Splitter):
         self.pending = [x for x in self.pending if x not in ready]
 
 
+def _in_fp32(x: Node) -> Value:
+    """An fp64 value, rounded. A last root or reciprocal is taken in fp32, in a quarter of the time."""
+    if x.op == "div" and x.args[0] is ir.const(1, "f64"):
+        return 1 / _in_fp32(x.args[1])
+    if x.op != "sqrt":
+        return convert(Value(x), "f32")
+    square = Value(x.args[0])  # which may be out of fp32's range, where its root is not
+    small, large = square < 2.0**-64, square > 2.0**64
+    root = sqrt(convert(where(small, square * 2.0**128, where(large, square * 2.0**-128, square)), "f32"))
+    return where(small, root * 2.0**-64, where(large, root * 2.0**64, root))
+
+
 @functools.cache
 def _split(program: Program, lanes: Level) -> Program:
-    passes = _AtTensors([value for _, value in program.stores]).finish(program.stores)
-    return Program(passes, lanes=lanes)
+    new: dict[Node, Node] = {}
+    for x in ir.walk(value for _, value in program.stores):
+        args = [new[arg] for arg in x.args]
+        if (x.op, x.dtype) == ("cast", "f32") and args[0].dtype == "f64" and x.level != Level.TENSOR:
+            new[x] = _in_fp32(args[0])._node
+        else:
+            new[x] = ir.node(x.op, *args, dtype=x.dtype, level=x.level, attr=x.attr)
+    stores = tuple((buffer, new[value]) for buffer, value in program.stores)
+    return Program(_AtTensors([value for _, value in stores]).finish(stores), lanes=lanes)
 
 
 def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Program:

@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     target: Target
     ndim: int = 0
     reordered: frozenset[Buffer] = frozenset()  # those that do not lie in the order of their elements
+    line: int = 0  # their last dimension, if it is short
     short_rows: bool = False  # asks for scalar loops, which beat vectors that are mostly empty
     matrix: tuple[int, int] = (
         0,

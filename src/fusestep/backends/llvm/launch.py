@@ -30,7 +30,7 @@ def _compile(program: Program, variant: Variant) -> "array[int]":
     """The addresses of the program's functions, in order."""
     copies: dict[str, int] = {}
     for buffer in variant.reordered:
-        copies |= layouts.functions(ITEM_BYTES[buffer.storage], variant.target)
+        copies |= layouts.functions(ITEM_BYTES[buffer.storage], variant.line, variant.target)
     names = itertools.chain(*function_names(program))
     return array("q", jit.link(render(program, variant), names, variant.target, copies).values())
 

@@ -13,6 +13,7 @@ from .text import Function, module, vector
 LINE = 64  # bytes of the cache
 _HALF = 16  # bytes within which every processor interleaves two vectors in one instruction
 _MOST_ENTRIES = 8
+SHORT_LINE = 16  # entries below which a line is worth code of its own
 
 
 def function_name(size: int, inward: bool) -> str:
@@ -20,7 +21,8 @@ def function_name(size: int, inward: bool) -> str:
 
 
 class _Copy:
-    def __init__(self, size: int, inward: bool) -> None:
+    def __init__(self, size: int, inward: bool, line: int) -> None:
+        self.line = line
         arguments = "i8* %copy, i8* %tensor, i64 %first, i64 %count, i64 %ndim, i64* %sizes, i64* %strides"
         self.f = Function(f"@{function_name(size, inward)}({arguments})")
         self.size, self.inward, self.item = size, inward, f"i{8 * size}"
@@ -35,6 +37,8 @@ class _Copy:
         last = f.index("sub", "%ndim", 1)
         before = f.index("smax", f.index("sub", last, 1), 0)
         self.entries, self.entry_stride = self.word("%sizes", last), self.word("%strides", last)
+        if self.line:
+            self.entries = str(self.line)
         lines, self.line_stride = self.word("%sizes", before), self.word("%strides", before)
         copy, tensor = (f.let(f"bitcast i8* {name} to {item}*") for name in ("%copy", "%tensor"))
         with f.loop_by_choice("%count") as (done, advance):
@@ -68,9 +72,14 @@ class _Copy:
         with f.loop(0, transposed, self.width) as line:
             start, some = "0", min(self.half, _MOST_ENTRIES)
             while some:
-                stop = f.index("and", entries, -some)
-                with f.loop(start, stop, some) as entry:
-                    (self.transpose_in if self.inward else self.transpose_out)(line, entry, some)
+                stop = str(self.line & -some) if self.line else f.index("and", entries, -some)
+                transpose = self.transpose_in if self.inward else self.transpose_out
+                if self.line:
+                    for known in range(int(start), int(stop), some):
+                        transpose(line, str(known), some)
+                else:
+                    with f.loop(start, stop, some) as entry:
+                        transpose(line, entry, some)
                 start, some = stop, some // 2
         straight = self.in_vectors(entries, self.entry_stride)
         with f.loop(transposed, lines) as line:
@@ -155,11 +164,13 @@ class _Copy:
             f.store(self.item, place, x, self.width)
 
 
-def module_text(size: int) -> str:
-    return module([_Copy(size, inward).render() for inward in (True, False)])
+def module_text(size: int, line: int) -> str:
+    return module([_Copy(size, inward, line).render() for inward in (True, False)])
 
 
 @functools.cache
-def functions(size: int, target: Target) -> dict[str, int]:
-    """The addresses of both copies for items of `size` bytes, by name."""
-    return jit.link(module_text(size), [function_name(size, inward) for inward in (True, False)], target)
+def functions(size: int, line: int, target: Target) -> dict[str, int]:
+    """The addresses of both copies for items of `size` bytes, by name. A `line` of 0 takes any length."""
+    return jit.link(
+        module_text(size, line), [function_name(size, inward) for inward in (True, False)], target
+    )

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 
 from ...rule import ir
 from ...rule.ir import Buffer, Level, Node
+from ..job import ITEM_BYTES
 from ..table import partial_buffer
 from . import storage
 from .kernel import IDENTITY, Kernel, Scope
+from .layouts import LINE
 from .text import STORED, Function, elements, literal, vector
 
 WIDTH = 16
@@ -58,6 +60,7 @@ class Stacks(Kernel):
             f.put("f64", total, 0, literal(IDENTITY[each.op], "f64", width), width)
         self.shelves = {x: f.shelf(x.dtype, width * self.entries(x.level)) for x in self.shelved()}
         with f.loop(start, stop, width) as self.batch:
+            self.prefetch()
             for node in (x for x in self.varying if x.op == "reduce"):
                 with f.loop(0, self.entries(node.level)) as i:
                     f.put("f64", self.shelves[node], i, literal(IDENTITY[node.attr], "f64", width), width)
@@ -65,6 +68,16 @@ class Stacks(Kernel):
                 with self.over(loop[1]):
                     self.body(loop)
         return [f.fold(x.op, "f64", width, f.take("f64", self.totals[x], 0, width)) for x in reductions]
+
+    def prefetch(self) -> None:
+        f, ahead = self.f, self.variant.target.prefetch(busy=False)
+        for buffer in self.pass_.loads if ahead and self.width > 1 else ():
+            if buffer.level != Level.TENSOR and buffer not in self.originals:
+                scalar, entries = STORED[buffer.storage], self.entries(buffer.level)
+                index = f.index("add", f.index("mul", self.batch, entries), max(ahead, 2 * WIDTH * entries))
+                first = f.let(f"bitcast {scalar}* {f.at(scalar, self.bases[buffer], index)} to i8*")
+                with f.loop(0, WIDTH * entries * ITEM_BYTES[buffer.storage], LINE) as line:
+                    f.prefetch(f.at("i8", first, line))
 
     def loop_of(self, node: Node, level: Level | None = None) -> Loop:
         """The earliest, so every load comes before the store to its place."""

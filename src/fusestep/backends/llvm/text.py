@@ -229,6 +229,9 @@ class Function:
         self, start: str | int, stop: str | int, stride: int = 1, carried: list[tuple[str, str]] | None = None
     ) -> Iterator[str]:
         """A counted loop. `carried` holds (type, value) pairs that the body replaces for the next turn."""
+        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + stride:
+            yield str(start)
+            return
         carried = carried if carried is not None else []
         head, body, done = self._name(), self._name(), self._name()
         before, initial = self._block, [("i64", str(start)), *carried]

@@ -6,7 +6,7 @@ from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
 from ..job import Job, has_short_rows, is_strided, stride_fact
 from ..table import Extents
-from . import stacks
+from . import layouts, stacks
 from .kernel import Variant
 from .target import Target
 
@@ -14,7 +14,8 @@ _TILE = 1 << 16
 # With column sums, a tile keeps its part in the L1 cache, and is tall enough to keep the parts small.
 _COLUMN_TILE = (128, 4096)
 _STACK_TILE = 1 << 14  # each of its elements takes several times as long
-_REORDERED_TILE = (1 << 14, 1 << 19)  # its copies stay in the L2 cache, unless its lines are too long
+# Its copies stay in the L1 cache, unless its lines are long: a transposition needs a block's worth of them.
+_REORDERED_TILE = (4608, 1 << 19)
 
 
 def variant_of(job: Job, target: Target) -> Variant:
@@ -26,7 +27,8 @@ def variant_of(job: Job, target: Target) -> Variant:
     )
     _, rows, columns = job.extents
     matrix = (rows if program.lanes == Level.BATCH_AXIS else 1, columns) if program.lanes else (0, 0)
-    return Variant(target, job.ndim, reordered, has_short_rows(program, job.extents), matrix)
+    line = sizes[-1] if len(sizes) > 1 and sizes[-1] < layouts.SHORT_LINE else 0
+    return Variant(target, job.ndim, reordered, line, has_short_rows(program, job.extents), matrix)
 
 
 def line_of(job: Job) -> int:
@@ -42,6 +44,7 @@ def tile_of(program: Program, extents: Extents, variant: Variant, line: int) -> 
     size, (least_rows, most_columns) = _TILE, _COLUMN_TILE if Level.COLUMN in program.levels else (1, _TILE)
     if variant.reordered:
         (usual, most), unit = _REORDERED_TILE, BLOCK_SIZE * line
+        unit = max(unit, BLOCK_SIZE * columns) if Level.COLUMN in program.levels else unit
         size = most_columns = min(most, unit * max(1, usual // unit))
         least_rows = 1
     columns = min(columns, most_columns)
