@@ -149,7 +149,7 @@ def _distance(xs, ys):
     return sum((x.double().cpu() - y.double().cpu()).abs().sum().item() for x, y in zip(xs, ys, strict=True))
 
 
-def check_random_rule(seed, backend, device="cpu", largest=300_000):
+def check_random_rule(seed, backend, device="cpu", largest=300_000, shapes=None):
     """Compares a backend with the reference, and without narrow formats also with plain torch in float64."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     update, view, ndim = random_rule(rng), rng.choice(["stack", "flatten"]), rng.choice([0, 1, 2, 2, 2, 3, 4])
@@ -159,7 +159,7 @@ def check_random_rule(seed, backend, device="cpu", largest=300_000):
         "weight_format": rng.choice(["master32", "master24", "stochastic", "nearest"]),
         "state_format": "fp32" if exact else rng.choice(["bf16", "scaled_fp16", "int8", "int4"]),
     }
-    shapes = _shapes(rng, ndim, largest)
+    shapes, ndim = (shapes, len(shapes[0])) if shapes else (_shapes(rng, ndim, largest), ndim)
     start, *grads = (
         [torch.randn(s, generator=generator).to(device, dtype) for s in shapes] for _ in range(4)
     )

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import build, planned, raw, train, weights
 
-from fusestep.backends.llvm import jit, pool
+from fusestep.backends.llvm import jit, layouts, pool
 from fusestep.backends.llvm.kernel import Variant
 from fusestep.backends.llvm.render import render
 from fusestep.backends.llvm.target import OVERRIDE, Target, host
@@ -50,6 +50,11 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
         ((_, plan),) = planned(optimizer)[1]
         program = plan.program(dtype, Prologue())
         called |= called_symbols(jit.assembly(render(program, Variant(TARGETS[target])), TARGETS[target]))
+    ((_, plan),) = planned(build("CAME", weights([(40, 3, 3)], torch.float16), weight_format="stochastic"))[1]
+    stack = plan.fitted(plan.program(torch.float16, Prologue()), "llvm")
+    texts = [render(stack, Variant(TARGETS[target], matrix=(3, 3)))]
+    texts += [layouts.module_text(size, line) for size in (1, 2, 4, 8) for line in (0, 9)]
+    called = called.union(*(called_symbols(jit.assembly(text, TARGETS[target])) for text in texts))
     assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
 
 
@@ -109,9 +114,10 @@ def test_the_kernels_of_older_processors_give_the_same_bits(cpu, monkeypatch):
     def run():
         results = []
         for name, dtype, options in CASES:
-            params = weights([(70, 70)], dtype)
+            params = weights([(70, 70), (20, 544), (20, 40, 3, 3)], dtype)
+            params[2].data = params[2].data.contiguous(memory_format=torch.channels_last)
             train(build(name, params, **options), params, 3)
-            results.append(raw(params[0]))
+            results += map(raw, params)
         return results
 
     here = run()

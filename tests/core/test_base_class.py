@@ -254,7 +254,7 @@ def test_create_lists_the_names_when_it_has_no_such_one():
 
 
 def test_explain_tells_of_rows_that_are_too_short_for_vectors():
-    kernel, matrix = (
-        fusestep.CAME(weights([shape]), lr=0.1).explain() for shape in ((64, 64, 1, 1), (64, 64))
+    tall, kernels = (
+        fusestep.CAME(weights([shape]), lr=0.1).explain() for shape in ((640, 2), (64, 64, 1, 1))
     )
-    assert "too short" in kernel and "too short" not in matrix
+    assert "too short" in tall and "too short" not in kernels

@@ -52,6 +52,11 @@ def choose(wanted: Backend, device: torch.device) -> tuple[str, str | None]:
     return ("torch", obstacle) if obstacle else (compiled, None)
 
 
+def has_failed(device: torch.device) -> bool:
+    """Whether Triton's kernels have been given up there."""
+    return _indexed(device) in _failures
+
+
 def _indexed(device: torch.device) -> torch.device:
     """A bare "cuda" is the current device."""
     bare = device.type == "cuda" and device.index is None and torch.cuda.is_initialized()

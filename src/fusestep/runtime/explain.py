@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from .. import backends
-from ..backends.job import has_short_rows
 from ..formats.floats import HALVES
 from ..formats.state import Blocked, Codec
 from ..rule.ir import Level
@@ -20,6 +19,7 @@ from .traffic import traffic
 from .weights.definition import Group, Live
 from .weights.plan import Plan, Planner
 from .weights.program import SURVEY, Prologue
+from .weights.slow_paths import SlowPath, slow_path
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -39,23 +39,20 @@ def _format(codec: Codec) -> str:
     return codec.format if isinstance(codec, Blocked) else _name(codec.parts[0].dtype)
 
 
-def _slow_paths(live: Live, member: Member, plan: Plan, program: Program) -> list[str]:
-    param, notes = member.param, []
-    tensors = {("state", key): x for key, x in live.state.get(param, {}).items()} | {WEIGHT: param}
-    if param.grad is not None and param.grad.layout != torch.strided:
-        pass
-    else:
-        tensors[GRAD] = param.grad
+def _slow_path(live: Live, member: Member, plan: Plan, program: Program) -> SlowPath | None:
+    """State that is yet to be made is taken to have the layout that it will get."""
+    param = member.param
+    held = {("state", key): x for key, x in live.state.get(param, {}).items()} | {
+        WEIGHT: param,
+        GRAD: param.grad,
+    }
     usual = torch.empty_like(local(param), device="meta")
-    held = {(each.role, each.name): tensors.get((each.role, each.name)) for each in program.tensors}
-    strides = {name: local(x if torch.is_tensor(x) else usual).stride() for name, x in held.items()}
-    if addressing(program, plan.geometry, strides)[0]:
-        notes.append(
-            "compiled, but addressed element by element, which is slower: the layout is not contiguous"
-        )
-    if has_short_rows(program, plan.geometry.extents):
-        notes.append("compiled, but slower: the rule's rows are too short for vectors")
-    return notes
+    strides = {}
+    for name in ((each.role, each.name) for each in program.tensors):
+        x = held.get(name)
+        stand_in = usual.contiguous() if name[0] == "state" and plan.in_order else usual
+        strides[name] = local(x if torch.is_tensor(x) and not x.is_sparse else stand_in).stride()
+    return slow_path(live, member, plan, program, param.grad, addressing(program, plan.geometry, strides))
 
 
 def _state_notes(plan: Plan, wanted: str) -> list[str]:
@@ -89,7 +86,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
     notes: dict[str, list[str]] = defaultdict(list)
     for member, plan in plans:
         group, weight = live.groups[member.group], plan.weight
-        program = plan.program(member.param.dtype, Prologue())
+        program = plan.fitted(plan.program(member.param.dtype, Prologue()), settings.backend)
         survey = plan.program(member.param.dtype, Prologue(), SURVEY)
         backend, reason = backends.choose(settings.backend, plan.device)
         slots = [each for each in plan.used if each.slot.per != "tensor"]
@@ -104,7 +101,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
         row.tensors += 1
         row.elements += member.param.numel()
         row.state_bytes += plan.state_bytes
-        found = _slow_paths(live, member, plan, program)
+        found = [str(path)] if (path := _slow_path(live, member, plan, program)) else []
         if reason:
             found.append(f"{backend} backend, because {reason}")
         for note in found + _state_notes(plan, group["state_format"]):

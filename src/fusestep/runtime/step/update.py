@@ -28,6 +28,7 @@ from ..weights.flags import ReadFlags
 from ..weights.install import conformed, install
 from ..weights.plan import Planner
 from ..weights.program import SURVEY, Prologue
+from ..weights.slow_paths import SlowPaths, slow_path
 from ..weights.state import shared_dtypes
 from .interrupts import interrupts_put_off
 from .picking import Picker
@@ -151,6 +152,7 @@ class Updater:
         """A `purpose` makes the update no step: it is not counted, and has rounding noise of its own."""
         self._rule, self._purpose, self._prologue = rule, purpose, prologue
         self._launches, self._new_launches = new_launches(), new_launches
+        self._slow_paths = SlowPaths()
         self._flags: dict[int, ReadFlags] = {}
         self._shapes: dict[Member, Shape] = {}
         self._picker = Picker(None if purpose else rule, self._launches)
@@ -179,6 +181,7 @@ class Updater:
         planner = Planner(live, self._rule)
         renew = functools.partial(self._renew, live, planner, members, grads, inputs, new_states)
         launch, arguments = self._launches.prepare(members, inputs, renew)
+        self._slow_paths.warn(live)
         pooled = None
         if self._pool is not None and (shape := self._shape(live, members)) != NOTHING:
             pooled = self._pool, shape
@@ -224,4 +227,8 @@ class Updater:
             self._shapes[member] = Shape.of(plan.trace)
             self._pool = self._pool or Pool(self._new_launches)
             self._pool.note(member, task(SURVEY if plan.trace.pools else self._purpose))
-        return task(self._purpose)
+        made = task(self._purpose)
+        if not self._purpose:
+            layout = made.signature.ndim, made.signature.facts
+            self._slow_paths.note(member, slow_path(live, member, plan, made.program, grad, layout))
+        return made
