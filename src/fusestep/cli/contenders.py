@@ -87,7 +87,9 @@ def ours(name: str, shapes: Shapes, formats: tuple[str, str] | None = None, **op
 
 
 def peer(name: str, shapes: Shapes, **options: Any) -> Contender:
-    label = " ".join([f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on)])
+    label = " ".join(
+        [f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on is True)]
+    )
     options = {"lr": LR, **_OPTIONS.get(name, {}), **options}
     return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
 

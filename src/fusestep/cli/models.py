@@ -67,8 +67,10 @@ def sweep(setting: Setting) -> Iterator[Case]:
             continue
         for model, all_shapes in MODELS.items():
             shapes = _taken_by(name, all_shapes)
-            theirs = peer(name, shapes)
+            # SOAP's bases of LoRA's long sides would take 16 GB.
+            options = {"max_precondition_dim": 1024} if (name, model) == ("SOAP", "LoRA") else {}
+            theirs = peer(name, shapes, **options)
             theirs = fairly([theirs], setting)[0] if name.endswith("Muon") else theirs
-            yield Case(f"{name}, {model}, fp32", ours(name, shapes), [theirs])
+            yield Case(f"{name}, {model}, fp32", ours(name, shapes, None, **options), [theirs])
             narrow = replace(theirs, dtype=torch.bfloat16)
-            yield Case(f"{name}, {model}, bf16", ours(name, shapes, _DEFAULT_FORMATS), [narrow])
+            yield Case(f"{name}, {model}, bf16", ours(name, shapes, _DEFAULT_FORMATS, **options), [narrow])

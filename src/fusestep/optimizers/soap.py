@@ -30,6 +30,7 @@ from .signatures import Betas
 _MOST_SIDES = 8
 _NARROW_LIMIT = 2  # of |m̂| / √v̂, which exact moments hardly ever pass
 _SYMMETRIC_BLOCK = 192  # rows from which a CPU gains by forming only half of GGᵀ
+_WIDE = 64  # entries after a side from which many small products beat moving that side to the end
 _PEERS_KEYS = ("GG", "Q", "precondition_frequency", "shampoo_beta")
 
 Factors = Sequence[Tensor | None]  # one for each side, or None where a side is left as it is
@@ -88,6 +89,8 @@ def _rotated(x: Tensor, bases: Factors, sides: _Sides, back: bool) -> Tensor:
                 y = y.reshape(len(y), -1, shape[side]) @ q
             elif side == 1:
                 y = q.mT @ y.flatten(2)
+            elif (inner := math.prod(shape[side + 1 :])) >= _WIDE:
+                y = q.mT[:, None] @ y.reshape(len(y), -1, shape[side], inner)
             else:
                 y = y.movedim(side, -1)
                 y = (y.reshape(len(y), -1, shape[side]) @ q).view(y.shape).movedim(-1, side)

@@ -113,9 +113,11 @@ class NewtonSchulz:
 def _gram_of(x: Tensor) -> Tensor:
     """Of the shorter side. A tall matrix stays as it lies, since transposing a copy of it is slow."""
     rows = x.mT if x.shape[1] > x.shape[2] else x
-    if not x.is_cpu or rows.shape[1] < 2 * _STRIP:
+    if not x.is_cpu or (len(x) > 1 and rows.shape[1] < 2 * _STRIP):
         return rows @ rows.mT
-    # One triangle is enough. `mm` takes a transposed view as it is, where `bmm` would copy it.
+    if rows.shape[1] < 2 * _STRIP:  # `mm` takes a transposed view as it is, where `bmm` may copy it
+        return (rows[0] @ rows[0].T)[None]
+    # One triangle is enough.
     grams = x.new_empty(len(x), rows.shape[1], rows.shape[1])
     for gram, each in zip(grams, rows, strict=True):
         for start in range(0, len(each), _STRIP):

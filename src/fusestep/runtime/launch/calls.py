@@ -18,6 +18,7 @@ from .task import Task
 
 # The elements of one batch. A CPU's should stay in its cache; a GPU's must fill its cores.
 _BATCH_ON_CPU, _BATCH_ELSEWHERE = 1 << 20, 1 << 24
+_FEW_ROWS = 32  # torch gives a product of such a matrix to one core, so a batch has two at least
 _FEATURE = "call()"
 
 Values = dict[Node, Tensor | None]
@@ -77,7 +78,10 @@ class Site(NamedTuple):
         geometry = self.task.geometry
         shapes = [geometry.shard.shape, *(geometry.opaque_shard(name).shape for name, _ in geometry.opaque)]
         limit = _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ELSEWHERE
-        return max(1, limit // max(1, sum(map(math.prod, shapes))))
+        flat = (
+            len(geometry.matrix_shape) > 1 and geometry.matrix_shape[0] <= _FEW_ROWS and not geometry.opaque
+        )
+        return max(1 + flat, limit // max(1, sum(map(math.prod, shapes))))
 
     def state(self, name: str, memory: Memory) -> Tensor:
         return memory.tensors[self.job.first + self.task.signature.places["state", name]]
