@@ -1,7 +1,12 @@
 """Every PyTorch optimizer, fused."""
 
+import sys
+
+from torch.optim import lr_scheduler, swa_utils
+
 from . import amp, extend, rule
 from .amp.masters import master_state_dict
+from .compat.patch import patch_torch
 from .optimizers.adabelief import AdaBelief
 from .optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .optimizers.adan import Adan
@@ -29,6 +34,9 @@ from .runtime.optimizer import Optimizer
 from .runtime.options import CommonOptions
 
 __version__ = "0.1.0"
+
+# So that `from fusestep.lr_scheduler import ...` works too.
+sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
 
 AdamWScheduleFree = ScheduleFreeAdamW  # some trainers call `train()` only on names with this ending
 
@@ -77,8 +85,11 @@ __all__ = [
     "amp",
     "create",
     "extend",
+    "lr_scheduler",
     "master_state_dict",
     "muon_groups",
     "names",
+    "patch_torch",
     "rule",
+    "swa_utils",
 ]

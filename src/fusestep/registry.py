@@ -17,9 +17,13 @@ def names() -> list[str]:
     return sorted(name for name, each in _classes().items() if each.__name__ == name)
 
 
-def create(name: str, params: Params, **options: Any) -> Optimizer:
-    """Builds the optimizer of that name, in any letter case, with the options of its class."""
+def class_named(name: str) -> type[Optimizer]:
     for known, each in _classes().items():
         if known.lower() == name.lower():
-            return each(params, **options)
+            return each
     raise ValueError(f"there is no optimizer named {name!r}. Choose from {', '.join(names())}")
+
+
+def create(name: str, params: Params, **options: Any) -> Optimizer:
+    """Builds the optimizer of that name, in any letter case, with the options of its class."""
+    return class_named(name)(params, **options)

@@ -7,11 +7,12 @@ from unittest import mock
 
 import accelerate
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from spread import held
+from spread import held, whole
 from test_ranks_checkpoint import NARROW
 from torch.distributed.tensor import DTensor
 from wrapped_models import Model, batch
@@ -70,7 +71,7 @@ def bits(optimizer, how, formats):
     return held(optimizer)
 
 
-def trainer_run(mesh, how, formats, path, seed, resume=None):
+def trainer_run(mesh, how, formats, path, seed, resume=None, save_weights="model"):
     fsdp = dict(fsdp=True, fsdp_config={"state_dict_type": FSDP[how]}) if how in FSDP else {}
     with launched():
         args = transformers.TrainingArguments(
@@ -87,8 +88,16 @@ def trainer_run(mesh, how, formats, path, seed, resume=None):
         )
         data = [{"x": row} for step in range(6) for row in batch(step, dtype=torch.bfloat16)]
         choice = fusestep.AdamW, options_for(mesh, how, formats)
-        trainer = Trainer(Hosted(seed), args, train_dataset=data, optimizer_cls_and_kwargs=choice)
+        trainer = Trainer(
+            Hosted(seed), args, train_dataset=data, optimizer_cls_and_kwargs=choice, save_weights=save_weights
+        )
         trainer.train(resume_from_checkpoint=resume and str(resume))
+        if save_weights != "model":
+            trainer.save_model(path / "final")
+            return {
+                key: whole(x)
+                for key, x in fusestep.master_state_dict(trainer.model, trainer.optimizer).items()
+            }
         dist.barrier()
         return bits(trainer.optimizer, how, formats)
 
@@ -103,6 +112,13 @@ def trainer_resumes(mesh, how, formats, path):
 def test_our_trainer_resumes_with_the_same_bits(ranks, tmp_path, how, formats):
     assert ranks.run(trainer_resumes, "4", how, formats, tmp_path) == [True] * 4
     assert (tmp_path / "checkpoint-2/optimizer_0").is_dir() == (how == "fsdp, folder")
+
+
+@pytest.mark.parametrize("how", ["shard_state", "fsdp, folder"])
+def test_our_trainer_saves_whole_masters(ranks, tmp_path, how):
+    wanted = ranks.run(trainer_run, "4", how, "default", tmp_path, 0, None, "master")[1]
+    saved = safetensors.torch.load_file(tmp_path / "final/model.safetensors")
+    torch.testing.assert_close(saved, wanted, rtol=0, atol=0)
 
 
 def trainer_changes_its_way(mesh, path):

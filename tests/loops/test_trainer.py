@@ -215,7 +215,7 @@ def test_betas_and_epsilon_reach_their_place(make, cls, given, expected):
         ({"optimizer_cls_and_kwargs": (fusestep.SGD, {})}, {}, "adam_beta1, which SGD has no place for"),
         ({"optimizer_cls_and_kwargs": (torch.optim.AdamW, {})}, {}, "needs a fusestep optimizer"),
         ({"optimizers": (torch.optim.SGD([torch.zeros(1)]), None)}, {}, "needs a fusestep optimizer"),
-        ({}, {"optim": "adafactor"}, "does not read optim='adafactor'"),
+        ({}, {"optim": "lomo"}, "no optimizer for optim='lomo'"),
     ],
 )
 def test_what_would_be_ignored_is_refused(make, extra, changes, message):

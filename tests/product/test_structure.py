@@ -130,7 +130,13 @@ def test_private_names_of_torch_are_in_one_module():
     others = [name for name in FILES if name != "_torch"]
     ours = set().union(*map(own_names, others), {"_replace", "_fields", "_getframe"})
     # These hosts' private names are not torch's.
-    hosts = {"compat.transformers", "compat.accelerate", "compat.lightning", "backends.triton.interpreter"}
+    hosts = {
+        "amp.kept",
+        "compat.transformers",
+        "compat.accelerate",
+        "compat.lightning",
+        "backends.triton.interpreter",
+    }
     for name in set(others) - hosts:
         used = [node.attr for node in attributes(name)]
         for node in ast.walk(TREES[name]):
@@ -167,7 +173,7 @@ def test_the_public_names_are_these():
     optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP SparseAdam RowWiseAdagrad"
     assert fusestep.names() == sorted(optimizers.split())
     others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
-    others |= {"master_state_dict", "AdamWScheduleFree"}
+    others |= {"master_state_dict", "AdamWScheduleFree", "patch_torch", "lr_scheduler", "swa_utils"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
     assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +14,11 @@ from .. import _torch
 from ..formats.floats import HALVES
 from ..runtime.recast import Recast
 from . import containers
+from .kept import Kept, kept_in_fp32, spared_inputs
 from .wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=torch.optim.Optimizer | Sequence[torch.optim.Optimizer])
-Kept: TypeAlias = str | nn.Module | type[nn.Module]
-
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
-_NORM_NAME = re.compile(r"Norm(\dd)?$")  # other libraries' own classes, such as LlamaRMSNorm
 
 
 # Pickled models name these hooks. Their fields after the first have defaults, which older pickles rely on.
@@ -65,14 +61,19 @@ _calls = _OpenCalls()
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _CastInputs(_Cast):
     written_back: bool = False  # whether a `_WriteBack` follows
+    spared: frozenset[str | int] = frozenset()  # the names and places of the arguments that stay as they are
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         dtype = self._target(module)
         if self.follows and dtype != torch.float64:  # a kept module without weights never narrows
             dtype = self.dtype
         copies: list[containers.Copy] = []
-        args = tuple(containers.cast(x, dtype, copies) for x in args)
-        kwargs = {name: containers.cast(x, dtype, copies) for name, x in kwargs.items()}
+
+        def cast(key: str | int, x: Any) -> Any:
+            return x if key in self.spared else containers.cast(x, dtype, copies)
+
+        args = tuple(cast(i, x) for i, x in enumerate(args))
+        kwargs = {name: cast(name, x) for name, x in kwargs.items()}
         # Only if need be, since a compiled checkpoint allows no side effect. A recursive call needs its own.
         if self.written_back and (copies or _calls.innermost_is(module)):
             _calls.copies.append((module, copies))
@@ -91,27 +92,6 @@ class _CastOutput(_Cast):
         return containers.cast(output, self._target(module), [])
 
 
-def _is_norm(module: nn.Module) -> bool:
-    leaf = next(module.children(), None) is None
-    named_so = leaf and _NORM_NAME.search(type(module).__name__) is not None
-    return named_so or isinstance(module, _NORMS) or _torch.is_batch_or_instance_norm(module)
-
-
-def _kept_modules(model: nn.Module, keep_fp32: Kept | Iterable[Kept]) -> set[nn.Module]:
-    named = dict(model.named_modules(remove_duplicate=False))
-    kept = set(filter(_is_norm, named.values()))
-    for each in [keep_fp32] if isinstance(keep_fp32, str | type | nn.Module) else keep_fp32:
-        if isinstance(each, type) and issubclass(each, nn.Module):
-            kept.update(module for module in named.values() if isinstance(module, each))
-        elif not isinstance(each, str | nn.Module):
-            raise TypeError(f"keep_fp32 takes modules, their names and their types, not {each!r}")
-        elif each in named or each in named.values():
-            kept.add(named[each] if isinstance(each, str) else each)
-        else:
-            raise ValueError(f"keep_fp32 has {each!r}, which is not a module of the model")
-    return kept
-
-
 def _walk(
     module: nn.Module, kept: set[nn.Module], prefix: str = "", inside: bool = False, wide: bool = False
 ) -> Iterator[tuple[str, nn.Module, bool, bool]]:
@@ -124,7 +104,7 @@ def _walk(
 
 
 def _targets(
-    model: nn.Module, kept: set[nn.Module], dtype: torch.dtype
+    model: nn.Module, kept: set[nn.Module], exact: set[Tensor], dtype: torch.dtype
 ) -> dict[Tensor, tuple[str, torch.dtype]]:
     """The name and new dtype of each floating weight and buffer."""
     targets: dict[Tensor, tuple[str, torch.dtype]] = {}
@@ -134,7 +114,7 @@ def _targets(
                 "DistributedDataParallel has fixed its buckets' dtypes. Call decorate() before it"
             )
         for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            name, target = prefix + name, torch.float32 if wide else dtype
+            name, target = prefix + name, torch.float32 if wide or x in exact else dtype
             if hasattr(x, "device_mesh"):
                 raise ValueError(
                     f"{name!r} is a DTensor, which decorate() cannot cast in place. Use FSDP2's "
@@ -150,19 +130,27 @@ def _targets(
     return targets
 
 
-def _set_hooks(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype) -> None:
+def _set_hooks(
+    model: nn.Module,
+    kept: set[nn.Module],
+    exact: set[Tensor],
+    spared: frozenset[str | int],
+    dtype: torch.dtype,
+) -> None:
     for module in model.modules():  # those of an earlier call
         for key, hook in _torch.forward_hooks(module).items():
             if isinstance(hook, _Cast):
                 _torch.remove_forward_hook(module, key)
     walked = list(_walk(model, kept))
-    narrow = {prefix: m for prefix, m, wide, _ in walked if not wide and list(_floats(m, recurse=False))}
+    narrow = {
+        prefix: m for prefix, m, wide, _ in walked if not wide and set(_floats(m, recurse=False)) - exact
+    }
     for module, prefix in {module: prefix for prefix, module, _, border in walked if border}.items():
         near, has_own = _neighbours(prefix, narrow), bool(list(_floats(module, recurse=True)))
         _cast_inputs(module, _CastInputs(torch.float32, () if has_own else near, has_own, written_back=True))
         module.register_forward_hook(_CastOutput(dtype, near))
     if model not in kept:
-        _cast_inputs(model, _CastInputs(dtype, follows_own=bool(narrow), written_back=True))
+        _cast_inputs(model, _CastInputs(dtype, follows_own=bool(narrow), written_back=True, spared=spared))
 
 
 def _cast_inputs(module: nn.Module, hook: _CastInputs) -> None:
@@ -187,6 +175,7 @@ def decorate(
     optimizer: _Optimizers,
     dtype: torch.dtype = torch.bfloat16,
     keep_fp32: Kept | Iterable[Kept] = (),
+    keep_inputs: str | Iterable[str] = (),
 ) -> tuple[_Model, _Optimizers]:
     """Casts a model's weights and buffers to `dtype` in place, and returns the model and the optimizer.
 
@@ -199,7 +188,9 @@ def decorate(
         optimizer: one of ours, or a list of them if several share the model.
         dtype: `torch.bfloat16` or `torch.float16`.
         keep_fp32: modules, names from `named_modules()` or types that stay fp32, as normalisation layers
-            always do. Their inputs are cast up and their outputs down.
+            always do. Their inputs are cast up and their outputs down. The name of a buffer or a weight
+            keeps just that tensor.
+        keep_inputs: names of arguments of the model's `forward` that are not cast, such as a timestep's.
     """
     if dtype not in HALVES:
         raise ValueError(f"Invalid dtype: {dtype}. Choose from torch.bfloat16, torch.float16")
@@ -213,8 +204,8 @@ def decorate(
                 f"{type(each).__module__}.{type(each).__name__}"
             )
         owners.append(ours)
-    kept = _kept_modules(model, keep_fp32)
-    targets = _targets(model, kept, dtype)
+    (kept, exact), spared = kept_in_fp32(model, keep_fp32, dtype), spared_inputs(model, keep_inputs)
+    targets = _targets(model, kept, exact, dtype)
 
     with torch.inference_mode(False), torch.no_grad():
         values: dict[Tensor, Tensor] = {}
@@ -238,7 +229,7 @@ def decorate(
                 x.grad = grad.to(getattr(x, "grad_dtype", None) or new.dtype)
         for recast in recasts:
             recast.install()
-    _set_hooks(model, kept, dtype)
+    _set_hooks(model, kept, exact, spared, dtype)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants them in one buffer, and the cast has parted them

@@ -5,10 +5,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import torch
 
-from . import bench, cases, check, contenders, demo, full, peers
+from ..backends import Backend
+from ..formats.weights import WeightFormat
+from ..rule.trace import StateFormat
+from . import bench, cases, check, contenders, demo, full, peers, run
 
 _REPORT = Path("fusestep-report.txt")
 
@@ -37,6 +41,16 @@ def _output(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m fusestep", description="Every PyTorch optimizer, fused.")
     commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser(
+        "run", help="run a program as it is, with torch's optimizers replaced by ours"
+    )
+    running.add_argument("--state-format", choices=get_args(StateFormat), help="(default: fp32)")
+    running.add_argument(
+        "--weight-format", choices=get_args(WeightFormat), help="of 16-bit weights (default: master32)"
+    )
+    running.add_argument("--backend", choices=get_args(Backend), help="(default: auto)")
+    running.add_argument("-m", dest="module", action="store_true", help="the program is a module")
+    running.add_argument("program", nargs=argparse.REMAINDER, help="a script, and its own arguments")
     checking = commands.add_parser(
         "check", help="versions, backends and a comparison with torch, for a bug report"
     )
@@ -96,9 +110,22 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return full.run(timings, rest, device, path)
 
 
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if not args.program:
+        parser.error("run needs a script, or -m and a module")
+    if not (args.module or Path(args.program[0]).exists()):
+        parser.error(
+            f"there is no script {args.program[0]}. What follows `run` is what would follow `python`"
+        )
+    options = {name: x for name in ("state_format", "weight_format", "backend") if (x := getattr(args, name))}
+    return run.run(["-m", *args.program] if args.module else args.program, options)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.command == "run":
+        return _run(parser, args)
     if args.command == "demo":
         demo.run(args.steps)
         return 0

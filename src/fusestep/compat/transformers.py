@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import os
-from typing import Any
+import warnings
+from typing import Any, Literal, get_args
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-from transformers.training_args import OptimizerNames
 
+from ..amp.masters import master_state_dict
 from ..amp.wrappers import unwrapped
-from ..optimizers.adam import AdamW
+from ..extend import one_of
 from ..optimizers.muon import MuonLike
 from ..optimizers.routing import muon_groups
 from ..optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from ..runtime import hosts
 from ..runtime.optimizer import Optimizer, StepInBackward
+from .trainer_choice import choice
 
 __all__ = ["Trainer"]
 
@@ -29,7 +32,8 @@ if not all(hasattr(transformers.Trainer, name) for name in ("_clip_grad_norm", "
         "Install transformers 5.27, or pass optimizer_cls_and_kwargs to transformers.Trainer"
     )
 
-_ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+Weights = Literal["model", "master", "ema"]
+_CHOICE = "optimizer_cls_and_kwargs"
 _SCHEDULE_FREE = (ScheduleFreeAdamW, RAdamScheduleFree, SGDScheduleFree)
 
 
@@ -39,16 +43,31 @@ class Trainer(transformers.Trainer):
     It clips inside the optimizer's step and logs the norm from before the clipping. To combine it with
     another subclass of Trainer, inherit from both, this one first.
 
+    `optim=` picks our class of that name, and `optim_args` gives it options, as in "state_format=int8". With
+    "optimizer=Lamb" among them, they pick any class of ours.
+
     Keyword Args:
-        optimizer_cls_and_kwargs: `(fusestep.AdamW, {})` by default. A learning rate, betas or epsilon
-            given here wins over the `TrainingArguments`; weight decay and clipping come only from those.
+        optimizer_cls_and_kwargs: the same choice, from code. A learning rate, betas or epsilon given here
+            or in `optim_args` wins over the other arguments; weight decay and clipping come only from those.
+        save_weights: what `save_model()` writes: the `"model"` as it is, or in fp32 its `"master"` weights
+            or their `"ema"`. Checkpoints always hold the model as it is, so that they resume exactly.
         step_in_backward: updates each weight during the last backward pass of a step, and frees its
             gradient. It needs `max_grad_norm=0`.
     """
 
-    def __init__(self, *args: Any, step_in_backward: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, step_in_backward: bool = False, save_weights: Weights = "model", **kwargs: Any
+    ) -> None:
+        one_of("save_weights", save_weights, get_args(Weights))
+        # Seq2SeqTrainer and most of TRL's do not pass it on.
+        passes_on = _CHOICE in inspect.signature(super().__init__).parameters
+        explicit = None if passes_on else kwargs.pop(_CHOICE, None)
         super().__init__(*args, **kwargs)
-        self._in_backward = step_in_backward
+        if explicit is not None:
+            if self.optimizer is not None:
+                raise ValueError(f"optimizers and {_CHOICE} both choose the optimizer. Drop one")
+            self.optimizer_cls_and_kwargs = explicit
+        self._in_backward, self._saved_weights = step_in_backward, save_weights
         self._handle: StepInBackward | None = None
         self._norm: Tensor | None = None
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
@@ -68,9 +87,13 @@ class Trainer(transformers.Trainer):
                 "With step_in_backward, use bf16=True"
             )
         if self.optimizer is None:
-            self._choice()
+            _, options = choice(self.args, self.optimizer_cls_and_kwargs)
         else:
-            self._ours()
+            options = self._ours().defaults
+            if self.args.optim_args:
+                warnings.warn("optim_args has no effect, since the optimizer came ready-made", stacklevel=2)
+        if save_weights == "ema" and options.get("ema_decay") is None:
+            raise ValueError("save_weights='ema' needs an average, as from optim_args='ema_decay=0.999'")
 
     def _ours(self) -> Optimizer:
         optimizer = None if self.optimizer is None else unwrapped(self.optimizer)
@@ -78,27 +101,12 @@ class Trainer(transformers.Trainer):
             raise TypeError(f"this Trainer needs a fusestep optimizer, not {type(self.optimizer).__name__}")
         return optimizer
 
-    def _choice(self) -> tuple[type[Optimizer], dict[str, Any]]:
-        """The optimizer's class and all of its options."""
-        cls, given = self.optimizer_cls_and_kwargs or (AdamW, {})
-        if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
-            raise TypeError(f"this Trainer needs a fusestep optimizer's class, not {cls!r}")
-        optim = OptimizerNames(self.args.optim).value
-        if self.optimizer_cls_and_kwargs is None and not optim.startswith("adamw_torch"):
-            raise ValueError(
-                f"this Trainer does not read optim={optim!r}. Choose the optimizer with "
-                "optimizer_cls_and_kwargs"
-            )
-        for name in given.keys() & {"weight_decay", "max_grad_norm"}:
-            raise ValueError(f"Trainer would override the optimizer's {name}. Set it in TrainingArguments")
-        return cls, _options(cls, self.args) | given
-
     def create_optimizer(self, model: Any = None) -> Any:
         """Builds the optimizer, over Trainer's usual groups with and without weight decay."""
         if self.optimizer is not None:
             return self.optimizer
         model = self.model if model is None else model
-        cls, options = self._choice()
+        cls, options = choice(self.args, self.optimizer_cls_and_kwargs)
         if issubclass(cls, MuonLike):
             options.setdefault("params", self._muon_groups(model))
         given, self.optimizer_cls_and_kwargs = self.optimizer_cls_and_kwargs, (cls, options)
@@ -186,10 +194,25 @@ class Trainer(transformers.Trainer):
         if self.optimizer is not None and isinstance(optimizer := self._ours(), _SCHEDULE_FREE):
             optimizer.eval()
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saves the model; with a schedule-free optimizer, its averaged weights."""
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the weights that `save_weights` names; with a schedule-free optimizer, its averaged ones."""
         self._show_average()
-        super().save_model(*args, **kwargs)
+        if _internal_call or self._saved_weights == "model" or self.optimizer is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        model: Any = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        weights = master_state_dict(model, self._ours(), ema=self._saved_weights == "ema")
+        weights = hosts.gathered_state_dict(weights, keep=self.args.should_save)
+        if not self.args.should_save:
+            return
+        output_dir = str(output_dir or self.args.output_dir)
+        self._save(output_dir, state_dict=weights)
+        if isinstance(model, transformers.PreTrainedModel):  # or `from_pretrained` would round them again
+            config = copy.deepcopy(model.config)
+            config.dtype = torch.float32
+            config.save_pretrained(output_dir)
+        if self.args.push_to_hub:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Trainer asks only the rank that writes, which under `shard_state` has only its own rows."""
@@ -208,36 +231,3 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         self._show_average()  # or the loaded average would be taken for the training point
         super()._load_best_model()
-
-
-def _options(cls: type[Optimizer], args: Any) -> dict[str, Any]:
-    """The `TrainingArguments`, under the names that the class has for them."""
-    defaults = {name: x.default for name, x in inspect.signature(cls).parameters.items()}
-    betas, epsilon = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
-    options = {
-        "lr": args.learning_rate,
-        "max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else None,
-    }
-    if defaults.get("adamw_lr") is not None:  # or embeddings and norms would ignore `learning_rate`
-        options["adamw_lr"] = args.learning_rate
-    unused: tuple[str, ...] = ()
-    if "adamw_betas" in defaults:
-        options |= {"adamw_betas": betas, "adamw_eps": epsilon}
-    elif "b1" in defaults:
-        options |= {"b1": betas[0], "b2": betas[1], "e": epsilon}
-    elif isinstance(defaults.get("betas"), tuple):
-        options["betas"] = (*betas, *defaults["betas"][2:])
-        if isinstance(defaults.get("eps"), float):
-            options["eps"] = epsilon
-        else:
-            unused = _ADAM_ARGUMENTS[2:]
-    else:
-        unused = _ADAM_ARGUMENTS
-    if "relative_step" in defaults:  # as Trainer sets up its own Adafactor
-        options |= {"relative_step": False, "scale_parameter": False}
-    if "weight_decay" not in defaults:
-        unused += ("weight_decay",)
-    for name in unused:
-        if getattr(args, name) != getattr(transformers.TrainingArguments, name):
-            raise ValueError(f"TrainingArguments sets {name}, which {cls.__name__} has no place for")
-    return options

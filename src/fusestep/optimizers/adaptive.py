@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor
 
 from ..extend import (
@@ -88,6 +89,17 @@ class Adagrad(AdagradLike, family="Adagrad"):
 
     def updates_named_entries(self, group: Mapping[str, Any]) -> bool:
         return self.rule is Adagrad.rule
+
+    def share_memory(self) -> None:
+        """Creates the sums, and moves them to shared memory, as Hogwild needs."""
+        for group in self.param_groups:
+            start = group["initial_accumulator_value"]
+            for param in group["params"]:
+                if "sum" not in self.state[param]:
+                    wide = torch.promote_types(param.dtype, torch.float32)
+                    value = complex(start, start) if param.is_complex() else start
+                    self.state[param]["sum"] = torch.full_like(param.detach(), value, dtype=wide)
+                self.state[param]["sum"].share_memory_()
 
 
 class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay")):

@@ -2,15 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from .checkpoint import templates
 from .checkpoint.gathering import gathered
+from .checkpoint.templates import spare_our_options as spare_our_options
+from .explain import plans_of
+from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
+from .ranks.shards import is_dtensor
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
 from .weights.plan import Planner
@@ -104,3 +110,32 @@ def saving_whole(optimizer: Optimizer, keep: bool) -> Iterator[None]:
             whole = gathered(optimizer.state_dict(), keep)
             stack.enter_context(optimizer.register_state_dict_post_hook(lambda *_: whole))
         yield
+
+
+def gathered_state_dict(weights: dict[str, Any], keep: bool) -> dict[str, Any]:
+    """A model's, with each DTensor whole on the CPU of the ranks that `keep` it. Tied ones stay tied."""
+    whole: dict[int, Any] = {}
+    for x in weights.values():
+        if is_dtensor(x) and id(x) not in whole:
+            full = x.full_tensor()
+            whole[id(x)] = full.cpu() if keep else None
+    return {name: whole.get(id(x), x) for name, x in weights.items()}
+
+
+def why_not_stepped(param: Tensor) -> str | None:
+    """A lazy module's weight is yet to be made, and a frozen one is left alone."""
+    return None if is_lazy(param) or is_passive(param) else kind_fault(param)
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    """On this rank, once every trainable weight has stepped."""
+    live = optimizer._live()
+    members = [m for m in optimizer._engine.members(live) if m.param.requires_grad or m.param in live.state]
+    return sum(plan.state_bytes for _, plan in plans_of(live, [m for m in members if not is_lazy(m.param)]))
+
+
+def ask_for_stored_state(optimizers: Iterable[Optimizer], template: Any, metadata: Any) -> None:
+    """Makes a template for `dcp.load` ask for the state that the folder holds of these optimizers."""
+    for optimizer in optimizers:
+        live = optimizer._live()
+        templates.ask_for_stored_state(live, optimizer._engine.members(live), template, metadata)

@@ -71,6 +71,7 @@ class Optimizer(_torch.OptimizerBase):
             falls back.
         shard_state: a 1-D `DeviceMesh` to split the state of replicated weights over.
         shard_min_bytes: a weight smaller than this keeps its state whole; 65,536 by default.
+        expert_mesh: a 1-D `DeviceMesh` whose ranks hold different weights in groups with `"experts": True`.
         foreach, fused, capturable: accepted as torch's, with no effect. `differentiable` must be false.
     """
 

@@ -34,6 +34,7 @@ class OwnOptions(TypedDict, total=False):
     backend: Backend
     shard_state: DeviceMesh | None
     shard_min_bytes: int
+    expert_mesh: DeviceMesh | None
     fused: bool | None
 
 
@@ -51,6 +52,8 @@ class CommonOptions(OwnOptions, total=False):
 
 
 VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
+MESHES = ("shard_state", "expert_mesh")
+EXPERTS = "experts"  # the key of a group whose weights differ between the ranks of `expert_mesh`
 _AVERAGING = ("ema_decay", "ema_warmup")
 # These are in no group unless they are set, and a class may have options of its own by these names.
 YIELDING_OPTIONS = frozenset((*MASKS, *_AVERAGING))
@@ -93,6 +96,7 @@ class Settings:
     apply_lr_multiplier: bool = True
     ema_decay: float | None = None
     ema_warmup: bool = False
+    expert_mesh: DeviceMesh | None = None
     own_options: frozenset[str] | None = None  # the class's among `YIELDING_OPTIONS`; None in old pickles
 
     def __post_init__(self) -> None:
@@ -108,8 +112,11 @@ class Settings:
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"Invalid {name}: {value!r}. It is a whole number, at least 0")
-        if self.shard_state is not None and getattr(self.shard_state, "ndim", None) != 1:
-            raise ValueError(f"Invalid shard_state: {self.shard_state!r}. It is a 1-D DeviceMesh")
+        for name in MESHES:
+            if (mesh := getattr(self, name)) is not None and getattr(mesh, "ndim", None) != 1:
+                raise ValueError(f"Invalid {name}: {mesh!r}. It is a 1-D DeviceMesh")
+        if self.shard_state is not None and self.expert_mesh is not None:
+            raise ValueError("shard_state needs the same weights on every rank, so it rules out expert_mesh")
         check_number("ema_decay", self.ema_decay)
         if self.ema_decay is None and self.ema_warmup:
             raise ValueError("ema_warmup needs an ema_decay")
@@ -117,6 +124,10 @@ class Settings:
             type(self.ema_decay) not in (int, float) or not 0 <= self.ema_decay <= 1
         ):
             raise ValueError(f"Invalid ema_decay: {self.ema_decay!r}. It is a number from 0 to 1, or None")
+
+    def versions_of(self, group: Mapping[str, Any]) -> int:
+        """How many different weights the ranks hold in each place of a group."""
+        return self.expert_mesh.size() if self.expert_mesh is not None and group.get(EXPERTS) else 1
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ def _unflattened(path: Path, groups: Sequence[Sequence[str]]) -> Path | None:
     )
 
 
-def _room_for(entry: Any, plan: Plan | None, key: Any) -> Any:
+def room_for(entry: Any, plan: Plan | None, key: Any) -> Any:
     """An empty tensor: split as our state is if that has the same shape, and otherwise whole."""
     if not hasattr(entry, "size"):
         return None  # any other object, which `dcp.load` puts in its place
@@ -92,7 +92,7 @@ def read_folder(
         raise ValueError(f"{folder} has state for {strangers[:9]}, which this optimizer has no weights for")
     plans = {name: planner.plan(by_name[name]) for name in owners}
     values = {
-        name: _room_for(
+        name: room_for(
             metadata.state_dict_metadata[name], plans[path[1]] if path[0] == "state" else None, path[-1]
         )
         for name, path in paths.items()

@@ -11,6 +11,7 @@ from ...rule import ir
 from ...rule.option_values import plain
 from ...rule.trace import MASKS
 from ..members import Member
+from ..options import EXPERTS, MESHES
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
 from ..weights.definition import Live
@@ -33,8 +34,9 @@ def _plain(value: Any) -> Any:
 
 def _options(live: Live) -> object:
     names = live.settings.names
-    settings = [getattr(live.settings, name) for name in names if name not in ("shard_state", "backend")]
+    settings = [getattr(live.settings, name) for name in names if name not in (*MESHES, "backend")]
     options = [name for name in dict.fromkeys([*live.defaults, *MASKS]) if name not in names]
+    options += [EXPERTS] if live.settings.expert_mesh is not None else []
     return settings, [[(name, _plain(group.get(name))) for name in options] for group in live.groups]
 
 
@@ -52,6 +54,7 @@ class Agreement:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._digests: list[int] | None = None  # of class and parameters, once the ranks have agreed
+        self._own: set[Member] = set()  # this rank's experts
         self.every_step = False
         self.sharded = False
         self.groups: list[collectives.RankGroup] = []
@@ -75,11 +78,34 @@ class Agreement:
         if not (self.every_step and self.groups and self._digests):
             return
         if not capturing(torch.device(self.groups[0].device_type)):  # a CUDA graph cannot wait
-            self._compare([*self._digests, collectives.digest([member.index for member in present]), 0])
+            self._compare([*self._digests, collectives.digest(self._shared(present)), 0])
+
+    def _shared(self, present: Sequence[Member]) -> list[int]:
+        """An expert that one rank holds whole may have had no tokens, and concerns no other rank."""
+        return [member.index for member in present if member not in self._own]
+
+    def _check_experts(self, live: Live) -> None:
+        if not any(group.get(EXPERTS) for group in live.groups):
+            raise ValueError(f'expert_mesh needs a parameter group with "{EXPERTS}": True')
+        across: Any = live.settings.expert_mesh
+        for member in (each for each in self._members if live.groups[each.group].get(EXPERTS)):
+            param: Any = member.param
+            ranks = param.device_mesh.mesh.flatten().tolist() if is_dtensor(param) else []
+            if len(set(ranks).intersection(across.mesh.tolist())) > 1:
+                raise ValueError(
+                    f"{member.label} is a DTensor across the ranks of expert_mesh, which shows its split. "
+                    f'Put it in a group without "{EXPERTS}"'
+                )
+            if len(ranks) <= 1:
+                self._own.add(member)
 
     def _check_everything(self, live: Live, present: Sequence[Member]) -> None:
         params: list[Any] = [member.param for member in self._members]
-        meshes = dict.fromkeys([*(p.device_mesh for p in params if is_dtensor(p)), live.settings.shard_state])
+        settings = live.settings
+        given = [getattr(settings, name) for name in MESHES]
+        meshes = dict.fromkeys([*(p.device_mesh for p in params if is_dtensor(p)), *given])
+        if settings.expert_mesh is not None:
+            self._check_experts(live)
         self.sharded = any(mesh is not None for mesh in meshes)
         if not self.sharded:
             self._digests = []
@@ -89,7 +115,7 @@ class Agreement:
         parameters = [
             (m.group, tuple(m.param.shape), m.param.dtype, *_spread(m.param)) for m in self._members
         ]
-        subjects = live.definition.name, parameters, [member.index for member in present], _options(live)
+        subjects = live.definition.name, parameters, self._shared(present), _options(live)
         digests = list(map(collectives.digest, subjects))
         # Pieces go by the place in the mesh and collectives by the rank in the group.
         shuffled = any(

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -99,7 +99,9 @@ def _values(grad: Tensor) -> Tensor:
 class Gradients:
     """The launches for one optimizer's gradients."""
 
-    def __init__(self, new_launches: Callable[[], Launches]) -> None:
+    def __init__(self, new_launches: Callable[[], Launches], versions: Sequence[int]) -> None:
+        """`versions` are each group's: how many different weights the ranks hold in one place."""
+        self._versions = versions
         self._launches: dict[Hashable, Launches] = defaultdict(new_launches)
         self._pieces: dict[Member, int] = {}  # how many each gradient has over all ranks
         self._shares: tuple[Launch, Tensor] | None = None
@@ -119,7 +121,7 @@ class Gradients:
             member, values = members[i], _values(grads[i])
             check_kind(values, label_of(GRAD, member))
             inputs.grads[i] = values
-            self._pieces[member] = shard_of(member.param, member.label).pieces
+            self._pieces[member] = shard_of(member.param, member.label).pieces * self._versions[member.group]
             geometry = Geometry(Shard(tuple(values.shape)), "stack", values.is_complex())
             return make_task(member, program(values.dtype), geometry, {GRAD: values})
 

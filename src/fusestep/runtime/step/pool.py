@@ -145,12 +145,12 @@ class Pool:
         results = torch.cat(
             [each.results.to(home, non_blocking=home.type != "cpu") for each in launch.devices]
         )
-        places, shares = self._layout_of(launch, results, copies)
+        places, shares = self._layout_of(live, launch, results, copies)
         parts = results[places] * shares
         # In sequence, so that neither threads nor the zeros of absent weights change a bit.
         return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum(0)
 
-    def _layout_of(self, launch: Launch, like: Tensor, copies: int) -> tuple[Tensor, Tensor]:
+    def _layout_of(self, live: Live, launch: Launch, like: Tensor, copies: int) -> tuple[Tensor, Tensor]:
         """For each weight and sum, its place in the results, and the share that makes replicas count once."""
         if self._layout is None or self._layout[0] is not launch:
             places, shares, first = [], [], 0
@@ -158,7 +158,8 @@ class Pool:
                 program = task.program
                 starts = result_starts(program, task.signature.extents)
                 places.append([first + starts[program.results.index(each)] for each in program.pooled])
-                shares.append([parts_of(each, program, task.geometry) / copies for each in program.pooled])
+                share = live.settings.versions_of(live.groups[task.member.group]) / copies
+                shares.append([parts_of(each, program, task.geometry) * share for each in program.pooled])
                 first += starts[-1]
             tables = torch.tensor(places, device="cpu"), torch.tensor(shares, dtype=like.dtype, device="cpu")
             self._layout = launch, upload(tables[0], like.device), upload(tables[1], like.device)

@@ -47,7 +47,7 @@ class Stepper:
         self._settings = settings
         self._watch_multipliers = settings.apply_lr_multiplier
         self._new_launches = functools.partial(Launches, settings.backend, len(self.roster.members))
-        self._gradients = Gradients(self._new_launches)
+        self._gradients = Gradients(self._new_launches, list(map(settings.versions_of, groups)))
         self._ranks: Ranks | None = None  # that share the sums over the optimizer
         self._updaters: dict[tuple[Rule, str, Prologue], Updater] = {}
 

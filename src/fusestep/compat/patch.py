@@ -1,0 +1,185 @@
+"""`patch_torch`: code that builds torch's optimizers gets ours.
+
+It replaces each class's `__init__`, not its name. So a name that was imported earlier works too.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import inspect
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..extend import CommonOptions
+from ..optimizers.sgd import SGD
+from ..runtime import hosts
+from .patched import REPLACEMENTS, Replacement
+
+NOTHING_REPLACED = (
+    "fusestep has replaced no optimizer: the program built none of torch.optim's that we can serve. Another "
+    "library's, such as bitsandbytes' or DeepSpeed's, stays as it is"
+)
+_TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
+# A program that knows nothing of us means something else by these.
+_OUR_KEYS = CommonOptions.__optional_keys__ - {*_TORCHS_OWN, "weight_format", "state_format", "lr_multiplier"}
+
+
+def _listed(params: Any) -> Any:
+    """The same weights or groups, with every iterator read, so that we can look at them first."""
+    if isinstance(params, Tensor | set) or not isinstance(params, Iterable):
+        return params  # for torch's own error or rule
+    params = list(params)
+    for group in params:
+        if isinstance(group, dict) and "params" in group:
+            group["params"] = _listed(group["params"])
+    return params
+
+
+def _obstacle(ours: type[Replacement], params: Any, arguments: Mapping[str, Any]) -> str | None:
+    """Why we cannot serve a call, if we cannot."""
+    items = params if isinstance(params, list | set) else []
+    groups = [each for each in items if isinstance(each, dict)] or [{"params": items}]
+    if any(each.get("differentiable") for each in (arguments, *groups)):
+        return "differentiable=True needs torch's own operations"
+    if unknown := arguments.keys() - inspect.signature(ours).parameters.keys() - set(_TORCHS_OWN):
+        return f"ours does not take {sorted(unknown)}"
+    for group in groups:
+        if taken := group.keys() & _OUR_KEYS:
+            return f"a group has the keys {sorted(taken)}, which are options of ours"
+        given = group.get("params")
+        for each in given if isinstance(given, list | set) else [given]:
+            param = each[1] if isinstance(each, tuple) else each
+            if isinstance(param, Tensor) and (fault := hosts.why_not_stepped(param)):
+                return f"a weight {fault}"
+    return None
+
+
+class TorchPatch:
+    """What `patch_torch` returns. `undo()`, or the end of a `with` block, gives torch its code back."""
+
+    _active: TorchPatch | None = None
+
+    def __init__(self, options: Mapping[str, Any], on_replace: Callable[[], None] | None = None) -> None:
+        """With `on_replace`, it is up to the caller to warn if nothing is replaced."""
+        if TorchPatch._active is not None:
+            raise RuntimeError("torch is patched already. Call undo() on that patch first")
+        if given := sorted(options.keys() - (CommonOptions.__optional_keys__ - set(_TORCHS_OWN))):
+            raise TypeError(
+                f"patch_torch() takes only the options that fusestep adds to torch's, not {given}"
+            )
+        # Under torch, a group's `lr_multiplier` is the program's to apply.
+        self._options: dict[str, Any] = {"apply_lr_multiplier": False, **options}
+        SGD([torch.empty(0, device="cpu")], **self._options)  # a bad value raises now
+        self._on_replace, self._unused = on_replace, on_replace is None
+        self._replaced: weakref.WeakSet[Replacement] = weakref.WeakSet()
+        self._told: set[str] = set()
+        self._originals: dict[tuple[type, str], Any] = {}
+        for theirs in REPLACEMENTS:
+            self._wrap(theirs, "__init__", functools.partial(self._construct, theirs))
+        TorchPatch._active = self
+        atexit.register(self.undo)
+
+    def _wrap(self, owner: type, name: str, wrapper: Callable[..., None]) -> None:
+        original = self._originals[owner, name] = vars(owner)[name]
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> None:
+            wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    def _construct(self, theirs: type, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        cls, ours = type(optimizer), REPLACEMENTS[theirs]
+        if cls is not theirs:
+            if next(each for each in cls.__mro__ if each in REPLACEMENTS) is theirs:
+                self._keep(cls, f"it is a subclass of torch.optim.{theirs.__name__}")
+            original(optimizer, *args, **kwargs)
+            return
+        _, params, *rest = (bound := inspect.signature(original).bind(optimizer, *args, **kwargs)).arguments
+        params, arguments = _listed(bound.arguments[params]), {name: bound.arguments[name] for name in rest}
+        if reason := _obstacle(ours, params, arguments):
+            self._keep(cls, reason)
+            original(optimizer, params, **arguments)
+            return
+        optimizer.__class__ = ours
+        optimizer.__init__(params, **arguments, **self._options)
+        optimizer.after_first_step = [_report]
+        self._note(optimizer)
+
+    def _keep(self, cls: type, reason: str) -> None:
+        if (
+            message := f"fusestep leaves {cls.__module__}.{cls.__name__} as it is: {reason}"
+        ) not in self._told:
+            self._told.add(message)
+            warnings.warn(message, stacklevel=4)
+
+    def _note(self, optimizer: Replacement) -> None:
+        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+
+        self._unused = False
+        self._replaced.add(optimizer)
+        if (DefaultLoadPlanner, "set_up_planner") not in self._originals:
+            self._wrap(DefaultLoadPlanner, "set_up_planner", self._plan_a_load)
+        if self._on_replace is not None:
+            self._on_replace()
+
+    def _plan_a_load(
+        self, original: Any, planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """The program's `dcp.load` would ask a folder from before the switch for keys that it lacks."""
+        if metadata is not None:
+            hosts.ask_for_stored_state(list(self._replaced), state_dict, metadata)
+        original(planner, state_dict, metadata, *args, **kwargs)
+        if metadata is not None:
+            hosts.spare_our_options(planner.state_dict, metadata)
+
+    def undo(self) -> None:
+        """Optimizers that were built meanwhile stay ours. It warns if there were none."""
+        if TorchPatch._active is not self:
+            return
+        for (owner, name), original in self._originals.items():
+            setattr(owner, name, original)
+        TorchPatch._active = None
+        atexit.unregister(self.undo)
+        if self._unused:
+            warnings.warn(NOTHING_REPLACED, stacklevel=2)
+
+    def __enter__(self) -> TorchPatch:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self._unused &= error is None
+        self.undo()
+
+
+def _report(optimizer: Replacement) -> None:
+    """Only at the first step have hosts finished casting and sharding the weights."""
+    several = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if (torch.distributed.get_rank() if several else int(os.environ.get("RANK", 0))) > 0:
+        return
+    size, defaults = hosts.state_bytes(optimizer), optimizer.defaults
+    tqdm.write(  # a trainer's progress bar is under way
+        f"fusestep has replaced torch.optim.{type(optimizer).__name__}, with state_format="
+        f"{defaults['state_format']} and weight_format={defaults['weight_format']}. "
+        f"Its state takes {size:,} bytes{' on this rank' if several else ''}.",
+        file=sys.stderr,
+    )
+
+
+def patch_torch(**options: Unpack[CommonOptions]) -> TorchPatch:
+    """From now on, building one of torch.optim's classes gives ours, with these options.
+
+    The result is still an instance of torch's class, and its first step says so in one line. A subclass of
+    torch's, and a call that we cannot serve, keep torch's code, with a warning. Returns a handle, which is
+    also a context: its `undo()` ends this.
+    """
+    return TorchPatch(options)
