@@ -77,7 +77,7 @@ class _Interpreter:
     def run(self, pass_: Pass, tensors: list[Tensor], before_writing: Callable[[], None]) -> None:
         values: dict[Node, Tensor] = {}
         uses = Counter(arg for node in pass_.nodes for arg in node.args)
-        uses.update([*(value for _, value in pass_.stores), *(each.value for each in pass_.reductions)])
+        uses.update(pass_.roots)
         for node in pass_.nodes:
             args = [values[arg] for arg in node.args]
             values[node] = self.load(node.attr, tensors) if node.op == "load" else self.compute(node, args)
@@ -179,6 +179,7 @@ class Launcher:
             return
         for count, each in enumerate(self._interpreters, 1):
             program, begin = each.job.program, functools.partial(memory.progress.__setitem__, BEGUN, count)
-            for index in () if each.job.is_absent(memory) else passes_of(program, phase):
-                each.run(program.passes[index], memory.tensors, begin)
+            if not each.job.is_absent(memory):
+                for index in passes_of(program, phase):
+                    each.run(program.passes[index], memory.tensors, begin)
             memory.progress[FINISHED] = count

@@ -178,7 +178,8 @@ def depths(nodes: Iterable[Node], op: str) -> dict[Node, int]:
     """For nodes with their arguments first: the most nodes of `op` on a way to each, itself included."""
     found: dict[Node, int] = {}
     for each in nodes:
-        found[each] = max((found[arg] for arg in each.args), default=0) + (each.op == op)
+        before = max((found[arg] for arg in each.args), default=0)
+        found[each] = before + 1 if each.op == op else before
     return found
 
 

@@ -33,9 +33,20 @@ class Pass:
     stores: Stores
     reductions: tuple[Reduction, ...] = ()
 
+    @property
+    def roots(self) -> list[Node]:
+        """What it stores, and then what it reduces."""
+        return [*(value for _, value in self.stores), *(each.value for each in self.reductions)]
+
+    def with_roots(self, roots: Iterable[Node]) -> Pass:
+        values = iter(roots)
+        stores = tuple((buffer, next(values)) for buffer, _ in self.stores)
+        reductions = tuple(Reduction(each.op, next(values), each.result) for each in self.reductions)
+        return Pass(self.level, stores, reductions)
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        return ir.walk([*(value for _, value in self.stores), *(each.value for each in self.reductions)])
+        return ir.walk(self.roots)
 
     @functools.cached_property
     def loads(self) -> list[Buffer]:
@@ -89,7 +100,10 @@ class Program:
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
         used = [buffer for each in self.passes for buffer in each.buffers]
-        return list(dict.fromkeys([*used, *self.results, *[PICKED] * self.picks]))
+        used += self.results
+        if self.picks:
+            used.append(PICKED)
+        return list(dict.fromkeys(used))
 
     @functools.cached_property
     def tensors(self) -> list[Buffer]:

@@ -95,8 +95,9 @@ class _Batch:
         if writes:  # counts of steps are written in place
             progress.begin(max(self._numbers))
         self._run(plan, copies, _Progress(copies, max(self._numbers) + 1), absent)
-        for each in picked if writes else ():
-            each.scatter(copies.tensors)
+        if writes:
+            for each in picked:
+                each.scatter(copies.tensors)
         progress.finish(self._numbers)
 
     def _run(self, plan: list[_Work], memory: Memory, progress: "_Progress", absent: list[bool]) -> None:

@@ -109,16 +109,13 @@ def stages_of(program: Program, wide: bool) -> list[Stage]:
     stored = (store for each in program.passes for store in each.stores)
     scratch = {ir.load(buffer): value for buffer, value in stored if buffer.role == "scratch"}
     for index, old in enumerate(program.passes):
-        roots = [*(value for _, value in old.stores), *(each.value for each in old.reductions)]
         leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
-        roots = ir.substitute(roots, leaves)
+        roots = ir.substitute(old.roots, leaves)
         roots = simplified(roots if wide else without_wide_maths(roots), scratch)
-        for level in () if old.level == Level.TENSOR else COMMON_LEVELS:
-            if hoisted := _hoisted(roots, level, f"pass {index}"):
-                stages.append(Stage(Pass(level, hoisted), index))
-                roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
-        values = iter(roots)
-        stores = tuple((buffer, next(values)) for buffer, _ in old.stores)
-        reductions = tuple(Reduction(each.op, next(values), each.result) for each in old.reductions)
-        stages.append(Stage(Pass(old.level, stores, reductions), index))
+        if old.level != Level.TENSOR:
+            for level in COMMON_LEVELS:
+                if hoisted := _hoisted(roots, level, f"pass {index}"):
+                    stages.append(Stage(Pass(level, hoisted), index))
+                    roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
+        stages.append(Stage(old.with_roots(roots), index))
     return stages

@@ -3,7 +3,7 @@
 from ...rule import ir
 from ...rule.ir import Node
 from ...rule.maths import where
-from ...rule.passes import Pass, Reduction
+from ...rule.passes import Pass
 from ...rule.value import Value, reinterpret
 from ..matching import (
     FP16_TINY,
@@ -47,7 +47,4 @@ _PATTERNS = [
 def with_native_halves(pass_: Pass) -> Pass:
     if not any(buffer.storage == "u16" for buffer in pass_.buffers):
         return pass_
-    roots = [*(value for _, value in pass_.stores), *(each.value for each in pass_.reductions)]
-    values = iter(replaced(roots, _PATTERNS))
-    stores = tuple((buffer, next(values)) for buffer, _ in pass_.stores)
-    return Pass(pass_.level, stores, tuple(Reduction(x.op, next(values), x.result) for x in pass_.reductions))
+    return pass_.with_roots(replaced(pass_.roots, _PATTERNS))

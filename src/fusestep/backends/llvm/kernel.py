@@ -29,10 +29,7 @@ class Variant(NamedTuple):
     reordered: frozenset[Buffer] = frozenset()  # those that do not lie in the order of their elements
     line: int = 0  # their last dimension, if it is short
     short_rows: bool = False  # asks for scalar loops, which beat vectors that are mostly empty
-    matrix: tuple[int, int] = (
-        0,
-        0,
-    )  # the rows and columns, of what one lane holds, if the program has `lanes`
+    matrix: tuple[int, int] = (0, 0)  # the rows and columns that one lane holds, if the program has `lanes`
 
 
 class Kernel:
@@ -90,11 +87,12 @@ class Kernel:
         f = self.f
         self.bases = {buffer: self.base(buffer) for buffer in self.pass_.buffers}
         self.starts, self.stops, place, rest = ["0"] * 3, list(self.extents), ["0"] * 3, "%tile"
-        for i in reversed(self.axes if self.pass_.level == Level.ELEMENT else []):
-            size = self.number(TILES[i])
-            place[i], rest = f.index("urem", rest, self.tiles[i]), f.index("udiv", rest, self.tiles[i])
-            self.starts[i] = f.index("mul", place[i], size)
-            self.stops[i] = f.index("smin", f.index("add", self.starts[i], size), self.extents[i])
+        if self.pass_.level == Level.ELEMENT:
+            for i in reversed(self.axes):
+                size = self.number(TILES[i])
+                place[i], rest = f.index("urem", rest, self.tiles[i]), f.index("udiv", rest, self.tiles[i])
+                self.starts[i] = f.index("mul", place[i], size)
+                self.stops[i] = f.index("smin", f.index("add", self.starts[i], size), self.extents[i])
         for each in self.pass_.reductions:
             partial = partial_buffer(each)
             part = self.flatten(place, self.tiles, ~partial.level)
@@ -106,7 +104,7 @@ class Kernel:
 
     @contextlib.contextmanager
     def _in_order(self) -> Iterator[None]:
-        """Such a tile is one stretch of the elements."""
+        """Swaps reordered buffers for copies in `spare`. Their tile is one stretch of the elements."""
         f, spare = self.f, "%spare"
         copies: dict[Buffer, str] = {}
         first = self.flatten(self.starts, self.extents, Level.ELEMENT)

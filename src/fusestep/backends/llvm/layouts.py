@@ -12,7 +12,8 @@ from .text import Function, module, vector
 
 LINE = 64  # bytes of the cache
 _HALF = 16  # bytes within which every processor interleaves two vectors in one instruction
-_MOST_ENTRIES = 8
+# Measured on an Intel Xeon, Emerald Rapids:
+_MOST_ENTRIES = 8  # of each line, in one transposition
 SHORT_LINE = 16  # entries below which a line is worth code of its own
 
 
@@ -46,11 +47,13 @@ class _Copy:
             line, entry = (f.index(op, index, self.entries) for op in ("udiv", "urem"))
             rest = [("i64", line), ("i64", f.index("mul", entry, self.entry_stride))]
             with f.loop(0, last, carried=rest) as turn:
-                (_, outer), (_, offset), dim = *rest, f.index("sub", before, turn)
+                (_, outer), (_, offset) = rest
+                dim = f.index("sub", before, turn)
                 size = self.word("%sizes", dim)
                 step = f.index("mul", f.index("urem", outer, size), self.word("%strides", dim))
                 rest[:] = ("i64", f.index("udiv", outer, size)), ("i64", f.index("add", offset, step))
-            self.copy, self.tensor = f.at(item, copy, done), f.at(item, tensor, rest[1][1])
+            _, (_, offset) = rest
+            self.copy, self.tensor = f.at(item, copy, done), f.at(item, tensor, offset)
             entries = f.index("smin", f.index("sub", self.entries, entry), left)
             whole = f.index(
                 "smin", f.index("sub", lines, f.index("urem", line, lines)), f.index("udiv", left, entries)
@@ -69,11 +72,11 @@ class _Copy:
     def rectangle(self, lines: str, entries: str) -> None:
         f = self.f
         transposed = self.in_vectors(lines, self.line_stride)
+        transpose = self.transpose_in if self.inward else self.transpose_out
         with f.loop(0, transposed, self.width) as line:
             start, some = "0", min(self.half, _MOST_ENTRIES)
             while some:
                 stop = str(self.line & -some) if self.line else f.index("and", entries, -some)
-                transpose = self.transpose_in if self.inward else self.transpose_out
                 if self.line:
                     for known in range(int(start), int(stop), some):
                         transpose(line, str(known), some)
@@ -110,6 +113,8 @@ class _Copy:
     def zipped(self, vectors: list[str], turns: int) -> list[str]:
         """Each turn rotates the bits of (vector, place within its half) by one."""
         half, width, count = self.half, self.width, len(vectors) // 2
+        if not count:
+            return vectors
         low, high = (
             [
                 start + part + i + other
@@ -119,7 +124,7 @@ class _Copy:
             ]
             for part in (0, half // 2)
         )
-        for _ in range(turns if count else 0):
+        for _ in range(turns):
             pairs = zip(vectors[:count], vectors[count:], strict=True)
             vectors = [
                 self.f.shuffle(self.item, width, *pair, lanes) for pair in pairs for lanes in (low, high)
@@ -138,7 +143,8 @@ class _Copy:
         return f"i{bits}", 2 * _HALF * 8 // bits, [[places[i] for i in its] for its in lines]
 
     def transpose_in(self, line: str, entry: str, some: int) -> None:
-        f, (word, words, places) = self.f, self.pieces(line, entry, some)
+        f = self.f
+        word, words, places = self.pieces(line, entry, some)
         sources = self.places(self.in_tensor(line, entry), self.entry_stride, some)
         vectors = self.zipped([f.load(self.item, x, self.width) for x in sources], some.bit_length() - 1)
         for x, its in zip(vectors, places, strict=True):
@@ -150,7 +156,8 @@ class _Copy:
                     f.store(word, place, f.shuffle(word, words, x, "undef", [2 * i, 2 * i + 1]), 2)
 
     def transpose_out(self, line: str, entry: str, some: int) -> None:
-        f, (word, words, places) = self.f, self.pieces(line, entry, some)
+        f = self.f
+        word, words, places = self.pieces(line, entry, some)
         vectors = []
         for its in places:
             if words == len(its):

@@ -140,7 +140,8 @@ class Queues:
 
     def run(self, addresses: "array[int]", spare: int, progress: "array[int]", jobs: int) -> None:
         """Each thread gets `spare` bytes of its own."""
-        threads, heads, spare = len(self._items), self._heads[:], spare + -spare % LINE
+        threads, heads = len(self._items), self._heads[:]
+        spare += -spare % LINE  # up to whole lines of the cache
         memory = torch.empty(threads * spare, dtype=torch.uint8, device="cpu") if spare else None
         start = 0 if memory is None else memory.data_ptr()
         run = array(

@@ -19,7 +19,7 @@ from .text import STORED, TYPES, Function, elements, literal, vector
 _WIDTH = 16
 _SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
 _RUN = 1024  # elements summed in their own dtype before the sum moves to f64
-_ROWS_AHEAD, _COLUMNS_AHEAD = 8, 256  # of picked rows
+_ROWS_AHEAD, _COLUMNS_AHEAD = 8, 256  # how far picked rows are prefetched (Intel Xeon, Emerald Rapids)
 
 Sums = list[tuple[str, str]]  # the type and the value of each running sum
 
@@ -151,7 +151,9 @@ class Rows(Kernel):
 
     def prefetch(self) -> None:
         f, distance = self.f, self.variant.target.prefetch(busy=self.pass_.uses_blocks)
-        for buffer in filter(is_strided, self.pass_.loads if self.width > 1 else ()):
+        if self.width == 1:
+            return
+        for buffer in filter(is_strided, self.pass_.loads):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
             if buffer in self.originals:  # channels-last has the next tile's elements near their usual place
                 index = f.index("add", self.flatten(self.at, self.extents, Level.ELEMENT), self.count)
@@ -199,7 +201,8 @@ class Rows(Kernel):
         f, width = self.f, self.width
         for each in self.pass_.reductions:
             if each in self.running:
-                kind, total = sums[i := self.running.index(each)]
+                i = self.running.index(each)
+                kind, total = sums[i]
                 sums[i] = kind, self.accumulate(scope, each, total, valid, min(width, _SUM_WIDTH))
             else:
                 partial = partial_buffer(each)

@@ -11,7 +11,7 @@ from . import jit
 from .target import host
 from .text import Function, module
 
-_DIGIT_BITS = 11
+_DIGIT_BITS = 11  # measured on an Intel Xeon, Emerald Rapids
 _DIGITS = 1 << _DIGIT_BITS
 
 
@@ -33,7 +33,8 @@ def _module_text() -> str:
         take_place(i)
     total = [("i64", "0")]
     with f.loop(0, _DIGITS, carried=total) as digit:
-        counter, before = f.at("i64", starts, digit), total[0][1]
+        _, before = total[0]
+        counter = f.at("i64", starts, digit)
         total[0] = "i64", f.index("add", before, f.load("i64", counter))
         f.store("i64", counter, before)
     with f.loop(0, "%count") as i:

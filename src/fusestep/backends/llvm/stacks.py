@@ -38,11 +38,12 @@ class Stacks(Kernel):
             self.common: Scope = {}
             for node in (x for x in pass_.nodes if x.level == Level.TENSOR and x.op != "const"):
                 self.common[node, 1] = self.of_tensor(self.common, node)
-            start, stop = (x[ir.AXES.index(self.program.lanes)] for x in (self.starts, self.stops))
+            axis = ir.AXES.index(self.program.lanes)
+            start, stop = self.starts[axis], self.stops[axis]
             whole = f.index("add", start, f.index("and", f.index("sub", stop, start), -WIDTH))
-            parts = [self.matrices(*each) for each in ((start, whole, WIDTH), (whole, stop, 1))]
-            for each, *both in zip(pass_.reductions, *parts, strict=True):
-                f.store("double", self.bases[partial_buffer(each)], f.combine(each.op, "f64", 1, *both))
+            in_vectors, left_over = self.matrices(start, whole, WIDTH), self.matrices(whole, stop, 1)
+            for each, a, b in zip(pass_.reductions, in_vectors, left_over, strict=True):
+                f.store("double", self.bases[partial_buffer(each)], f.combine(each.op, "f64", 1, a, b))
         return f
 
     def of_tensor(self, scope: Scope, node: Node) -> str:
@@ -64,14 +65,16 @@ class Stacks(Kernel):
             for node in (x for x in self.varying if x.op == "reduce"):
                 with f.loop(0, self.entries(node.level)) as i:
                     f.put("f64", self.shelves[node], i, literal(IDENTITY[node.attr], "f64", width), width)
-            for loop in itertools.product(range(max(self.depths.values()) + 1), _LEVELS):
-                with self.over(loop[1]):
-                    self.body(loop)
+            for depth, level in itertools.product(range(max(self.depths.values()) + 1), _LEVELS):
+                with self.over(level):
+                    self.body((depth, level))
         return [f.fold(x.op, "f64", width, f.take("f64", self.totals[x], 0, width)) for x in reductions]
 
     def prefetch(self) -> None:
         f, ahead = self.f, self.variant.target.prefetch(busy=False)
-        for buffer in self.pass_.loads if ahead and self.width > 1 else ():
+        if not ahead or self.width == 1:
+            return
+        for buffer in self.pass_.loads:
             if buffer.level != Level.TENSOR and buffer not in self.originals:
                 scalar, entries = STORED[buffer.storage], self.entries(buffer.level)
                 index = f.index("add", f.index("mul", self.batch, entries), max(ahead, 2 * WIDTH * entries))
@@ -101,10 +104,11 @@ class Stacks(Kernel):
 
     def entry(self, level: Level) -> str:
         """The current place within one matrix's share of a level."""
+        _, columns = self.variant.matrix
         row = self.row if level & Level.ROW_AXIS else "0"
         if not level & Level.LANE_AXIS:
             return row
-        return self.f.index("add", self.f.index("mul", row, self.variant.matrix[1]), self.column)
+        return self.f.index("add", self.f.index("mul", row, columns), self.column)
 
     def places(self, buffer: Buffer) -> list[str]:
         """Of each lane; or of the first, if the others follow it."""
@@ -131,13 +135,8 @@ class Stacks(Kernel):
         for op, node, shelf, level in sums:
             if self.loop_of(node) == loop:
                 entry, x = self.entry(level), f.cast(self.value(scope, node), node.dtype, "f64", width)
-                f.put(
-                    "f64",
-                    shelf,
-                    entry,
-                    f.combine(op, "f64", width, f.take("f64", shelf, entry, width), x),
-                    width,
-                )
+                total = f.combine(op, "f64", width, f.take("f64", shelf, entry, width), x)
+                f.put("f64", shelf, entry, total, width)
         for buffer, node in self.pass_.stores:
             if self.loop_of(node, buffer.level) == loop:
                 storage.scatter(f, buffer, self.places(buffer), self.value(scope, node), width)
@@ -150,10 +149,9 @@ class Stacks(Kernel):
             case "lane":
                 return f.splat("i32", f.cast(self.column, "i64", "i32", 1), width)
             case "start":
-                size = self.entries(Level.ELEMENT)
-                first = f.index(
-                    "add", f.index("mul", self.batch, size), f.index("mul", self.row, self.variant.matrix[1])
-                )
+                rows, columns = self.variant.matrix
+                size = rows * columns
+                first = f.index("add", f.index("mul", self.batch, size), f.index("mul", self.row, columns))
                 steps = elements("i64", range(0, width * size, size)) if width > 1 else "0"
                 return f.let(f"add {vector('i64', width)} {f.splat('i64', first, width)}, {steps}")
         return f.operation(node, [self.value(scope, arg) for arg in node.args], width)

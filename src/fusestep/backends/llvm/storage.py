@@ -74,12 +74,13 @@ def _packed_bytes(f: Function, x: str) -> str:
 def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, target: Target) -> None:
     scalar, given = STORED[buffer.storage], TYPES[buffer.dtype]
     if buffer.storage == "u4":
-        (low, high), width = _split(f, x, width, 2), HALF_BLOCK
+        low, high = _split(f, x, width, 2)
+        width = HALF_BLOCK
         low = _with_constant(f, "and", low, 15, width)
         x = f.let(f"or {vector('i32', width)} {low}, {_with_constant(f, 'shl', high, 4, width)}")
-    if buffer.storage == "u4" and target.permutes_bytes:
-        permutes.store(f, buffer, pointer, x, width, 0)
-        return
+        if target.permutes_bytes:
+            permutes.store(f, buffer, pointer, x, width, 0)
+            return
     if (scalar, given, width) == ("i8", "i32", BLOCK_SIZE) and target.vectors == "avx2":
         x = _packed_bytes(f, x)
     else:
@@ -110,7 +111,8 @@ def load_paired(f: Function, buffer: Buffer, pointer: str, width: int) -> str:
 
 
 def store_paired(f: Function, pointer: str, x: str, width: int) -> None:
-    half, (even, odd) = width // 2, _split(f, x, width, 2)
+    half = width // 2
+    even, odd = _split(f, x, width, 2)
     low, high = _with_constant(f, "and", even, 0xFFFF, half), _with_constant(f, "shl", odd, 16, half)
     words = f.let(f"or {vector('i32', half)} {low}, {high}")
     f.store("i32", f.let(f"bitcast i16* {pointer} to i32*"), words, half)

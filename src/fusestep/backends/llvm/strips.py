@@ -15,7 +15,7 @@ from .kernel import Scope
 from .rows import Rows, Sums
 from .text import STORED, elements, vector
 
-_BLOCKS = 16
+_BLOCKS = 16  # in a strip; measured on an Intel Xeon, Emerald Rapids
 _STRIP = _BLOCKS * BLOCK_SIZE
 _EARLY, _LATE = range(2)
 
@@ -26,7 +26,8 @@ class Strips(Rows):
         self.share_out(scope)
         with f.loop(start, f.index("add", stop, _STRIP), _STRIP) as self.first:
             self.blocks = self.count_blocks(self.first, stop)
-            self.of_blocks(blockwise := dict(scope), _EARLY)
+            blockwise = dict(scope)
+            self.of_blocks(blockwise, _EARLY)
             before = f.index("sub", self.first, _STRIP)
             started = f.let(f"icmp sge i64 {before}, {start}")
             behind = f.let(f"select i1 {started}, i64 {self.count_blocks(before, stop)}, i64 0")
@@ -102,7 +103,9 @@ class Strips(Rows):
         for node, shelf in self.shelves[when].items():
             if node.level == Level.BLOCK:
                 f.put(node.dtype, shelf, 0, scope[node, _BLOCKS], _BLOCKS)
-        for buffer, node in (x for x in self.pass_.stores if when == _LATE and x not in self.stores):
+        if when == _EARLY:
+            return
+        for buffer, node in (x for x in self.pass_.stores if x not in self.stores):
             with self.scales(buffer, inward=False) as place:
                 storage.store(f, buffer, place, self.get(scope, node, _BLOCKS), _BLOCKS, self.variant.target)
 
@@ -141,8 +144,6 @@ class Strips(Rows):
 
         while len(vectors) * width > _BLOCKS:
             vectors = list(map(joined, vectors[::2], vectors[1::2]))
-        return (
-            vectors[0]
-            if width == _BLOCKS
-            else f.shuffle("i32", width, vectors[0], vectors[1], range(_BLOCKS))
-        )
+        if width == _BLOCKS:
+            return vectors[0]
+        return f.shuffle("i32", width, vectors[0], vectors[1], range(_BLOCKS))

@@ -165,7 +165,8 @@ class Function:
 
     def prefetch(self, pointer: str, soon: bool = True) -> None:
         """Into the L1 cache if it is needed `soon`, or else into the next."""
-        self.call("prefetch.p0i8", "void", ("i8*", pointer), *(("i32", str(x)) for x in (0, 2 + soon, 1)))
+        to_read, locality, of_data = ("i32", "0"), ("i32", "3" if soon else "2"), ("i32", "1")
+        self.call("prefetch.p0i8", "void", ("i8*", pointer), to_read, locality, of_data)
 
     def index(self, op: str, x: str | int, y: str | int) -> str:
         """Arithmetic on i64."""
@@ -184,10 +185,8 @@ class Function:
 
     def store(self, scalar: str, pointer: str, x: str, width: int = 1, alone: bool = False) -> None:
         """`alone` keeps LLVM from spending a shuffle to join it with its neighbour."""
-        kind = vector(scalar, width)
-        self.do(
-            f"store{' volatile' * alone} {kind} {x}, {kind}* {self._retype(scalar, pointer, width)}, align 1"
-        )
+        kind, store = vector(scalar, width), "store volatile" if alone else "store"
+        self.do(f"{store} {kind} {x}, {kind}* {self._retype(scalar, pointer, width)}, align 1")
 
     def _retype(self, scalar: str, pointer: str, width: int) -> str:
         return pointer if width == 1 else self.let(f"bitcast {scalar}* {pointer} to {vector(scalar, width)}*")

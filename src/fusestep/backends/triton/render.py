@@ -63,7 +63,9 @@ class _Kernel:
         f.do("row = table + tl.load(item)")
         f.do("tile = tl.load(item + 1)")
         self.find_tile()
-        buffers = [*pass_.buffers, *map(partial_buffer, pass_.reductions), *[PICKED] * self.program.picks]
+        buffers = [*pass_.buffers, *map(partial_buffer, pass_.reductions)]
+        if self.program.picks:
+            buffers.append(PICKED)
         self.bases = {x: f.let(address(f"row + {self.layout.buffers[x]}"), "base") for x in buffers}
         with f.block(f"if {RUNS}"):
             self.define([node for node in pass_.nodes if node.level == Level.TENSOR])
