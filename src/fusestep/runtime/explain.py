@@ -42,15 +42,14 @@ def _format(codec: Codec) -> str:
 def _slow_path(live: Live, member: Member, plan: Plan, program: Program) -> SlowPath | None:
     """State that is yet to be made is taken to have the layout that it will get."""
     param = member.param
-    held = {("state", key): x for key, x in live.state.get(param, {}).items()} | {
-        WEIGHT: param,
-        GRAD: param.grad,
-    }
+    held = {("state", key): x for key, x in live.state.get(param, {}).items()}
+    held |= {WEIGHT: param, GRAD: param.grad}
     usual = torch.empty_like(local(param), device="meta")
     strides = {}
-    for name in ((each.role, each.name) for each in program.tensors):
+    for each in program.tensors:
+        name = each.role, each.name
         x = held.get(name)
-        stand_in = usual.contiguous() if name[0] == "state" and plan.in_order else usual
+        stand_in = usual.contiguous() if each.role == "state" and plan.in_order else usual
         strides[name] = local(x if torch.is_tensor(x) and not x.is_sparse else stand_in).stride()
     return slow_path(live, member, plan, program, param.grad, addressing(program, plan.geometry, strides))
 
@@ -59,7 +58,9 @@ def _state_notes(plan: Plan, wanted: str) -> list[str]:
     notes = []
     if wanted != "fp32" and any(each.slot.per == "element" and _format(each) != wanted for each in plan.used):
         notes.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
-    for part, shard in plan.state if plan.geometry.shard.mesh is not None else ():
+    if plan.geometry.shard.mesh is None:
+        return notes
+    for part, shard in plan.state:
         if shard.shape:
             split = f"split as {shard.placements}" if shard.mesh is not None else "whole"
             notes.append(f"{part.key} {shard.shape} is {split}; this rank holds {shard.piece()[1]}")
@@ -101,7 +102,9 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
         row.tensors += 1
         row.elements += member.param.numel()
         row.state_bytes += plan.state_bytes
-        found = [str(path)] if (path := _slow_path(live, member, plan, program)) else []
+        found = []
+        if path := _slow_path(live, member, plan, program):
+            found.append(str(path))
         if reason:
             found.append(f"{backend} backend, because {reason}")
         for note in found + _state_notes(plan, group["state_format"]):

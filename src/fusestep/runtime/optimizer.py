@@ -443,8 +443,9 @@ class Optimizer(_torch.OptimizerBase):
             raise ValueError("apply_rule() takes groups from this optimizer's param_groups")
 
         def set_options(whole: bool) -> None:
-            for group in chosen.values() if whole else ():
-                group.update(then or {})
+            if whole:
+                for group in chosen.values():
+                    group.update(then or {})
 
         with self._engine.lock:
             live = self._live()

@@ -44,7 +44,9 @@ class Request(NamedTuple):
 
 
 def current_request() -> Request | None:
-    for frame, _ in traceback.walk_stack(sys._getframe()) if _MODULE in sys.modules else ():
+    if _MODULE not in sys.modules:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_code.co_name
         if frame.f_globals.get("__name__") == _MODULE and name in (*_GETTERS, *_SETTERS):
             options = frame.f_locals.get("options") or sys.modules[_MODULE].StateDictOptions()

@@ -95,8 +95,9 @@ def for_peer(
     for group in groups:
         # The peer has no multiplier, so ours goes into the rates.
         multiplier = group.pop("lr_multiplier") if live.settings.apply_lr_multiplier else 1
-        for key in _RATES & group.keys() if multiplier != 1 else ():
-            group[key] = None if group[key] is None else group[key] * multiplier
+        if multiplier != 1:
+            for key in _RATES & group.keys():
+                group[key] = None if group[key] is None else group[key] * multiplier
         translation.to_peer(group, [states[i] for i in group["params"] if i in states], settings)
     others = {key: copy.deepcopy(x) for key, x in live.state.items() if not isinstance(key, Tensor)}
     return {"state": {index: x for index, x in states.items() if x} | others, "param_groups": groups}

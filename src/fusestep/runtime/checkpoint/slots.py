@@ -54,7 +54,8 @@ def plans_with_one_flag_off(live: Live, member: Member) -> Iterator[Plan]:
 def missing_slots(plan: Plan, least: Plan, state: Mapping[str, Any]) -> list[str]:
     needed = plan.trace.state.keys() & least.trace.state.keys() - {"step"}
     needed |= plan.trace.kept.keys() & least.trace.kept.keys() & plan.codecs.keys()
-    needed |= {"step"} if plan.counts_steps else set()
+    if plan.counts_steps:
+        needed.add("step")
     return sorted(name for name in needed if not stored_codec(plan, plan.codecs[name], state))
 
 
@@ -68,7 +69,9 @@ def check_values(member: Member, plan: Plan, state: Mapping[str, Any], built_in:
     where = f"the checkpoint's state for {member.label} has"
     if "step" in state and not ((step := float(state["step"])) >= 0 and step.is_integer()):
         raise ValueError(f"{where} a step count of {step}")
-    for name, codec in plan.codecs.items() if built_in else ():
+    if not built_in:
+        return
+    for name, codec in plan.codecs.items():
         if isinstance(codec, Plain) and codec.slot.kind == "square" and name in state:
             values = local(state[name])
             if values.numel() and not values.is_complex() and values.min() < 0:

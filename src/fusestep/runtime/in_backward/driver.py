@@ -190,7 +190,9 @@ class Driver:
         self._passes.watch_this_one()
 
     def _record_moves(self, members: list[Member], whole: bool) -> None:
-        for member in members if whole or len(members) == 1 else ():
+        if not whole and len(members) != 1:
+            return
+        for member in members:
             self.progress.summing.pop(id(member.param), None)
             self.progress.moved[id(member.param)] = member
             member.param.grad = None
@@ -288,13 +290,13 @@ class Driver:
         if self._scaler is None and not progress.moved and not progress.summing:
             scaling = asked
 
-        for member in stepper.roster.members if progress.summing else ():
-            if begun := progress.summing.get(id(member.param)):
-                grads = [left.pop(member)] if member in left else []
-                record = functools.partial(self._record_moves, [member])
-                stepper.step(
-                    live, [member], grads, scaling, begun[1].last if grads else begun[1].move, record
-                )
+        if progress.summing:
+            for member in stepper.roster.members:
+                if begun := progress.summing.get(id(member.param)):
+                    grads = [left.pop(member)] if member in left else []
+                    record = functools.partial(self._record_moves, [member])
+                    _, rules = begun
+                    stepper.step(live, [member], grads, scaling, rules.last if grads else rules.move, record)
         members, grads = list(left), list(left.values())
         resting = stepper.resting(live, [*progress.moved.values(), *members])
         record = functools.partial(self._record_moves, members)

@@ -70,8 +70,9 @@ class MovedWeights:
     def _examine(self, _: object) -> None:
         node = _torch.autograd_node()
         with _torch.without_subclass_overrides():
-            for label in self._read_unchecked(node) if node is not None else ():
-                raise _stale(label)
+            if node is not None:
+                for label in self._read_unchecked(node):
+                    raise _stale(label)
 
     def _read_unchecked(self, node: Any) -> Iterator[str]:
         hidden = False
@@ -84,12 +85,15 @@ class MovedWeights:
                     if hooked or moved.gathered or _torch.version(x) != _torch.version(moved.tensor):
                         yield moved.label
         # A hook has packed something that we cannot look into, so any operand may be in it.
-        for leaf in _leaf_operands(node) if hidden else ():
-            if id(leaf) in self._by_id:
-                yield self._by_id[id(leaf)].label
+        if hidden:
+            for leaf in _leaf_operands(node):
+                if id(leaf) in self._by_id:
+                    yield self._by_id[id(leaf)].label
 
     def _sharing_memory(self, x: Tensor) -> Iterator[_Moved]:
-        for moved in self._by_storage.get(_torch.storage_id(x), ()) if x.layout == torch.strided else ():
+        if x.layout != torch.strided:
+            return
+        for moved in self._by_storage.get(_torch.storage_id(x), ()):
             (start, end), (its_start, its_end) = _bytes(x), _bytes(local(moved.tensor))
             if start < its_end and its_start < end:
                 yield moved
@@ -118,7 +122,9 @@ def _stale(label: str) -> RuntimeError:
 
 def mark_as_made_from(label: str, result: object) -> None:
     """`result` was computed from a moved weight, where the ordinary step would have had the old one."""
-    for x in _torch.leaves(result) if torch.is_grad_enabled() else ():
+    if not torch.is_grad_enabled():
+        return
+    for x in _torch.leaves(result):
         if isinstance(x, Tensor) and x.grad_fn is not None:
             node: Any = x.grad_fn
             node.metadata[_MARK] = label

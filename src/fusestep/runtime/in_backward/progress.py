@@ -48,8 +48,10 @@ class Progress:
     def describe(self, step: int, total: int) -> str:
         moved = list(self.moved.values())
         text = f"In step {step}, step_in_backward() has updated {len(moved)} of {total} weights"
-        text += f": {listed(moved)}" if moved else ""
-        text += f", and added gradients to the momentum of {len(self.summing)}" if self.summing else ""
+        if moved:
+            text += f": {listed(moved)}"
+        if self.summing:
+            text += f", and added gradients to the momentum of {len(self.summing)}"
         return (
             f"{text}. The handle's `updated` lists them. Load a checkpoint, or call optimizer.step() to "
             "accept this step as it is."

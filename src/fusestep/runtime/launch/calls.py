@@ -78,10 +78,9 @@ class Site(NamedTuple):
         geometry = self.task.geometry
         shapes = [geometry.shard.shape, *(geometry.opaque_shard(name).shape for name, _ in geometry.opaque)]
         limit = _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ELSEWHERE
-        flat = (
-            len(geometry.matrix_shape) > 1 and geometry.matrix_shape[0] <= _FEW_ROWS and not geometry.opaque
-        )
-        return max(1 + flat, limit // max(1, sum(map(math.prod, shapes))))
+        few_rows = len(geometry.matrix_shape) > 1 and geometry.matrix_shape[0] <= _FEW_ROWS
+        least = 2 if few_rows and not geometry.opaque else 1
+        return max(least, limit // max(1, sum(map(math.prod, shapes))))
 
     def state(self, name: str, memory: Memory) -> Tensor:
         return memory.tensors[self.job.first + self.task.signature.places["state", name]]
@@ -151,8 +150,9 @@ def perform(stop: Stop, task: Task, count: int, taken: Values, context: Context)
             result, shape = results[output.attr], shape_of(x, task.geometry)
             found = tuple(result.shape) if isinstance(result, Tensor) else result
             if found != (needed := None if shape is None else (count, *shape)):
+                slot = f"state.{x.attr} of " if x.op == "kept" else ""
                 raise RuntimeError(
-                    f"{node.attr.name}() has returned {found} for {f'state.{x.attr} of ' * (x.op == 'kept')}"
+                    f"{node.attr.name}() has returned {found} for {slot}"
                     f"{task.member.label}, where the shape {needed} is needed"
                 )
             values[x] = None if shape is None else result.to(dtype_of(x, stop, wide_dtype(task)))

@@ -34,9 +34,11 @@ class Route:
         inward: list[Cargo] = []
         outward: list[Cargo] = []
         for i, (geometry, stop, idle, wide) in enumerate(weights):
+            if not all(geometry.shard.shape):
+                continue
             work = work_of(stop, idle)
             for values, nodes, cargo in ((work.taken, self.taken, inward), (work.given, self.given, outward)):
-                for x in values if all(geometry.shard.shape) else ():
+                for x in values:
                     if shape_of(x, geometry) is not None:
                         shard = geometry.opaque_shard(x.attr) if x.op == "kept" else geometry.shard
                         nodes.append(x)

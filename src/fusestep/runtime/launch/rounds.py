@@ -85,8 +85,9 @@ class Round:
         stops = {stop.phase: stop for stop in self._program.stops}
         for phase in range(len(self._program.phases) - 1):
             self.launcher.run(memory, phase)
-            for batch in batches if phase in stops else ():
-                batch.stop_at(stops[phase])
+            if phase in stops:
+                for batch in batches:
+                    batch.stop_at(stops[phase])
         return batches if self._program.kept else []
 
 

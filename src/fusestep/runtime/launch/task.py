@@ -157,7 +157,8 @@ def spread_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
 def pieces_of(member: Member, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
     pieces = {name: local(x) for name, x in tensors.items()}
     pieces[WEIGHT] = inside(pieces[WEIGHT])
-    for name in pieces.keys() & {WEIGHT, GRAD} if shard.kind == "rows" else ():
-        check_storage(pieces[name], label_of(name, member))  # the other ranks' rows are written too
-        pieces[name] = shard.select(pieces[name].detach())
+    if shard.kind == "rows":
+        for name in pieces.keys() & {WEIGHT, GRAD}:
+            check_storage(pieces[name], label_of(name, member))  # the other ranks' rows are written too
+            pieces[name] = shard.select(pieces[name].detach())
     return pieces

@@ -179,9 +179,11 @@ class Exchange:
                     way.by_axis[axis] = Hop.empty(ranks)
                 hop = way.by_axis[axis]
                 with_owner, with_others = (hop.received, hop.sent) if back else (hop.sent, hop.received)
-                with_owner[target] += self._pieces(i, cargo, axes[:depth], here) if holds else []
-                for rank in range(ranks.size) if gathers else ():
-                    with_others[rank] += self._pieces(i, cargo, axes[:depth], _moved(here, axis, rank))
+                if holds:
+                    with_owner[target] += self._pieces(i, cargo, axes[:depth], here)
+                if gathers:
+                    for rank in range(ranks.size):
+                        with_others[rank] += self._pieces(i, cargo, axes[:depth], _moved(here, axis, rank))
             holds = gathers
         if holds and (pieces := self._pieces(i, cargo, axes, here)):
             way.owned.append(pieces)

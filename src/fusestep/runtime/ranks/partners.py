@@ -15,7 +15,9 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 def _zeros_group() -> dist.ProcessGroup | None:
     """ZeroRedundancyOptimizer tells the optimizer inside it nothing, but is on the stack in each step."""
-    for frame, _ in traceback.walk_stack(sys._getframe()) if _ZERO in sys.modules else ():
+    if _ZERO not in sys.modules:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == _ZERO and hasattr(frame.f_locals.get("self"), "process_group"):
             group: dist.ProcessGroup = frame.f_locals["self"].process_group
             return group
@@ -33,5 +35,5 @@ def partners(groups: Groups, members: Sequence[Member]) -> list[RankGroup]:
     if process_group is None or process_group.size() == 1:
         return []
     carried = [each.partition(":")[0] for each in dist.get_backend_config(process_group).split(",")]
-    own = [member.param.device.type for member in members[:1] if member.param.device.type in carried]
-    return [RankGroup(process_group, process_group.size(), [*own, *carried][0])]
+    own = members[0].param.device.type if members else None
+    return [RankGroup(process_group, process_group.size(), own if own in carried else carried[0])]

@@ -36,7 +36,8 @@ def _options(live: Live) -> object:
     names = live.settings.names
     settings = [getattr(live.settings, name) for name in names if name not in (*MESHES, "backend")]
     options = [name for name in dict.fromkeys([*live.defaults, *MASKS]) if name not in names]
-    options += [EXPERTS] if live.settings.expert_mesh is not None else []
+    if live.settings.expert_mesh is not None:
+        options.append(EXPERTS)
     return settings, [[(name, _plain(group.get(name))) for name in options] for group in live.groups]
 
 

@@ -41,11 +41,14 @@ class Picker:
         if capacity != self._capacities.get(member):
             self._launches.forget([member])
             self._capacities.pop(member, None)
-            self._capacities.update({} if capacity is None else {member: capacity})
+            if capacity is not None:
+                self._capacities[member] = capacity
 
     def refresh(self, live: Live, members: list[Member], inputs: Inputs) -> None:
         """Fits sparse gradients to the tasks that picked rows before. Any other fits no task."""
-        for i in [i for i, x in enumerate(members) if x in self._capacities] if self._capacities else ():
+        if not self._capacities:
+            return
+        for i in [i for i, x in enumerate(members) if x in self._capacities]:
             member, grad = members[i], inputs.grads[i]
             if not self._applies(live, member, grad):
                 self._note(member, None)
@@ -59,7 +62,8 @@ class Picker:
         if grad is None:
             return Usable(tensors, plan.geometry)
         if not self._applies(live, member, grad):
-            check_gradient(member.param, grad := dense(live, member, grad), member.label)
+            grad = dense(live, member, grad)
+            check_gradient(member.param, grad, member.label)
             return Usable({**tensors, GRAD: grad}, plan.geometry)
         entries, backend = entries_of(live, member, grad), live.settings.backend
         check_kind(entries.values, label_of(GRAD, member))

@@ -73,7 +73,9 @@ def _option(group: Mapping[str, Any], buffer: ir.Buffer) -> object:
 
 
 def _check_options_agree(live: Live, program: Program, groups: Sequence[int]) -> None:
-    for buffer in program.numbers if len(groups) > 1 else ():
+    if len(groups) <= 1:
+        return
+    for buffer in program.numbers:
         values = [_option(live.groups[group], buffer) for group in groups] if buffer.role == "option" else []
         if len(set(values) - {None}) > 1:
             raise ValueError(
@@ -138,8 +140,9 @@ class Pool:
         self, live: Live, members: list[Member], inputs: Inputs, numbers: Mapping[str, Any], copies: int
     ) -> Tensor:
         launch, arguments = self._surveys.prepare(members, inputs, lambda i: self._tasks[members[i]])
-        for device in launch.devices if len(members) < len(launch.members) else ():
-            device.results.zero_()
+        if len(members) < len(launch.members):
+            for device in launch.devices:
+                device.results.zero_()
         launch.run(arguments, live.applied_groups, numbers)
         home = launch.devices[0].device
         results = torch.cat(
@@ -192,7 +195,9 @@ class Pool:
 
 def _publish(groups: Sequence[dict[str, Any]], values: Mapping[str, Any], whole: bool) -> None:
     """A device's values stay there, in tensors that a CUDA graph can go on writing."""
-    for name, value in values.items() if whole else ():
+    if not whole:
+        return
+    for name, value in values.items():
         if isinstance(value, Tensor):
             held = groups[0][name]
             fits = isinstance(held, Tensor) and (held.device, held.dtype) == (value.device, value.dtype)

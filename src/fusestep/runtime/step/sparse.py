@@ -39,20 +39,23 @@ class Entries(NamedTuple):
         indices, values = _torch.stored_indices(grad), _torch.stored_values(grad)
         for part in (indices, values):
             check_storage(part, f"the gradient of {member.label}")
-        (sparse_dim, count), shape = indices.shape, grad.shape
+        sparse_dim, count = indices.shape
+        shape = grad.shape
         if values.shape != (count, *shape[sparse_dim:]):
             raise ValueError(
                 f"the gradient of {member.label} has {count} indices, and values of {tuple(values.shape)}"
             )
         flat = indices[0] if sparse_dim else indices.new_zeros(count)
         for dim, (index, size) in enumerate(zip(indices, shape, strict=False)):
-            for extreme in torch.stack(index.aminmax()).tolist() if count else ():
+            extremes = torch.stack(index.aminmax()).tolist() if count else []
+            for extreme in extremes:
                 if not 0 <= extreme < size:
                     raise IndexError(
                         f"the gradient of {member.label} has index {extreme} in dimension {dim}, "
                         f"which has size {size}"
                     )
-            flat = flat * size + index if dim else flat
+            if dim:
+                flat = flat * size + index
         values = values.resolve_conj().resolve_neg()
         real = torch.view_as_real(values) if values.is_complex() else values
         return cls(shape, sparse_dim, flat, real.reshape(count, math.prod(real.shape[1:])), grad.is_complex())

@@ -90,7 +90,9 @@ class Update(NamedTuple):
         return RowGather(rows, mesh) if rows and mesh is not None and self.launch.writes_weights else None
 
     def _install(self, members: list[Member]) -> None:
-        for member in members if self.new_states else ():
+        if not self.new_states:
+            return
+        for member in members:
             if member in self.new_states:
                 install(self.live, member.param, self.new_states[member])
 
@@ -120,8 +122,10 @@ class Update(NamedTuple):
             return
         text = f"fusestep has updated {len(finished)} of {len(present)} weights"
         text += f": {listed(finished)}." if finished else "."
-        text += f" It may have written part of {len(unsure)} more: {listed(unsure)}." if unsure else ""
-        text += "" if shared else " The other ranks may lack this rank's rows of them."
+        if unsure:
+            text += f" It may have written part of {len(unsure)} more: {listed(unsure)}."
+        if not shared:
+            text += " The other ranks may lack this rank's rows of them."
         error.add_note(f"{text} Load a checkpoint to undo that.")
 
 
@@ -216,9 +220,8 @@ class Updater:
         def task(purpose: str) -> Task:
             program = plan.program(None if grad is None else grad.dtype, prologue, purpose, geometry.indexing)
             make = make_task if direct else make_indirect_task
-            return make(
-                member, plan.fitted(program, live.settings.backend), geometry, tensors, plan.decoded_keys
-            )
+            program = plan.fitted(program, live.settings.backend)
+            return make(member, program, geometry, tensors, plan.decoded_keys)
 
         self._shapes.pop(member, None)
         if plan.trace.joins_weights and self._purpose != AT_REST:

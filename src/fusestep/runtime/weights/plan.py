@@ -54,7 +54,8 @@ class Plan:
         purpose: str = "",
         indexing: Indexing | None = None,
     ) -> Program:
-        key = grad, prologue, purpose, (indexing := indexing or self.geometry.indexing)
+        indexing = indexing or self.geometry.indexing
+        key = grad, prologue, purpose, indexing
         if key not in self._programs:
             own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
             self._programs[key] = update_program(*own, grad, prologue, purpose)
@@ -62,12 +63,10 @@ class Plan:
 
     def fitted(self, program: Program, backend: Backend) -> Program:
         """The CPU's kernels have a way of their own with tiny matrices."""
-        extents = self.geometry.by_rows and self.geometry.whole_matrices
-        return (
-            for_tiny_matrices(program, extents)
-            if extents and choose(backend, self.device)[0] == "llvm"
-            else program
-        )
+        extents = self.geometry.whole_matrices if self.geometry.by_rows else None
+        if extents is None or choose(backend, self.device)[0] != "llvm":
+            return program
+        return for_tiny_matrices(program, extents)
 
     def why_every_row(self, sparse_dim: int, weight: torch.Tensor, state: Mapping[str, object]) -> str | None:
         """Why a step cannot visit just the rows of a sparse gradient."""

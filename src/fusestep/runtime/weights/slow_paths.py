@@ -54,10 +54,10 @@ def _of_sparse(live: Live, member: Member, plan: Plan, grad: Tensor) -> SlowPath
     reason: str | None = "with these options every row changes, as with momentum or weight decay"
     if live.definition.updates_named_entries(live.groups[member.group]):
         reason = plan.why_every_row(grad.sparse_dim(), member.param, live.state.get(member.param, {}))
+    if reason is None:
+        return None
     way_out = "Give the table to a SparseAdam, Adagrad or plain SGD of its own, without that"
-    return (
-        None if reason is None else SlowPath(f"the sparse gradient is made dense, since {reason}", way_out, 2)
-    )
+    return SlowPath(f"the sparse gradient is made dense, since {reason}", way_out, 2)
 
 
 def slow_path(
@@ -90,7 +90,8 @@ class SlowPaths:
     def note(self, member: Member, path: SlowPath | None) -> None:
         self._news |= path is not None and path not in self._told and path != self._paths.get(member)
         self._paths.pop(member, None)
-        self._paths.update({} if path is None else {member: path})
+        if path is not None:
+            self._paths[member] = path
 
     def warn(self, live: Live) -> None:
         if not self._news:
@@ -106,6 +107,6 @@ class SlowPaths:
             )
             if slow * path.cost > sum(p.numel() for p in trained if not is_lazy(p)) - slow:
                 self._told.add(path)
-                more = f" and {len(members) - 1} more" if members[1:] else ""
+                more = f" and {len(members) - 1} more" if len(members) > 1 else ""
                 message = f"Most of {live.definition.name}'s step goes to {members[0].label}{more}: {path}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
