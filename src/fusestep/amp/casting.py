@@ -204,7 +204,8 @@ def decorate(
                 f"{type(each).__module__}.{type(each).__name__}"
             )
         owners.append(ours)
-    (kept, exact), spared = kept_in_fp32(model, keep_fp32, dtype), spared_inputs(model, keep_inputs)
+    kept, exact = kept_in_fp32(model, keep_fp32, dtype)
+    spared = spared_inputs(model, keep_inputs)
     targets = _targets(model, kept, exact, dtype)
 
     with torch.inference_mode(False), torch.no_grad():

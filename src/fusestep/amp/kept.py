@@ -72,12 +72,14 @@ def kept_in_fp32(
 def spared_inputs(model: nn.Module, keep_inputs: str | Iterable[str]) -> frozenset[str | int]:
     """The names of the arguments that are not cast, and their places."""
     names = {keep_inputs} if isinstance(keep_inputs, str) else set(keep_inputs)
-    if not names and not _is_a(model, "diffusers", "ModelMixin"):
+    of_diffusers = _is_a(model, "diffusers", "ModelMixin")
+    if not names and not of_diffusers:
         return frozenset()
     arguments = inspect.signature(model.forward).parameters
     if not any(each.kind == each.VAR_KEYWORD for each in arguments.values()):
         for name in names - arguments.keys():
             raise ValueError(f"keep_inputs has {name!r}, but the model's forward takes {list(arguments)}")
-    names.update(_TIMESTEPS if _is_a(model, "diffusers", "ModelMixin") else ())
+    if of_diffusers:
+        names.update(_TIMESTEPS)
     places = [i for i, x in enumerate(arguments.values()) if x.name in names and x.kind != x.KEYWORD_ONLY]
     return frozenset([*names, *places])

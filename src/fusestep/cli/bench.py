@@ -97,9 +97,9 @@ def table(results: Sequence[dict[str, Any]]) -> str:
             for peer in each["peers"]
         ]
         rows += [(head if i == 0 else [""] * 4) + tail for i, tail in enumerate(tails or [[]])]
-    headers = ["case", "ms", "of limit", "B/param", "peer", "ms", "peer/ours", "B/param"][
-        : max(map(len, rows))
-    ]
+    headers = ["case", "ms", "of limit", "B/param"]
+    if any(each["peers"] for each in results):
+        headers += ["peer", "ms", "peer/ours", "B/param"]
     alignment = ["left", "right", "right", "right"] * (len(headers) // 4)
     return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
 

@@ -85,11 +85,8 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         model,
         prepare=lambda o: torch.compile(_clip_then_step(o)),
     )
-    yield Case(
-        "AdamW, clipping",
-        ours("AdamW", model, max_grad_norm=_CLIP),
-        [clipping, compiled][: 1 + setting.compile],
-    )
+    others = [clipping, compiled] if setting.compile else [clipping]
+    yield Case("AdamW, clipping", ours("AdamW", model, max_grad_norm=_CLIP), others)
     eight_bit = _third_party(
         "bitsandbytes AdamW8bit", "bitsandbytes.optim", "AdamW8bit", model, torch.bfloat16
     )

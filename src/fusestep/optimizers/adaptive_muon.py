@@ -170,7 +170,9 @@ class NorMuon(
         count_in_group(group, states)
         if isinstance(group["ns_coeffs"], list):  # the peer takes only tuples for triples
             group["ns_coeffs"] = [tuple(each) for each in self.iteration(group).coefficients]
-        for state in states if group["use_muon"] else ():
+        if not group["use_muon"]:
+            return
+        for state in states:
             if not is_stack(group["matrix_view"], state["momentum_buffer"].shape):
                 state["second_momentum_buffer"] = state["second_momentum_buffer"].reshape(-1, 1)
 

@@ -72,7 +72,10 @@ class Adafactor(Optimizer, family="Adafactor"):
         maximize: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
-        if foreign := sorted(options.keys() & _TRANSFORMERS_OPTIONS) or ["lr=None"] * (lr is None):
+        foreign = sorted(options.keys() & _TRANSFORMERS_OPTIONS)
+        if not foreign and lr is None:
+            foreign = ["lr=None"]
+        if foreign:
             raise TypeError(
                 f"fusestep.Adafactor is torch's, which does not take {', '.join(foreign)}. "
                 "For transformers' class, whose steps differ, use fusestep.TransformersAdafactor"

@@ -164,8 +164,10 @@ class Muon(MuonLike, family="Muon", counts_steps=False):
             adamw_eps=adamw_eps,
         )
         # Distributed Checkpoint could not load older files into groups that have more keys.
-        defaults |= {} if ns_method == "plain" else {"ns_method": ns_method}
-        defaults |= {} if split_rows is None else {"split_rows": split_rows}
+        if ns_method != "plain":
+            defaults["ns_method"] = ns_method
+        if split_rows is not None:
+            defaults["split_rows"] = split_rows
         super().__init__(params, defaults, **options)
         self.check_weights()
 
