@@ -1,6 +1,8 @@
 """`patch_torch`, and `import fusestep as optim`."""
 
+import contextlib
 import copy
+import functools
 import importlib
 import inspect
 import pickle
@@ -178,3 +180,43 @@ def test_the_package_stands_in_for_torch_optim(name):
     assert (
         getattr(fusestep, name) is importlib.import_module(f"fusestep.{name}") is getattr(torch.optim, name)
     )
+
+
+def test_a_step_that_the_program_has_wrapped_stays_in_use(monkeypatch):
+    calls, original = [], torch.optim.SGD.step
+    wrapper = functools.wraps(original)(lambda self: calls.append(original(self)))
+    monkeypatch.setattr(torch.optim.SGD, "step", wrapper)
+    with pytest.warns(UserWarning, match="replaced its step"), fusestep.patch_torch():
+        AdamW(weights(SHAPES))
+        torch.optim.SGD(weights(SHAPES)).step()
+    assert len(calls) == 1
+
+
+def test_an_optimizer_that_is_rebuilt_from_another_keeps_the_patchs_options():
+    with fusestep.patch_torch(state_format="int8"):
+        first = torch.optim.Adam(weights(SHAPES), lr=0.5)
+        rebuilt = type(first)(weights(SHAPES), lr=0.5), torch.optim.Adam(weights(SHAPES), **first.defaults)
+    assert all(each.defaults == first.defaults for each in rebuilt)
+
+
+def test_what_programs_do_to_torchs_optimizers():
+    runs = []
+    for context in (fusestep.patch_torch, contextlib.nullcontext):
+        runs.append(weights(SHAPES))
+        with context():
+            optimizer = torch.optim.Adagrad(runs[-1])
+        for state in optimizer.state.values():
+            state["sum"].fill_(10.0)
+        optimizer.grad_norm = "mine"
+        own = dict(lr=0.1, lr_decay=0, eps=1e-10, weight_decay=0, foreach=None, maximize=False, fused=None)
+        optimizer.param_groups = [dict(params=runs[-1], differentiable=False, **own)]
+        train(optimizer, runs[-1], 2)
+        assert optimizer.grad_norm == "mine"
+    assert movement_error(*runs, weights(SHAPES)) < 1e-5
+
+
+def test_a_weight_that_could_not_step_and_never_does_spoils_no_report(capsys):
+    with fusestep.patch_torch():
+        optimizer = torch.optim.Adafactor([*(params := weights(SHAPES)), *weights(SHAPES, torch.complex64)])
+    train(optimizer, params, 1)
+    assert "704 bytes" in capsys.readouterr().err

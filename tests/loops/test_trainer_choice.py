@@ -86,11 +86,6 @@ def test_optim_args_are_read_as_values():
         ({"optim_args": "optimizer=Adm"}, {}, "no optimizer named 'Adm'"),
         ({"optim_args": "optimizer=Lamb", "optim": "sgd"}, {}, "both choose"),
         ({"optim_args": "weight_decay=0.1"}, {}, "would override"),
-        (
-            {"optim_args": "seed=1"},
-            {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"seed": 2})},
-            "both give the seed",
-        ),
         ({"optim_args": "t_alpha=5", "optim": "ademamix"}, {}, "t_alpha and t_beta3 differ"),
         ({"optim_args": "state_fromat=int8"}, {}, "state_fromat"),
         ({}, {"save_weights": "ema"}, "needs an average"),
@@ -133,3 +128,25 @@ def test_the_saved_model_has_the_fp32_weights_and_checkpoints_keep_the_models(ma
         assert {key: raw(x) for key, x in loaded.items()} == {key: raw(x) for key, x in state.items()}
     assert trainer.model.dtype == torch.bfloat16
     assert any(not torch.equal(x, x.bfloat16().float()) for x in wanted.values())
+
+
+def test_beside_an_explicit_class_leftover_optim_args_only_warn(make):  # noqa: F811
+    extra = {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"seed": 2})}
+    with pytest.warns(UserWarning, match=r"no place for \['rank', 'seed'\]"):
+        optimizer = make(extra=extra, optim_args="rank=64,seed=1,state_format=bf16").create_optimizer()
+    assert (optimizer.defaults["seed"], optimizer.defaults["state_format"]) == (2, "bf16")
+
+
+@pytest.mark.parametrize("weights", ["master", "ema"])
+def test_the_best_model_comes_with_its_own_low_bits_and_average(make, weights, tmp_path):  # noqa: F811
+    best = dict(load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
+    best |= dict(save_strategy="steps", eval_strategy="steps", save_steps=2, eval_steps=2)
+    saved = []
+    for name, changes in (("best", best), ("stopped", {"max_steps": 2})):
+        usual = dict(optim_args="ema_decay=0.5", lr_scheduler_type="constant")
+        trainer = trained(
+            make(model=gpt2(torch.bfloat16), extra={"save_weights": weights}, **usual, **changes)
+        )
+        trainer.save_model(tmp_path / name)
+        saved.append((tmp_path / name / "model.safetensors").read_bytes())
+    assert saved[0] == saved[1]

@@ -13,6 +13,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
@@ -44,13 +45,31 @@ def _listed(params: Any) -> Any:
     return params
 
 
-def _obstacle(ours: type[Replacement], params: Any, arguments: Mapping[str, Any]) -> str | None:
+def _ours_alone(ours: type[Replacement], names: Iterable[str]) -> list[str]:
+    known = {*CommonOptions.__optional_keys__, *inspect.signature(ours).parameters}
+    return [name for name in names if name in known or name.startswith("fusestep_")]
+
+
+def _is_torchs(function: Any) -> bool:
+    """Through all of its wrappers."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    own = Path(file).is_relative_to(Path(torch.__file__).parent)
+    return own and (not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__))
+
+
+def _obstacle(theirs: Any, params: Any, arguments: Mapping[str, Any]) -> str | None:
     """Why we cannot serve a call, if we cannot."""
+    if not _is_torchs(theirs.step):
+        return "the program has replaced its step()"
     items = params if isinstance(params, list | set) else []
     groups = [each for each in items if isinstance(each, dict)] or [{"params": items}]
     if any(each.get("differentiable") for each in (arguments, *groups)):
         return "differentiable=True needs torch's own operations"
-    if unknown := arguments.keys() - inspect.signature(ours).parameters.keys() - set(_TORCHS_OWN):
+    if (
+        unknown := arguments.keys()
+        - inspect.signature(REPLACEMENTS[theirs]).parameters.keys()
+        - set(_TORCHS_OWN)
+    ):
         return f"ours does not take {sorted(unknown)}"
     for group in groups:
         if taken := group.keys() & _OUR_KEYS:
@@ -76,16 +95,14 @@ class TorchPatch:
             raise TypeError(
                 f"patch_torch() takes only the options that fusestep adds to torch's, not {given}"
             )
-        # Under torch, a group's `lr_multiplier` is the program's to apply.
-        self._options: dict[str, Any] = {"apply_lr_multiplier": False, **options}
-        SGD([torch.empty(0, device="cpu")], **self._options)  # a bad value raises now
+        SGD([torch.empty(0, device="cpu")], **options)  # a bad value raises now
         self._on_replace, self._unused = on_replace, on_replace is None
         self._replaced: weakref.WeakSet[Replacement] = weakref.WeakSet()
         self._told: set[str] = set()
         self._originals: dict[tuple[type, str], Any] = {}
         for theirs in REPLACEMENTS:
             self._wrap(theirs, "__init__", functools.partial(self._construct, theirs))
-        TorchPatch._active = self
+        TorchPatch._active, Replacement.options = self, options
         atexit.register(self.undo)
 
     def _wrap(self, owner: type, name: str, wrapper: Callable[..., None]) -> None:
@@ -104,14 +121,19 @@ class TorchPatch:
                 self._keep(cls, f"it is a subclass of torch.optim.{theirs.__name__}")
             original(optimizer, *args, **kwargs)
             return
-        _, params, *rest = (bound := inspect.signature(original).bind(optimizer, *args, **kwargs)).arguments
-        params, arguments = _listed(bound.arguments[params]), {name: bound.arguments[name] for name in rest}
-        if reason := _obstacle(ours, params, arguments):
+        signature = inspect.signature(original)
+        # From `**other.defaults`, where the other is ours.
+        added = {
+            name: kwargs.pop(name) for name in _ours_alone(ours, kwargs.keys() - signature.parameters.keys())
+        }
+        _, (_, params), *rest = signature.bind(optimizer, *args, **kwargs).arguments.items()
+        params, arguments = _listed(params), dict(rest)
+        if reason := _obstacle(theirs, params, arguments):
             self._keep(cls, reason)
             original(optimizer, params, **arguments)
             return
         optimizer.__class__ = ours
-        optimizer.__init__(params, **arguments, **self._options)
+        optimizer.__init__(params, **arguments, **added)
         optimizer.after_first_step = [_report]
         self._note(optimizer)
 
@@ -148,7 +170,7 @@ class TorchPatch:
             return
         for (owner, name), original in self._originals.items():
             setattr(owner, name, original)
-        TorchPatch._active = None
+        TorchPatch._active, Replacement.options = None, {}
         atexit.unregister(self.undo)
         if self._unused:
             warnings.warn(NOTHING_REPLACED, stacklevel=2)

@@ -1,7 +1,8 @@
 """The classes that torch's optimizers turn into under `patch_torch`. Pickles name them."""
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,13 +17,36 @@ class _SkipsTorchs(torch.optim.Optimizer):
     __setstate__ = torch.optim.Optimizer.__setstate__
 
 
+class _Assignable:
+    """A property of ours that a program may set for its own use, as it can on torch's classes."""
+
+    def __init__(self, ours: Any) -> None:
+        self._ours = ours
+
+    def __get__(self, optimizer: object, owner: type) -> Any:
+        return self._ours.__get__(optimizer, owner)
+
+
 class Replacement(Optimizer):
     """Ours in all that it does, and an instance of torch's class too."""
+
+    options: ClassVar[Mapping[str, Any]] = {}  # of the patch that is in force
+    grad_norm: Any = _Assignable(Optimizer.grad_norm)
+    step_skipped: Any = _Assignable(Optimizer.step_skipped)
 
     # Not in pickles, which take only the groups and the state.
     after_first_step: list[Callable[[Any], None]]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Under torch, a group's `lr_multiplier` is the program's to apply.
+        super().__init__(*args, **{"apply_lr_multiplier": False, **self.options, **kwargs})
+        if isinstance(self, adaptive.Adagrad):  # torch's has its state from the start
+            adaptive.start_sums(self)
+
     def _step(self) -> None:
+        for group in self.param_groups:
+            if "state_format" not in group:  # the program has built it by hand
+                group.update({name: x for name, x in self.defaults.items() if name not in group})
         super()._step()
         while waiting := getattr(self, "after_first_step", None):
             waiting.pop()(self)
@@ -30,7 +54,8 @@ class Replacement(Optimizer):
 
 def _replacing(ours: type[Optimizer]) -> type[Replacement]:
     bases = Replacement, ours, _SkipsTorchs, getattr(torch.optim, ours.__name__)
-    return type(ours.__name__, bases, {"__module__": __name__, "__doc__": ours.__doc__})
+    members = {"__module__": __name__, "__doc__": ours.__doc__, "__signature__": inspect.signature(ours)}
+    return type(ours.__name__, bases, members)
 
 
 ASGD = _replacing(averaged.ASGD)

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from ..extend import CommonOptions
 from ..registry import class_named
 from ..runtime.optimizer import Optimizer
 
@@ -89,18 +90,26 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
     return class_named(name), options
 
 
+def _unknown(cls: type[Optimizer], given: Mapping[str, Any]) -> list[str]:
+    return sorted(given.keys() - inspect.signature(cls).parameters.keys() - CommonOptions.__optional_keys__)
+
+
 def choice(args: Any, explicit: tuple[Any, Mapping[str, Any]] | None) -> Choice:
-    """`explicit` is `optimizer_cls_and_kwargs`."""
+    """`explicit` is `optimizer_cls_and_kwargs`. It wins, and what it leaves no place for is warned of."""
     given = parsed(args.optim_args)
     if explicit is None:
         cls, implied = _by_name(args, given)
+        if unknown := _unknown(cls, given):
+            raise ValueError(f"optim_args has {unknown}, which {cls.__name__} does not take")
     else:
         cls, implied = explicit[0], {}
         if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
             raise TypeError(f"this Trainer needs a fusestep optimizer's class, not {cls!r}")
-        for name in given.keys() & {"optimizer", *explicit[1]}:
-            raise ValueError(f"optim_args and optimizer_cls_and_kwargs both give the {name}. Drop one")
-        given |= explicit[1]
+        if unused := sorted({*_unknown(cls, given), *(given.keys() & explicit[1].keys())}):
+            warnings.warn(
+                f"optimizer_cls_and_kwargs leaves no place for {unused} of optim_args", stacklevel=1
+            )
+        given = {name: x for name, x in given.items() if name not in unused} | dict(explicit[1])
     for name in given.keys() & {"weight_decay", "max_grad_norm"}:
         raise ValueError(f"Trainer would override the optimizer's {name}. Set it in TrainingArguments")
     return cls, _options(cls, args) | implied | given

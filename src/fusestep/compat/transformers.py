@@ -92,6 +92,10 @@ class Trainer(transformers.Trainer):
             options = self._ours().defaults
             if self.args.optim_args:
                 warnings.warn("optim_args has no effect, since the optimizer came ready-made", stacklevel=2)
+        if save_weights != "model" and self.args.load_best_model_at_end and self.args.save_only_model:
+            raise ValueError(
+                f"save_weights={save_weights!r} needs the best step's optimizer. Drop save_only_model"
+            )
         if save_weights == "ema" and options.get("ema_decay") is None:
             raise ValueError("save_weights='ema' needs an average, as from optim_args='ema_decay=0.999'")
 
@@ -231,3 +235,5 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         self._show_average()  # or the loaded average would be taken for the training point
         super()._load_best_model()
+        if self._saved_weights != "model":  # the low bits and the average must be that step's too
+            self._load_optimizer_and_scheduler(self.state.best_model_checkpoint)

@@ -92,14 +92,23 @@ class Adagrad(AdagradLike, family="Adagrad"):
 
     def share_memory(self) -> None:
         """Creates the sums, and moves them to shared memory, as Hogwild needs."""
-        for group in self.param_groups:
-            start = group["initial_accumulator_value"]
-            for param in group["params"]:
-                if "sum" not in self.state[param]:
-                    wide = torch.promote_types(param.dtype, torch.float32)
-                    value = complex(start, start) if param.is_complex() else start
-                    self.state[param]["sum"] = torch.full_like(param.detach(), value, dtype=wide)
-                self.state[param]["sum"].share_memory_()
+        start_sums(self)
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
+
+def start_sums(optimizer: Adagrad) -> None:
+    for group in optimizer.param_groups:
+        start = group["initial_accumulator_value"]
+        for param in group["params"]:
+            if param.requires_grad and "sum" not in optimizer.state[param]:
+                wide = torch.promote_types(param.dtype, torch.float32)
+                sums = torch.full_like(
+                    param.detach(), complex(start, start) if wide.is_complex else start, dtype=wide
+                )
+                optimizer.state[param].update(
+                    sum=sums, step=torch.zeros((), dtype=torch.float64, device="cpu")
+                )
 
 
 class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay")):

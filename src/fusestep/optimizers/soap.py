@@ -30,7 +30,7 @@ from .signatures import Betas
 _MOST_SIDES = 8
 _NARROW_LIMIT = 2  # of |m̂| / √v̂, which exact moments hardly ever pass
 _SYMMETRIC_BLOCK = 192  # rows from which a CPU gains by forming only half of GGᵀ
-_WIDE = 64  # entries after a side from which many small products beat moving that side to the end
+_WIDE = 64  # entries after a side from which many small products beat moving it to the end (Intel Xeon)
 _PEERS_KEYS = ("GG", "Q", "precondition_frequency", "shampoo_beta")
 
 Factors = Sequence[Tensor | None]  # one for each side, or None where a side is left as it is

@@ -12,11 +12,10 @@ from torch.nn.parameter import is_lazy
 from .checkpoint import templates
 from .checkpoint.gathering import gathered
 from .checkpoint.templates import spare_our_options as spare_our_options
-from .explain import plans_of
 from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
-from .ranks.shards import is_dtensor
+from .ranks.shards import is_dtensor, local
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
 from .weights.plan import Planner
@@ -128,10 +127,9 @@ def why_not_stepped(param: Tensor) -> str | None:
 
 
 def state_bytes(optimizer: Optimizer) -> int:
-    """On this rank, once every trainable weight has stepped."""
-    live = optimizer._live()
-    members = [m for m in optimizer._engine.members(live) if m.param.requires_grad or m.param in live.state]
-    return sum(plan.state_bytes for _, plan in plans_of(live, [m for m in members if not is_lazy(m.param)]))
+    """On this rank."""
+    held = (x for state in optimizer.state.values() for x in state.values() if isinstance(x, Tensor))
+    return sum(local(x).nbytes for x in held)
 
 
 def ask_for_stored_state(optimizers: Iterable[Optimizer], template: Any, metadata: Any) -> None:

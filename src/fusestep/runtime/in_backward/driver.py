@@ -1,6 +1,7 @@
 """Spreads one step over the backward pass and the `step()` that follows it."""
 
 import functools
+import sys
 import threading
 import warnings
 import weakref
@@ -97,9 +98,10 @@ class Driver:
         self._hooks.remove()
         self._freed.close()
 
-    def __del__(self) -> None:
-        self._stop()
-        self.forget_step()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the modules that this needs may be gone
+            self._stop()
+            self.forget_step()
 
     def _refuse_dynamic_scale(self) -> None:
         if self._scaler is not None and getattr(self._scaler, "dynamic", True):

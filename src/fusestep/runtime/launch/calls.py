@@ -18,7 +18,7 @@ from .task import Task
 
 # The elements of one batch. A CPU's should stay in its cache; a GPU's must fill its cores.
 _BATCH_ON_CPU, _BATCH_ELSEWHERE = 1 << 20, 1 << 24
-_FEW_ROWS = 32  # torch gives a product of such a matrix to one core, so a batch has two at least
+_FEW_ROWS = 32  # torch gives a product of such a matrix to one core, so a batch has two (Intel Xeon)
 _FEATURE = "call()"
 
 Values = dict[Node, Tensor | None]
