@@ -20,6 +20,8 @@ _REORDERED_TILE, _LARGEST_REORDERED_TILE = 4608, 1 << 19
 
 
 def variant_of(job: Job, target: Target) -> Variant:
+    if job.program.flat and not job.ndim:  # nearly every job, and a first step has thousands
+        return Variant(target)
     program, sizes = job.program, [job.facts[f"size{dim}"] for dim in range(job.ndim)]
     reordered = frozenset(
         buffer

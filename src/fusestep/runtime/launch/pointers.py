@@ -96,7 +96,8 @@ class Pointers:
         if checks is None:
             fit = [self._collect_one(task, inputs, i, arguments) for i, task in enumerate(chosen)]
             return arguments, [i for i, fits in enumerate(fit) if not fits]
-        assert set(map(len, inputs)) == {len(chosen)}
+        weights, grads, states, indices = inputs
+        assert len(weights) == len(grads) == len(states) == len(indices) == len(chosen)
         misfits = array("b", bytes(len(chosen)))
         places = _at(chosen), _at(self._records), _at(arguments.addresses), _at(misfits)
         checks.collect(len(chosen), *places, list(inputs), arguments.tensors)

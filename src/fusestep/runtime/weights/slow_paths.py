@@ -71,6 +71,8 @@ def slow_path(
     """`layout` is a job's `ndim` and facts."""
     if grad is not None and grad.is_sparse:
         return _of_sparse(live, member, plan, grad)
+    if program.flat and not layout[0] and plan.device.type != "cuda":
+        return None
     backend, reason = choose(live.settings.backend, plan.device)
     if reason and plan.device.type == "cuda" and not has_failed(plan.device):  # that has had its own warning
         return SlowPath("this GPU gets batched torch operations, not kernels", reason, 3)
