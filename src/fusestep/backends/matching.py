@@ -87,8 +87,7 @@ def _replacement(node: Node, new: dict[Node, Node], patterns: list[Pattern]) -> 
             inputs = {each.attr: new[match] for each, match in found.items() if each.op == "input"}
             if (other := pattern.replace(**inputs)) is not None:
                 return other
-    args = (new[arg] for arg in node.args)
-    return ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
+    return ir.with_args(node, (new[arg] for arg in node.args))
 
 
 def replaced(roots: Iterable[Node], patterns: list[Pattern]) -> list[Node]:

@@ -59,7 +59,9 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
             "bytes_per_parameter": measure.bytes_held(optimizer) / parameters,
             "time_over_ours": case.ratio(its, times[0]),
         }
-        for contender, optimizer, first, its in zip(contenders, optimizers, firsts, times, strict=False)
+        for contender, optimizer, first, its in zip(
+            contenders, optimizers, firsts, times[: len(steps)], strict=True
+        )
     )
     return {
         "case": case.name,

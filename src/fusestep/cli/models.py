@@ -1,5 +1,6 @@
 """The sweep: every optimizer on the shapes of real models, beside its peer's default."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -55,7 +56,7 @@ MODELS = {"ResNet": _resnet(), "ViT": _vit(), "Llama": _llama(), "experts": _exp
 def _taken_by(name: str, shapes: Shapes) -> Shapes:
     """torch's Muon takes only matrices, and the other Muons leave vectors to AdamW."""
     if name == "Muon":
-        return [(shape[0], torch.Size(shape[1:]).numel()) for shape in shapes if len(shape) > 1]
+        return [(shape[0], math.prod(shape[1:])) for shape in shapes if len(shape) > 1]
     return [shape for shape in shapes if len(shape) > 1] if name.endswith("Muon") else shapes
 
 

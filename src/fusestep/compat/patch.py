@@ -30,8 +30,9 @@ NOTHING_REPLACED = (
     "library's, such as bitsandbytes' or DeepSpeed's, stays as it is"
 )
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
+_ADDED = CommonOptions.__optional_keys__ - set(_TORCHS_OWN)
 # A program that knows nothing of us means something else by these.
-_OUR_KEYS = CommonOptions.__optional_keys__ - {*_TORCHS_OWN, "weight_format", "state_format", "lr_multiplier"}
+_OUR_KEYS = _ADDED - {"weight_format", "state_format", "lr_multiplier"}
 
 
 def _listed(params: Any) -> Any:
@@ -65,11 +66,8 @@ def _obstacle(theirs: Any, params: Any, arguments: Mapping[str, Any]) -> str | N
     groups = [each for each in items if isinstance(each, dict)] or [{"params": items}]
     if any(each.get("differentiable") for each in (arguments, *groups)):
         return "differentiable=True needs torch's own operations"
-    if (
-        unknown := arguments.keys()
-        - inspect.signature(REPLACEMENTS[theirs]).parameters.keys()
-        - set(_TORCHS_OWN)
-    ):
+    known = {*inspect.signature(REPLACEMENTS[theirs]).parameters, *_TORCHS_OWN}
+    if unknown := arguments.keys() - known:
         return f"ours does not take {sorted(unknown)}"
     for group in groups:
         if taken := group.keys() & _OUR_KEYS:
@@ -91,7 +89,7 @@ class TorchPatch:
         """With `on_replace`, it is up to the caller to warn if nothing is replaced."""
         if TorchPatch._active is not None:
             raise RuntimeError("torch is patched already. Call undo() on that patch first")
-        if given := sorted(options.keys() - (CommonOptions.__optional_keys__ - set(_TORCHS_OWN))):
+        if given := sorted(options.keys() - _ADDED):
             raise TypeError(
                 f"patch_torch() takes only the options that fusestep adds to torch's, not {given}"
             )
@@ -138,9 +136,8 @@ class TorchPatch:
         self._note(optimizer)
 
     def _keep(self, cls: type, reason: str) -> None:
-        if (
-            message := f"fusestep leaves {cls.__module__}.{cls.__name__} as it is: {reason}"
-        ) not in self._told:
+        message = f"fusestep leaves {cls.__module__}.{cls.__name__} as it is: {reason}"
+        if message not in self._told:
             self._told.add(message)
             warnings.warn(message, stacklevel=4)
 

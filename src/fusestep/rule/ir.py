@@ -30,11 +30,13 @@ subexpressions are shared and a graph can be a cache key.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 BLOCK_SIZE = 32
+IDENTITY = {"sum": 0.0, "max": -math.inf}  # what a reduce starts from
 
 DType = Literal["f32", "f64", "i32", "i64", "bool"]
 # Narrow integers load as i32 and are truncated by a store. "u4" packs a block into 16 bytes: byte j
@@ -127,6 +129,11 @@ def node(
     return _interned.get(key) or _interned.setdefault(key, Node(op, args, dtype, level, attr))
 
 
+def with_args(old: Node, args: Iterable[Node]) -> Node:
+    """The same operation, of the same dtype and level, on other arguments."""
+    return node(old.op, *args, dtype=old.dtype, level=old.level, attr=old.attr)
+
+
 def joint_level(nodes: Iterable[Node]) -> Level:
     bits = 0
     for each in nodes:
@@ -189,6 +196,5 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
     new = dict(replacements)
     for old in walk(roots, replacements.__contains__):
         if old not in new:
-            args = (new[arg] for arg in old.args)
-            new[old] = node(old.op, *args, dtype=old.dtype, level=old.level, attr=old.attr)
+            new[old] = with_args(old, (new[arg] for arg in old.args))
     return [new[root] for root in roots]

@@ -69,7 +69,7 @@ def _split(program: Program, lanes: Level) -> Program:
         if (x.op, x.dtype) == ("cast", "f32") and args[0].dtype == "f64" and x.level != Level.TENSOR:
             new[x] = _in_fp32(args[0])._node
         else:
-            new[x] = ir.node(x.op, *args, dtype=x.dtype, level=x.level, attr=x.attr)
+            new[x] = ir.with_args(x, args)
     stores = tuple((buffer, new[value]) for buffer, value in program.stores)
     return Program(_AtTensors([value for _, value in stores]).finish(stores), lanes=lanes)
 

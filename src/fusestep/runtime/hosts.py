@@ -11,11 +11,12 @@ from torch.nn.parameter import is_lazy
 
 from .checkpoint import templates
 from .checkpoint.gathering import gathered
+from .checkpoint.gathering import gathered_state_dict as gathered_state_dict
 from .checkpoint.templates import spare_our_options as spare_our_options
 from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
-from .ranks.shards import is_dtensor, local
+from .ranks.shards import local
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
 from .weights.plan import Planner
@@ -109,16 +110,6 @@ def saving_whole(optimizer: Optimizer, keep: bool) -> Iterator[None]:
             whole = gathered(optimizer.state_dict(), keep)
             stack.enter_context(optimizer.register_state_dict_post_hook(lambda *_: whole))
         yield
-
-
-def gathered_state_dict(weights: dict[str, Any], keep: bool) -> dict[str, Any]:
-    """A model's, with each DTensor whole on the CPU of the ranks that `keep` it. Tied ones stay tied."""
-    whole: dict[int, Any] = {}
-    for x in weights.values():
-        if is_dtensor(x) and id(x) not in whole:
-            full = x.full_tensor()
-            whole[id(x)] = full.cpu() if keep else None
-    return {name: whole.get(id(x), x) for name, x in weights.items()}
 
 
 def why_not_stepped(param: Tensor) -> str | None:

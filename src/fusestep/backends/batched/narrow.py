@@ -53,7 +53,7 @@ class _Rewriter:
 
     def add(self, node: Node) -> None:
         args = [self.plain[arg] for arg in node.args]
-        self.plain[node] = ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
+        self.plain[node] = ir.with_args(node, args)
         if node.dtype == "f64" and node.level == Level.TENSOR:
             self.pairs[node] = self.pair(node)
             self.plain[node] = ir.cast(self.rounded(node)._node, "f64")

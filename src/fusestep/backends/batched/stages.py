@@ -45,7 +45,7 @@ class Stage:
             args = [new[arg] for arg in node.args]
             if node.op == "block_max":
                 args = [_masked(args[0], ragged, 0, variant)]
-            new[node] = ir.node(node.op, *args, dtype=node.dtype, level=node.level, attr=node.attr)
+            new[node] = ir.with_args(node, args)
         return tuple((buffer, new[root]) for (buffer, _), root in zip(stores, roots, strict=True))
 
     def _reduced(self, reduction: Reduction, variant: Variant) -> Node:

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from ..table import EXTENTS, TILES, columns, partial_buffer
 from . import layouts
 from .target import Target
 from .text import STORED, TYPES, Function, literal
-
-IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 Scope = dict[tuple[Node, int], str]  # the LLVM value that holds a node, at a vector width
 

@@ -37,9 +37,8 @@ class _Copy:
         f, item = self.f, self.item
         last = f.index("sub", "%ndim", 1)
         before = f.index("smax", f.index("sub", last, 1), 0)
-        self.entries, self.entry_stride = self.word("%sizes", last), self.word("%strides", last)
-        if self.line:
-            self.entries = str(self.line)
+        self.entries = str(self.line) if self.line else self.word("%sizes", last)
+        self.entry_stride = self.word("%strides", last)
         lines, self.line_stride = self.word("%sizes", before), self.word("%strides", before)
         copy, tensor = (f.let(f"bitcast i8* {name} to {item}*") for name in ("%copy", "%tensor"))
         with f.loop_by_choice("%count") as (done, advance):

@@ -7,12 +7,12 @@ The end of a row goes through vectors on the stack.
 import contextlib
 from collections.abc import Iterator
 
-from ...rule.ir import BLOCK_SIZE, PICKED, Buffer, Level, Node, Stores
+from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores
 from ...rule.passes import Reduction
 from ..job import ITEM_BYTES, is_strided
 from ..table import partial_buffer
 from . import permutes, storage
-from .kernel import IDENTITY, Kernel, Scope
+from .kernel import Kernel, Scope
 from .layouts import LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
 

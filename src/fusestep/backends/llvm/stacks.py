@@ -9,11 +9,11 @@ import itertools
 from collections.abc import Iterator
 
 from ...rule import ir
-from ...rule.ir import Buffer, Level, Node
+from ...rule.ir import IDENTITY, Buffer, Level, Node
 from ..job import ITEM_BYTES
 from ..table import partial_buffer
 from . import storage
-from .kernel import IDENTITY, Kernel, Scope
+from .kernel import Kernel, Scope
 from .layouts import LINE
 from .text import STORED, Function, elements, literal, vector
 

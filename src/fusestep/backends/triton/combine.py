@@ -2,8 +2,8 @@
 
 import functools
 
-from ...rule.ir import DType
-from .text import IDENTITY, RUNS, Function, Source, address, constant, merge, pointer
+from ...rule.ir import IDENTITY, DType
+from .text import RUNS, Function, Source, address, constant, merge, pointer
 
 _CHUNK = 1024
 

@@ -12,14 +12,13 @@ import functools
 from collections.abc import Sequence
 
 from ...rule import ir
-from ...rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
+from ...rule.ir import AXES, BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node
 from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
 from . import words
 from .rewrite import magnitude_of, rewritten, root_of
 from .text import (
-    IDENTITY,
     RUNS,
     STORED,
     TYPES,

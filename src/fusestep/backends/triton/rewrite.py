@@ -41,7 +41,7 @@ def root_of(x: Node) -> Node | None:
 def _mapped(pass_: Pass, rule: Callable[[Node], Node]) -> Pass:
     new: dict[Node, Node] = {}
     for x in pass_.nodes:
-        same = ir.node(x.op, *map(new.__getitem__, x.args), dtype=x.dtype, level=x.level, attr=x.attr)
+        same = ir.with_args(x, (new[arg] for arg in x.args))
         new[x] = rule(same) if x.level == Level.ELEMENT and x.args and x.args[-1].dtype == "i32" else same
     return Pass(pass_.level, tuple((buffer, new[x]) for buffer, x in pass_.stores))
 

@@ -23,7 +23,6 @@ STORED = TYPES | {
     "u8": "tl.uint8",
     "u4": "tl.uint8",
 }
-IDENTITY = {"sum": 0.0, "max": -math.inf}
 # Every kernel's arguments: its list of work, the table, the addresses that rows index, and the skip flag.
 SIGNATURE = {"items": "*i64", "table": "*i64", "addresses": "*i64", "skip": "*i8"}
 # Whether the job at `row` has anything to do.

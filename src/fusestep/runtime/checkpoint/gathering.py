@@ -26,3 +26,10 @@ def gathered(saved: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         for index, state in saved["state"].items()
     }
     return {**saved, "state": states}
+
+
+def gathered_state_dict(weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    """The same for a model's. Tied weights stay tied."""
+    distinct = {id(x): x for x in weights.values()}
+    whole = {key: _whole(x, keep) for key, x in distinct.items()}
+    return {name: whole[id(x)] for name, x in weights.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend
-from ..members import Groups
+from ..members import Groups, Member
 from .device import SHARED_TENSORS, Device, Write
 from .pointers import Arguments, Pointers
 from .task import Task
@@ -66,6 +66,17 @@ class Launch:
                 self._run(arguments, skip, [] if log is None else log)
         else:
             self._run(arguments, skip, [] if log is None else log)
+
+    def results_of(
+        self, members: Sequence[Member], arguments: Arguments, groups: Groups, settings: Mapping[str, Any]
+    ) -> Tensor:
+        """Runs it. The results of all devices are on the first, with zeros for all but `members`."""
+        if len(members) < len(self.members):
+            for device in self.devices:
+                device.results.zero_()
+        self.run(arguments, groups, settings)
+        home = self.devices[0].device
+        return torch.cat([each.results.to(home, non_blocking=home.type != "cpu") for each in self.devices])
 
     def _run(self, arguments: Arguments, skip: Tensor | None, log: list[Write]) -> None:
         runs = [(device, device.begin(arguments, skip)) for device in self.devices]

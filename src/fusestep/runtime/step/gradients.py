@@ -147,12 +147,7 @@ class Gradients:
         kind = order if order in (1, 2, math.inf) else None
         program = functools.partial(_norm_program, kind)
         launch, arguments = self._prepare(kind, program, members, grads, bool(groups))
-        if len(members) < len(launch.members):
-            for device in launch.devices:
-                device.results.zero_()
-        launch.run(arguments, settings={"order": order})
-        home = launch.devices[0].device
-        parts = torch.cat([each.results.to(home, non_blocking=home.type != "cpu") for each in launch.devices])
+        parts = launch.results_of(members, arguments, (), {"order": order})
         if order == math.inf:
             return parts.amax()
         if groups:

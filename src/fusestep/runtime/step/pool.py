@@ -140,14 +140,7 @@ class Pool:
         self, live: Live, members: list[Member], inputs: Inputs, numbers: Mapping[str, Any], copies: int
     ) -> Tensor:
         launch, arguments = self._surveys.prepare(members, inputs, lambda i: self._tasks[members[i]])
-        if len(members) < len(launch.members):
-            for device in launch.devices:
-                device.results.zero_()
-        launch.run(arguments, live.applied_groups, numbers)
-        home = launch.devices[0].device
-        results = torch.cat(
-            [each.results.to(home, non_blocking=home.type != "cpu") for each in launch.devices]
-        )
+        results = launch.results_of(members, arguments, live.applied_groups, numbers)
         places, shares = self._layout_of(live, launch, results, copies)
         parts = results[places] * shares
         # In sequence, so that neither threads nor the zeros of absent weights change a bit.

@@ -1,6 +1,5 @@
 """Sparse gradients: their indices checked, their duplicates summed, in a form that a kernel can read."""
 
-import importlib
 import math
 from typing import NamedTuple
 
@@ -63,9 +62,9 @@ class Entries(NamedTuple):
     def _sorted(self, backend: backends.Backend) -> tuple[Tensor, Tensor]:
         if backends.choose(backend, self.numbers.device)[0] != "llvm":
             return self.numbers.sort(stable=True)
-        sort = importlib.import_module(f"{backends.__name__}.llvm.sort").sort
-        result: tuple[Tensor, Tensor] = sort(self.numbers, math.prod(self.shape[: self.sparse_dim]))
-        return result
+        from ...backends.llvm.sort import sort  # llvmlite may be missing
+
+        return sort(self.numbers, math.prod(self.shape[: self.sparse_dim]))
 
     def summed(self, backend: backends.Backend, capacity: int = 0) -> Rows:
         """It keeps to the `capacity` of the step before if that suits, so that the task stays the same."""
