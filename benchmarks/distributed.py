@@ -125,6 +125,8 @@ def run_rank(rank, args, directory):
         )
     dist.barrier()
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # a late thread of gloo would abort Python's shutdown
 
 
 def llama_70b():

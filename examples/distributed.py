@@ -9,6 +9,7 @@ CPUs over gloo.
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -83,6 +84,10 @@ def main() -> None:
     train(args, device)
     dist.barrier()
     dist.destroy_process_group()
+    if device.type == "cpu":
+        # torch keeps a DTensor's gloo threads alive, and one that is late aborts Python's shutdown.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

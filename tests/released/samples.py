@@ -115,7 +115,9 @@ def _save_on_a_rank(rank, name, path, store):
     dtype, make = FOLDERS[name]
     model = fully_shard(Experts(dtype), mesh=dist.init_device_mesh("cpu", (2,)))
     save_folder(model, advance(make(model), BEFORE), path)
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a late thread of gloo would abort Python's shutdown
 
 
 def _optimizers():

@@ -1,5 +1,7 @@
 """A program that knows nothing of fusestep: a plain loop under FSDP2. It takes a folder."""
 
+import atexit
+import os
 import sys
 from pathlib import Path
 
@@ -38,4 +40,8 @@ def main(folder, load, save):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     main(Path(sys.argv[1]), *sys.argv[2:])
+    dist.barrier()
     dist.destroy_process_group()
+    # Exits without Python's shutdown, which a late thread of gloo would abort.
+    atexit._run_exitfuncs()
+    os._exit(0)

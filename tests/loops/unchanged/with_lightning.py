@@ -1,5 +1,7 @@
 """A program that knows nothing of fusestep. Lightning starts its second process itself. It takes a folder."""
 
+import atexit
+import os
 import sys
 from pathlib import Path
 
@@ -29,3 +31,6 @@ if __name__ == "__main__":
     trainer.fit(module, data)
     keys = sorted(trainer.optimizers[0].state[module.linear.weight])
     torch.save((keys, module.linear.weight.detach() - before), Path(sys.argv[1], f"{trainer.global_rank}.pt"))
+    # Exits without Python's shutdown, which a late thread of gloo would abort.
+    atexit._run_exitfuncs()
+    os._exit(0)
