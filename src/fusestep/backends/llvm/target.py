@@ -31,6 +31,8 @@ class Target(NamedTuple):
 
         Prefetching gained on Zen 5, gained a little on Zen 3 in loops that are not busy, and lost on Zen 1.
         """
+        if busy and self.cpu == "znver5":  # up to 6% faster than the usual distance
+            return 512
         pays = self.vectors == "avx512" or (self.vectors == "avx2" and not busy and self.cpu != "znver1")
         return 256 if pays else 0
 
