@@ -93,6 +93,7 @@ def test_weights_in_one_buffer_are_told_apart():
 
 def test_a_usual_step_walks_no_graph(monkeypatch):
     generator, critic, optimizer = start()
+    gc.unfreeze()  # conftest.py has frozen what earlier modules left
     gc.collect()  # other tests leave optimizers in the middle of a step
     monkeypatch.delattr(graphs, "_nodes")
     for step in range(3):
