@@ -25,7 +25,7 @@ import fusestep
 from fusestep.cli import machine, measure, peers
 from fusestep.cli.contenders import transformer
 from fusestep.runtime.explain import plans_of
-from fusestep.runtime.members import Roster
+from fusestep.runtime.params import ParamList
 from fusestep.runtime.ranks.shards import local
 from fusestep.runtime.traffic import traffic
 
@@ -151,9 +151,9 @@ def planned(name, mesh, fsdp, dtype=torch.float32, **options):
         others = [params[0], params[-1], *(p for p in params if p.ndim == 1)]
         groups = [{"params": hidden}, {"params": others, "use_muon": False}]
     optimizer = fusestep.create(name, groups, lr=1e-3, **options, **({} if fsdp else {"shard_state": mesh}))
-    live = optimizer._live()
-    plans = plans_of(live, Roster(live.groups).members)
-    return sum(plan.state_bytes for _, plan in plans), traffic(live, plans)
+    opt = optimizer._view()
+    plans = plans_of(opt, ParamList(opt.groups).params)
+    return sum(plan.state_bytes for _, plan in plans), traffic(opt, plans)
 
 
 def size(count):

@@ -122,6 +122,6 @@ def snapshot(optimizer):
 
 
 def planned(optimizer):
-    """What the runtime knows of an optimizer, and each member with its plan."""
-    live = optimizer._live()
-    return live, plans_of(live, optimizer._engine.members(live))
+    """What the runtime knows of an optimizer, and each weight with its plan."""
+    opt = optimizer._view()
+    return opt, plans_of(opt, optimizer._engine.params(opt))

@@ -7,6 +7,7 @@ fails, and says why. They were checked on torch 2.11.0, 2.13.0 and 2.14.1, unles
 import contextlib
 import ctypes
 import functools
+import inspect
 import pkgutil
 import sys
 import threading
@@ -41,6 +42,21 @@ def _attribute(owner: object, name: str, feature: str) -> Any:
     if value is _MISSING:
         raise RuntimeError(lack(f"{type(owner).__name__}.{name}", feature))
     return value
+
+
+def caller_variables(functions: Iterable[Any], *names: str) -> tuple[Any, list[Any]] | None:
+    """The innermost of torch's `functions` that this thread is in, and the values of its variables `names`.
+
+    This is the only code that looks up the stack. It serves where torch calls an optimizer without telling it
+    what it must know: Distributed Checkpoint's options, and the ranks of a ZeroRedundancyOptimizer.
+    """
+    by_code = {inspect.unwrap(function).__code__: function for function in functions}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (function := by_code.get(frame.f_code)) is not None:
+            for name in set(names) - {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}:
+                raise RuntimeError(lack(f"the variable {name} in {function.__qualname__}", "fusestep"))
+            return function, [frame.f_locals.get(name) for name in names]
+    return None
 
 
 # The plain step. It has a public way around each of these.

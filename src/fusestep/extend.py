@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .runtime.members import labelled
 from .runtime.optimizer import Optimizer, Params
 from .runtime.options import CommonOptions, OwnOptions, one_of
+from .runtime.params import labelled
 from .runtime.weights.definition import MicroBatchRules
 from .runtime.weights.flags import is_stack
 

@@ -16,7 +16,7 @@ from fusestep.backends.llvm.target import OVERRIDE, Target, host
 from fusestep.rule import ir, maths
 from fusestep.rule.passes import split
 from fusestep.rule.value import Value
-from fusestep.runtime.weights.program import Prologue
+from fusestep.runtime.weights.program import GradTransform
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -48,10 +48,10 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
     for name, dtype, options in CASES:
         optimizer = build(name, weights([(70, 70)], dtype), **options)
         ((_, plan),) = planned(optimizer)[1]
-        program = plan.program(dtype, Prologue())
+        program = plan.program(dtype, GradTransform())
         called |= called_symbols(jit.assembly(render(program, Variant(TARGETS[target])), TARGETS[target]))
     ((_, plan),) = planned(build("CAME", weights([(40, 3, 3)], torch.float16), weight_format="stochastic"))[1]
-    stack = plan.fitted(plan.program(torch.float16, Prologue()), "llvm")
+    stack = plan.fitted(plan.program(torch.float16, GradTransform()), "llvm")
     texts = [render(stack, Variant(TARGETS[target], matrix=(3, 3)))]
     texts += [layouts.module_text(size, line) for size in (1, 2, 4, 8) for line in (0, 9)]
     called = called.union(*(called_symbols(jit.assembly(text, TARGETS[target])) for text in texts))

@@ -30,7 +30,7 @@ BELOW = {
 }
 # The rooms of `runtime/`, from the bottom up. Its other files are above them all.
 ROOMS = [
-    ("options", "members"),
+    ("options", "params"),
     ("ranks",),
     ("launch",),
     ("weights",),
@@ -38,7 +38,7 @@ ROOMS = [
     ("in_backward",),
     ("checkpoint",),
 ]
-DOORS = {f"runtime.{name}" for name in ("optimizer", "hosts", "recast", "streaming")}
+DOORS = {f"runtime.{name}" for name in ("optimizer", "persistence", "integration", "recast", "streaming")}
 
 
 def inside(part):
@@ -100,7 +100,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_only_the_top_of_the_runtime_touches_the_engine():
     for name in FILES:
-        if {node.attr for node in attributes(name)} & {"_engine", "_live"} - own_names(name):
+        if {node.attr for node in attributes(name)} & {"_engine", "_view"} - own_names(name):
             assert name in DOORS, name
         if not name.startswith("runtime") and name not in ("extend", "__init__"):
             assert {module for module in modules(name) if module.startswith("runtime")} <= DOORS, name
@@ -164,6 +164,11 @@ def test_no_exception_serves_as_control_flow():
                 )
 
 
+def own_members(cls):
+    ours = [each for each in cls.__mro__ if each.__module__.startswith("fusestep.")]
+    return {name for each in ours for name in vars(each) if not name.startswith("_")}
+
+
 def test_the_public_names_are_these():
     optimizers = (
         "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop ASGD Adafactor Muon Lamb Lars"
@@ -175,7 +180,7 @@ def test_the_public_names_are_these():
     others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
     others |= {"master_state_dict", "AdamWScheduleFree", "patch_torch", "lr_scheduler", "swa_utils"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
-    assert {name for name in vars(fusestep.Optimizer) if not name.startswith("_")} == {
+    assert own_members(fusestep.Optimizer) == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),
         *("grad_norm", "step_skipped", "clip_grad_norm_", "minimize", "master_weight", "explain"),
         *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad", "ema_weights"),

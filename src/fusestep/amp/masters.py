@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..runtime import hosts
+from ..runtime import integration
 from .wrappers import unwrapped
 
 
@@ -32,7 +32,7 @@ def _layers(optimizer: Any) -> Iterator[Any]:
 def _masters(optimizer: object, ema: bool) -> dict[Tensor, Callable[[], Tensor]] | None:
     """None for one of torch's own classes, which keep nothing of a weight."""
     if (ours := unwrapped(optimizer)) is not None:
-        return hosts.masters(ours, ema)
+        return integration.masters(ours, ema)
     *_, innermost = _layers(optimizer)
     classes = set(type(innermost).__mro__) - {torch.optim.Optimizer}
     if not any(cls.__module__.startswith("torch.optim.") for cls in classes):
@@ -74,7 +74,7 @@ def master_state_dict(
         if not (source.is_floating_point() or source.is_complex()):
             copies[source] = source.detach().clone()
         else:
-            copies[source] = makers[source]() if source in makers else hosts.widened(source)
+            copies[source] = makers[source]() if source in makers else integration.widened(source)
     return OrderedDict(
         (_torch.uncompiled_name(key), copies[sources[key]] if key in sources else x)
         for key, x in state.items()

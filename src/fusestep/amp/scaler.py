@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..runtime import hosts
+from ..runtime import integration
 from ..runtime.optimizer import Optimizer
 from .wrappers import unwrapped
 
@@ -81,7 +81,7 @@ class GradScaler(torch.amp.GradScaler):
             )
         if self._is_at(ours, "STEPPED"):
             raise RuntimeError("unscale_() is being called after step().")
-        self._note(ours, hosts.unscale(ours, self), "UNSCALED")
+        self._note(ours, integration.unscale(ours, self), "UNSCALED")
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         """Steps on the unscaled gradients, unless one is not finite. Returns what `optimizer.step` does."""
@@ -95,14 +95,14 @@ class GradScaler(torch.amp.GradScaler):
             raise RuntimeError("step() has already been called since the last update().")
         step: Callable[[], float | None] = functools.partial(optimizer.step, *args, **kwargs)
         if self._is_at(ours, "READY") and _runs_other_code(optimizer):
-            with hosts.fp16_gradients_widened(ours):
+            with integration.fp16_gradients_widened(ours):
                 self.unscale_(ours)
                 return self._step(ours, step)
         return self._step(ours, step)
 
     def _step(self, ours: Optimizer, step: Callable[[], float | None]) -> float | None:
         known = _torch.scaler_records(self)[id(ours)].get("overflow")
-        result, overflow = hosts.step_scaled(ours, self, known, step)
+        result, overflow = integration.step_scaled(ours, self, known, step)
         self._note(ours, overflow, "STEPPED")
         return result
 

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from ..amp.wrappers import unwrapped
-from ..runtime import hosts
+from ..runtime import persistence
 
 __all__ = ["save_state"]
 
@@ -19,5 +19,5 @@ def save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for optimizer in map(unwrapped, accelerator._optimizers):
             if optimizer is not None:
-                stack.enter_context(hosts.saving_whole(optimizer, keep=writes))
+                stack.enter_context(persistence.saving_whole(optimizer, keep=writes))
         return accelerator.save_state(*args, **kwargs)

@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from ..extend import CommonOptions
 from ..optimizers.sgd import SGD
-from ..runtime import hosts
+from ..runtime import integration, persistence
 from .patched import REPLACEMENTS, Replacement
 
 NOTHING_REPLACED = (
@@ -75,7 +75,7 @@ def _obstacle(theirs: Any, params: Any, arguments: Mapping[str, Any]) -> str | N
         given = group.get("params")
         for each in given if isinstance(given, list | set) else [given]:
             param = each[1] if isinstance(each, tuple) else each
-            if isinstance(param, Tensor) and (fault := hosts.why_not_stepped(param)):
+            if isinstance(param, Tensor) and (fault := integration.why_not_stepped(param)):
                 return f"a weight {fault}"
     return None
 
@@ -156,10 +156,10 @@ class TorchPatch:
     ) -> None:
         """The program's `dcp.load` would ask a folder from before the switch for keys that it lacks."""
         if metadata is not None:
-            hosts.ask_for_stored_state(list(self._replaced), state_dict, metadata)
+            persistence.ask_for_stored_state(list(self._replaced), state_dict, metadata)
         original(planner, state_dict, metadata, *args, **kwargs)
         if metadata is not None:
-            hosts.spare_our_options(planner.state_dict, metadata)
+            persistence.spare_our_options(planner.state_dict, metadata)
 
     def undo(self) -> None:
         """Optimizers that were built meanwhile stay ours. It warns if there were none."""
@@ -185,7 +185,7 @@ def _report(optimizer: Replacement) -> None:
     several = torch.distributed.is_available() and torch.distributed.is_initialized()
     if (torch.distributed.get_rank() if several else int(os.environ.get("RANK", 0))) > 0:
         return
-    size, defaults = hosts.state_bytes(optimizer), optimizer.defaults
+    size, defaults = integration.state_bytes(optimizer), optimizer.defaults
     tqdm.write(  # a trainer's progress bar is under way
         f"fusestep has replaced torch.optim.{type(optimizer).__name__}, with state_format="
         f"{defaults['state_format']} and weight_format={defaults['weight_format']}. "

@@ -20,7 +20,7 @@ from ..extend import one_of
 from ..optimizers.muon import MuonLike
 from ..optimizers.routing import muon_groups
 from ..optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
-from ..runtime import hosts
+from ..runtime import integration, persistence
 from ..runtime.optimizer import Optimizer, StepInBackward
 from .trainer_choice import choice
 
@@ -148,12 +148,12 @@ class Trainer(transformers.Trainer):
         if not self._in_backward:
             return super().training_step(*args, **kwargs)
         optimizer = self._ours()
-        if self._handle is None or not hosts.steps_in_backward(optimizer):
+        if self._handle is None or not integration.steps_in_backward(optimizer):
             if self._handle is not None:  # auto_find_batch_size or model_init has built a new optimizer
                 self._handle.remove()
             self._handle = optimizer.step_in_backward()
         if self._may_log():
-            hosts.measure_norm_in_backward(optimizer)
+            integration.measure_norm_in_backward(optimizer)
         with optimizer.accumulate(not self.accelerator.sync_gradients):
             return super().training_step(*args, **kwargs)
 
@@ -166,15 +166,15 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = self._ours()
-        if hosts.max_grad_norm(optimizer) == self.args.max_grad_norm:
+        if integration.max_grad_norm(optimizer) == self.args.max_grad_norm:
             return None
         return self._fused_clip(self.args.max_grad_norm)  # the optimizer came ready-made
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
         """Leaves the norm to `log`, since the step has yet to take it."""
         optimizer = self._ours()
-        hosts.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
-        known = self._in_backward or hosts.max_grad_norm(optimizer) is not None
+        integration.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
+        known = self._in_backward or integration.max_grad_norm(optimizer) is not None
         if grad_norm is None and not known and self._may_log():
             grad_norm = self._fused_clip(math.inf)
         self._norm = grad_norm
@@ -206,7 +206,7 @@ class Trainer(transformers.Trainer):
             return
         model: Any = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         weights = master_state_dict(model, self._ours(), ema=self._saved_weights == "ema")
-        weights = hosts.gathered_state_dict(weights, keep=self.args.should_save)
+        weights = persistence.gathered_state_dict(weights, keep=self.args.should_save)
         if not self.args.should_save:
             return
         output_dir = str(output_dir or self.args.output_dir)
@@ -220,13 +220,13 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Trainer asks only the rank that writes, which under `shard_state` has only its own rows."""
-        with hosts.saving_whole(self._ours(), keep=self.args.should_save):
+        with persistence.saving_whole(self._ours(), keep=self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Trainer would put all the state on every device. Under `shard_state`, a rank reads its rows."""
         paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        if not (checkpoint and hosts.shards_state(self._ours()) and all(map(os.path.isfile, paths))):
+        if not (checkpoint and persistence.shards_state(self._ours()) and all(map(os.path.isfile, paths))):
             return super()._load_optimizer_and_scheduler(checkpoint)
         owners: tuple[Any, ...] = self.optimizer, self.lr_scheduler
         for owner, path in zip(owners, paths, strict=True):

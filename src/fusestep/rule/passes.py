@@ -15,7 +15,7 @@ from .ir import PICKED, SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
 from .stops import Stop
 
 _NO_MATRIX = ir.node("select", ir.const(True, "bool"), *[ir.const(0, "i32")] * 2, level=Level.ELEMENT)
-_REDUCING = ("reduce", "pool")
+_REDUCING = ("reduce", "global_sum")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Pass:
 @dataclass(frozen=True, eq=False)
 class Program:
     passes: tuple[Pass, ...]
-    pooled: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer, in their order
+    global_sums: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer
     stops: tuple[Stop, ...] = ()
     kept: tuple[Node, ...] = ()  # the new values of opaque slots
     picks: bool = False  # whether it runs on the rows that `PICKED` lists
@@ -237,7 +237,9 @@ class Splitter:
             x: Buffer("result", str(i), "f64", x.level) for i, x in enumerate(ready, self._reductions)
         }
         self._reductions += len(ready)
-        reductions = [Reduction("sum" if x.op == "pool" else x.attr, x.args[0], finished[x]) for x in ready]
+        reductions = [
+            Reduction("sum" if x.op == "global_sum" else x.attr, x.args[0], finished[x]) for x in ready
+        ]
         if calls:
             self.stops.append(stop := self._stop(calls))
             inputs = stop.inputs
@@ -265,6 +267,6 @@ def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False) -
     """
     splitter = Splitter([*outputs, *(value for _, value in stores)])
     passes = splitter.finish(stores)
-    pooled = tuple(splitter.results[x].attr for x in outputs if x.op == "pool")
+    global_sums = tuple(splitter.results[x].attr for x in outputs if x.op == "global_sum")
     kept = tuple(x for x in outputs if x.op == "kept")
-    return Program(passes, pooled, tuple(splitter.stops), kept, picks, stores)
+    return Program(passes, global_sums, tuple(splitter.stops), kept, picks, stores)

@@ -3,9 +3,9 @@
 from typing import Literal
 
 from . import ir
+from .global_sums import global_sum
 from .ir import Level, Node
 from .maths import maximum, sqrt
-from .pools import pool
 from .value import RuleError, Value, lift, unify
 
 Per = Literal["optimizer", "tensor", "matrix", "row", "column"]
@@ -31,7 +31,7 @@ def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
     if per == "optimizer":
         if op != "sum":
             raise RuleError("There are only sums over the optimizer, and no maxima.")
-        return pool(x, lift(like))
+        return global_sum(x, lift(like))
     level, real = x.level & _level(per), lift(like)._real
     if level == x.level:
         return Value(x, real)
@@ -45,7 +45,7 @@ def count(x: Value, per: Per = "tensor") -> Value:
     for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
         if axis & x._node.level and not axis & _level(per):
             product = product * Value(ir.cast(ir.fact(name), "f64"))
-    return pool(product._node, product) if per == "optimizer" else product
+    return global_sum(product._node, product) if per == "optimizer" else product
 
 
 def total(x: Value, per: Per = "tensor") -> Value:

@@ -77,7 +77,7 @@ def _split(program: Program, lanes: Level) -> Program:
 def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Program:
     """The program itself, unless the tensor is many of them. Short rows that share nothing count too."""
     batches, rows, columns = extents
-    special = program.stops or program.pooled or program.picks or Level.BLOCK in program.levels
+    special = program.stops or program.global_sums or program.picks or Level.BLOCK in program.levels
     if program.flat or special or not 0 < columns < _TINY:
         return program
     if batches >= _TINY > rows > 0:

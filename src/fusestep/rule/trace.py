@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
 
 import torch
 
-from . import ir, pools
+from . import global_sums, ir
 from .calls import Kept, Result
 from .ir import DType, Level, Node
 from .option_values import shape_of
@@ -89,7 +89,7 @@ def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
 
 def slot_input(name: str, slot: Slot, real: DType) -> Node:
     if slot.per == "optimizer":
-        return pools.shared_input(name)
+        return global_sums.shared_input(name)
     dtype = real if slot.per == "element" else "f64"
     return ir.node("input", dtype=dtype, level=LEVELS[slot.per], attr=("state", name))
 
@@ -167,7 +167,7 @@ class State(_Attributes):
             return
         old = slot_input(name, self._slot(name), self._real)
         new = lift(value)._node
-        if self._slot(name).per == "optimizer" and not pools.is_shared(new):
+        if self._slot(name).per == "optimizer" and not global_sums.is_shared(new):
             raise RuleError(
                 f"state.{name} holds one value for the optimizer, but this value depends on the weight. "
                 'Sum it first, as in total(x, per="optimizer").'
@@ -311,25 +311,25 @@ class Trace:
     limits: Mapping[str, Node]  # from `limit_rounding`
     flushes: Mapping[str, Value | bool]  # for each slot that may be flushed, when
     unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
-    pools: tuple[Node, ...]  # the weight's part of each sum over the optimizer
+    global_sums: tuple[Node, ...]  # the weight's part of each sum over the optimizer
     shared: Mapping[str, Node]  # as `state`, for the optimizer's slots
     kept: Mapping[str, Node]  # as `state`, for opaque slots
 
     @property
     def roots(self) -> list[Node]:
-        return [self.weight, *self.state.values(), *self.pools, *self.kept.values()]
+        return [self.weight, *self.state.values(), *self.global_sums, *self.kept.values()]
 
     @functools.cached_property
     def calls(self) -> list[Node]:
         return [x for x in ir.walk(self.roots) if x.op == "call"]
 
     @property
-    def joins_weights(self) -> bool:
-        return bool(self.pools or self.shared)
+    def spans_weights(self) -> bool:
+        return bool(self.global_sums or self.shared)
 
     @property
     def assigns_shared(self) -> bool:
-        return any(x is not pools.shared_input(name) for name, x in self.shared.items())
+        return any(x is not global_sums.shared_input(name) for name, x in self.shared.items())
 
 
 def trace(
@@ -350,7 +350,7 @@ def trace(
         _refuse(rule, "A rule takes no `self`. Make it a @staticmethod, and read options from `h`.")
     state, options = State(slots, real), _OptionReader(group, real, own, fixed)
     try:
-        with pools.collecting() as sums:
+        with global_sums.collecting() as sums:
             weight = rule(
                 Weight(real, ndim), Value(weight_input("grad", real), real), state, Options(options)
             )

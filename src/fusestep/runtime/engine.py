@@ -6,11 +6,11 @@ from typing import Any
 
 from .in_backward import freed
 from .in_backward.driver import Access, Driver
-from .members import Member
 from .options import Settings
+from .params import Param
 from .step.scaling import UNSCALED
 from .step.stepper import Outcome, Stepper
-from .weights.definition import Live
+from .weights.definition import OptimizerView
 
 
 class Engine:
@@ -26,21 +26,21 @@ class Engine:
         self._stepper: Stepper | None = None
         self._driver: Driver | None = None
 
-    def stepper(self, live: Live) -> Stepper:
-        if self._stepper is None or not self._stepper.roster.is_of(live.groups):
-            self._stepper = Stepper(live.groups, self.settings, self.outcome)
+    def stepper(self, opt: OptimizerView) -> Stepper:
+        if self._stepper is None or not self._stepper.param_list.is_of(opt.groups):
+            self._stepper = Stepper(opt.groups, self.settings, self.outcome)
         return self._stepper
 
-    def members(self, live: Live) -> list[Member]:
-        return self.stepper(live).roster.members
+    def params(self, opt: OptimizerView) -> list[Param]:
+        return self.stepper(opt).param_list.params
 
     @property
     def backward(self) -> Driver | None:
         """While the optimizer steps in backward."""
         return self._driver if self._driver is not None and self._driver.active else None
 
-    def access(self, live: Live) -> Access:
-        return Access(live, self.lock, self.stepper, self.accumulating > 0)
+    def access(self, opt: OptimizerView) -> Access:
+        return Access(opt, self.lock, self.stepper, self.accumulating > 0)
 
     def step_in_backward(self, access: Callable[[], Access], scaler: Any) -> Driver:
         with self.lock:
@@ -64,13 +64,13 @@ class Engine:
         if self.backward is not None:
             self.backward.before_zero_grad(set_to_none)
 
-    def step(self, live: Live) -> None:
+    def step(self, opt: OptimizerView) -> None:
         with self.lock:
             if freed.everyones:
-                freed.refuse_a_second_optimizer(live.groups)
-            stepper = self.stepper(live)
+                freed.refuse_a_second_optimizer(opt.groups)
+            stepper = self.stepper(opt)
             if (backward := self.backward) is not None:
-                backward.finish(live, stepper, self.scaling)
+                backward.finish(opt, stepper, self.scaling)
             else:
-                members, grads = stepper.roster.with_gradients()
-                stepper.step(live, members, grads, self.scaling, resting=stepper.resting(live, members))
+                params, grads = stepper.param_list.with_gradients()
+                stepper.step(opt, params, grads, self.scaling, resting=stepper.resting(opt, params))

@@ -13,12 +13,12 @@ from ..rule.ir import Level
 from ..rule.passes import Program
 from .launch.task import GRAD, WEIGHT, addressing
 from .launch.tensors import is_passive
-from .members import Member
+from .params import Param
 from .ranks.shards import local
 from .traffic import traffic
-from .weights.definition import Group, Live
+from .weights.definition import Group, OptimizerView
 from .weights.plan import Plan, Planner
-from .weights.program import SURVEY, Prologue
+from .weights.program import PARTIAL_SUMS, GradTransform
 from .weights.slow_paths import SlowPath, slow_path
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -39,19 +39,19 @@ def _format(codec: Codec) -> str:
     return codec.format if isinstance(codec, Blocked) else _name(codec.parts[0].dtype)
 
 
-def _slow_path(live: Live, member: Member, plan: Plan, program: Program) -> SlowPath | None:
+def _slow_path(opt: OptimizerView, param: Param, plan: Plan, program: Program) -> SlowPath | None:
     """State that is yet to be made is taken to have the layout that it will get."""
-    param = member.param
-    held = {("state", key): x for key, x in live.state.get(param, {}).items()}
-    held |= {WEIGHT: param, GRAD: param.grad}
-    usual = torch.empty_like(local(param), device="meta")
+    tensor = param.tensor
+    held = {("state", key): x for key, x in opt.state.get(tensor, {}).items()}
+    held |= {WEIGHT: tensor, GRAD: tensor.grad}
+    usual = torch.empty_like(local(tensor), device="meta")
     strides = {}
     for each in program.tensors:
         name = each.role, each.name
         x = held.get(name)
         stand_in = usual.contiguous() if each.role == "state" and plan.in_order else usual
         strides[name] = local(x if torch.is_tensor(x) and not x.is_sparse else stand_in).stride()
-    return slow_path(live, member, plan, program, param.grad, addressing(program, plan.geometry, strides))
+    return slow_path(opt, param, plan, program, tensor.grad, addressing(program, plan.geometry, strides))
 
 
 def _state_notes(plan: Plan, wanted: str) -> list[str]:
@@ -74,25 +74,25 @@ class _Row:
     state_bytes: int = 0
 
 
-def plans_of(live: Live, members: Sequence[Member]) -> list[tuple[Member, Plan]]:
-    planner = Planner(live)
-    return [(member, planner.plan(member)) for member in members if not is_passive(member.param)]
+def plans_of(opt: OptimizerView, params: Sequence[Param]) -> list[tuple[Param, Plan]]:
+    planner = Planner(opt)
+    return [(param, planner.plan(param)) for param in params if not is_passive(param.tensor)]
 
 
-def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], str]) -> Explanation:
+def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Group], str]) -> Explanation:
     from tabulate import tabulate  # a step does not need it
 
-    plans, settings = plans_of(live, members), live.settings
+    plans, settings = plans_of(opt, params), opt.settings
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     notes: dict[str, list[str]] = defaultdict(list)
-    for member, plan in plans:
-        group, weight = live.groups[member.group], plan.weight
-        program = plan.fitted(plan.program(member.param.dtype, Prologue()), settings.backend)
-        survey = plan.program(member.param.dtype, Prologue(), SURVEY)
+    for param, plan in plans:
+        group, weight = opt.groups[param.group], plan.weight
+        program = plan.fitted(plan.program(param.tensor.dtype, GradTransform()), settings.backend)
+        survey = plan.program(param.tensor.dtype, GradTransform(), PARTIAL_SUMS)
         backend, reason = backends.choose(settings.backend, plan.device)
         slots = [each for each in plan.used if each.slot.per != "tensor"]
         row = rows[
-            member.group,
+            param.group,
             rule_name(group),
             f"{backend} on {plan.device}",
             _name(weight.dtype) + (f" {weight.format}" if weight.dtype in HALVES else ""),
@@ -100,15 +100,15 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
             sum(each.level == Level.ELEMENT for each in (*survey.passes, *program.passes)),
         ]
         row.tensors += 1
-        row.elements += member.param.numel()
+        row.elements += param.tensor.numel()
         row.state_bytes += plan.state_bytes
         found = []
-        if path := _slow_path(live, member, plan, program):
+        if path := _slow_path(opt, param, plan, program):
             found.append(str(path))
         if reason:
             found.append(f"{backend} backend, because {reason}")
         for note in found + _state_notes(plan, group["state_format"]):
-            notes[note].append(member.label)
+            notes[note].append(param.label)
 
     headers = ["group", "rule", "backend", "weights", "state", "passes", "tensors", "elements", "state bytes"]
     body = [(*key, row.tensors, row.elements, row.state_bytes) for key, row in rows.items()]
@@ -116,7 +116,7 @@ def explain(live: Live, members: Sequence[Member], rule_name: Callable[[Group], 
     if settings.max_grad_norm is not None or settings.skip_nonfinite:
         lines.append("One more pass reads the gradients, for their norm.")
     sizes = defaultdict(list)
-    for call in traffic(live, plans):
+    for call in traffic(opt, plans):
         sizes[call.collective].append(call.size)
     for collective, each in sizes.items():
         lines.append(f"Each step: {len(each)} {collective}, with {sum(each):,} bytes from this rank.")

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import os
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
 
@@ -13,12 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..formats.state import BLOCK_FORMATS
 from ..rule.option_values import plain
 from ..rule.trace import MASKS, Options, Rule, Slot, State, Weight
 from ..rule.value import Value
-from .checkpoint import distributed, folders, loading, saving
-from .checkpoint.layout import FORMAT_VERSION, Translation
+from .checkpoint.layout import FORMAT_VERSION
 from .engine import Engine
 from .explain import explain
 from .in_backward.driver import Access
@@ -26,20 +21,17 @@ from .in_backward.handle import StepInBackward as StepInBackward
 from .masters import averages_in_place, check_averages, master_of
 from .options import (
     FAMILY_KEY,
-    GROUP_DEFAULTS,
     VERSION_KEY,
-    YIELDING_OPTIONS,
     CommonOptions,
     check_common_options,
     check_non_negative,
     check_number,
     split_options,
 )
+from .persistence import Persistent
 from .ranks.gathered import drop_gathered_weights
-from .weights.coded_state import CodedState
-from .weights.definition import Definition, Live, MicroBatchRules
+from .weights.definition import Definition, MicroBatchRules, OptimizerView
 from .weights.flags import Flags, check_masks_are_served, traced
-from .weights.install import make_codes_readable
 from .weights.plan import Planner
 from .weights.state import LOW_BITS
 
@@ -47,7 +39,7 @@ Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple
 _Loss = TypeVar("_Loss")
 
 
-class Optimizer(_torch.OptimizerBase):
+class Optimizer(Persistent):
     """A `torch.optim.Optimizer` whose step is compiled from a rule.
 
     A subclass declares its state in `slots`, writes the maths in `rule`, and passes its hyperparameters
@@ -86,10 +78,6 @@ class Optimizer(_torch.OptimizerBase):
     __clip_epsilon: ClassVar[float] = 1e-6  # torch's, in `clip_grad_norm_`
     __non_negative: ClassVar[tuple[str, ...]] = ()
     __family: ClassVar[str | None] = None  # of this very class
-
-    # Hosts such as Lightning wrap an optimizer in a subclass that forwards unknown attributes. So all
-    # that changes is inside this object, and no attribute is assigned after construction.
-    _engine: Engine
 
     def __init_subclass__(
         cls,
@@ -131,12 +119,7 @@ class Optimizer(_torch.OptimizerBase):
         # A class whose peer needs no default lr leaves it to the groups.
         self._check_options(defaults | {"lr": 0.0} if defaults.get("lr", 0) is None else defaults)
         super().__init__(params, defaults)
-        self.__set_up()
-
-    def __set_up(self) -> None:
-        self.register_state_dict_post_hook(_complete_state_dict, prepend=True)  # before users' hooks see it
-        if any(group["state_format"] in BLOCK_FORMATS for group in self.param_groups):
-            self.state.default_factory = CodedState
+        self._set_up_checkpoints()
 
     def __find_family(self) -> str:
         for cls in type(self).__mro__:
@@ -163,8 +146,10 @@ class Optimizer(_torch.OptimizerBase):
             self.state_from_peer,
         )
 
-    def _live(self) -> Live:
-        return Live(self._definition(), self._engine.settings, self.defaults, self.param_groups, self.state)
+    def _view(self) -> OptimizerView:
+        return OptimizerView(
+            self._definition(), self._engine.settings, self.defaults, self.param_groups, self.state
+        )
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -186,7 +171,7 @@ class Optimizer(_torch.OptimizerBase):
 
     @_torch.outside_compiled_graphs
     def _step(self) -> None:
-        self._engine.step(self._live())
+        self._engine.step(self._view())
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -207,11 +192,11 @@ class Optimizer(_torch.OptimizerBase):
             raise ValueError(f"Invalid norm_type: {norm_type}. It is positive, or inf")
         if not max_norm >= 0:
             raise ValueError(f"Invalid max_norm: {max_norm}")
-        engine, live = self._engine, self._live()
+        engine, opt = self._engine, self._view()
         if engine.backward is not None:
             engine.backward.check_gradients_kept("clip_grad_norm_()")
         with engine.lock:
-            return engine.stepper(live).clip_gradients(live, max_norm, order)
+            return engine.stepper(opt).clip_gradients(opt, max_norm, order)
 
     def minimize(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Runs backward and a step, then sets the gradients to None.
@@ -223,10 +208,10 @@ class Optimizer(_torch.OptimizerBase):
                 "minimize() returns the gradients, which step_in_backward() frees. Call backward() and step()"
             )
         loss.backward()
-        members, grads = self._engine.stepper(self._live()).roster.with_gradients()
+        params, grads = self._engine.stepper(self._view()).param_list.with_gradients()
         self.step()
         self.zero_grad(set_to_none=True)
-        return [(member.param, grad) for member, grad in zip(members, grads, strict=True)]
+        return [(param.tensor, grad) for param, grad in zip(params, grads, strict=True)]
 
     @_torch.outside_compiled_graphs
     def step_in_backward(self, scaler: torch.amp.GradScaler | None = None) -> StepInBackward:
@@ -241,7 +226,7 @@ class Optimizer(_torch.OptimizerBase):
         return StepInBackward(self._engine.step_in_backward(optimizer._access, scaler))
 
     def _access(self) -> Access:
-        return self._engine.access(self._live())
+        return self._engine.access(self._view())
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
@@ -262,10 +247,10 @@ class Optimizer(_torch.OptimizerBase):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A weight's value in at least fp32, with the bits that its format keeps, as a new tensor."""
-        live = self._live()
-        for member in self._engine.members(live):
-            if member.param is param:
-                return master_of(live, member, Planner(live), self._engine.shows_averages)
+        opt = self._view()
+        for each in self._engine.params(opt):
+            if each.tensor is param:
+                return master_of(opt, each, Planner(opt), self._engine.shows_averages)
         raise ValueError("master_weight() takes one of this optimizer's parameters")
 
     @contextlib.contextmanager
@@ -274,8 +259,8 @@ class Optimizer(_torch.OptimizerBase):
 
         Afterwards the weights have exactly their own bits again. It takes a copy of them meanwhile.
         """
-        engine, live = self._engine, self._live()
-        check_averages(live, "ema_weights()")
+        engine, opt = self._engine, self._view()
+        check_averages(opt, "ema_weights()")
         if engine.shows_averages:
             yield
             return
@@ -283,15 +268,15 @@ class Optimizer(_torch.OptimizerBase):
             engine.backward.check_step_ended("ema_weights()")
         try:
             engine.shows_averages = True
-            with averages_in_place(live, engine.members(live)):
+            with averages_in_place(opt, engine.params(opt)):
                 yield
         finally:
             engine.shows_averages = False
 
     def explain(self) -> str:
         """A table of each group's backend, formats, passes and bytes, then every fallback with its reason."""
-        live = self._live()
-        return explain(live, self._engine.members(live), self.rule_name)
+        opt = self._view()
+        return explain(opt, self._engine.params(opt), self.rule_name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, as torch does, after checking its options."""
@@ -315,84 +300,6 @@ class Optimizer(_torch.OptimizerBase):
         return {
             name: float(group.get(name, group[x] if isinstance(x, str) else x)) for name, x in starts.items()
         }
-
-    def state_dict(self) -> dict[str, Any]:
-        """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
-        self._engine.check_between_steps("state_dict()")
-        return super().state_dict()
-
-    def torch_state_dict(self) -> dict[str, Any]:
-        """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name."""
-        live = self._live()
-        return saving.for_peer(live, self._engine.members(live), self._translation(), self.state_dict())
-
-    def _translation(self) -> Translation:
-        return Translation(self._check_options, self.group_from_peer, self.to_peer)
-
-    @_torch.outside_compiled_graphs
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a copy of our checkpoint or the peer's, converted to this optimizer's formats.
-
-        Options that the checkpoint lacks stay as they are. After an error, so does everything.
-        """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
-        self._engine.check_own_weights("load_state_dict()")
-        state_dict = dict(state_dict)
-        for before in _torch.load_hooks(self, "pre"):
-            replacement = before(self, state_dict)
-            state_dict = state_dict if replacement is None else replacement
-        with self._engine.lock:
-            live = self._live()
-            members, request = self._engine.members(live), distributed.current_request()
-            loading.load(live, members, self._translation(), state_dict, request)
-            if self._engine.backward is not None:
-                self._engine.backward.forget_step()
-        for after in _torch.load_hooks(self, "post"):
-            after(self)
-
-    def load_distributed_checkpoint(
-        self,
-        model: torch.nn.Module,
-        folder: str | os.PathLike[str],
-        key: str = "optimizer",
-        process_group: Any = None,
-    ) -> None:
-        """Loads a Distributed Checkpoint folder, whichever class and formats it was saved with.
-
-        Args:
-            model: the one whose weights this optimizer has. Their names find their state.
-            folder: as `dcp.save` has written it, with the result of `get_state_dict`.
-            key: under which that result was saved; "app.optimizer" for a nested one, or "" for none.
-            process_group: as for `dcp.load`. All of its ranks make this call.
-        """
-        live = self._live()
-        names = folders.names_of(model, live)
-        members = self._engine.members(live)
-        self.load_state_dict(folders.read_folder(live, members, names, folder, key, process_group))
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._engine.check_between_steps("a copy of the optimizer")
-        self._engine.check_own_weights("a copy of the optimizer")
-        state = super().__getstate__() | {"_settings": self._engine.settings}
-        return state | {"state": defaultdict(dict, self.state)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if "_settings" not in state:  # a host is replacing the state or the groups
-            return super().__setstate__(state)
-        settings = state.pop("_settings")
-        if settings.own_options is None:
-            own = YIELDING_OPTIONS.intersection(state["defaults"])
-            settings = dataclasses.replace(settings, own_options=own)
-        self._engine = Engine(settings)
-        super().__setstate__(state)
-        for group in (self.defaults, *self.param_groups):  # an older pickle lacks the newer options
-            group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
-            group[VERSION_KEY] = FORMAT_VERSION
-        self.__set_up()
-        live = self._live()
-        make_codes_readable(live, self._engine.members(live))
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         group = {name: x if name in ("params", "param_names") else plain(x) for name, x in group.items()}
@@ -448,11 +355,11 @@ class Optimizer(_torch.OptimizerBase):
                     group.update(then or {})
 
         with self._engine.lock:
-            live = self._live()
-            stepper = self._engine.stepper(live)
-            members = [m for m in stepper.roster.members if id(live.groups[m.group]) in chosen]
-            stepper.apply(live, rule, name, [m for m in members if live.state.get(m.param)], [], set_options)
-            drop_gathered_weights([member.param for member in members])
+            opt = self._view()
+            stepper = self._engine.stepper(opt)
+            params = [m for m in stepper.param_list.params if id(opt.groups[m.group]) in chosen]
+            stepper.apply(opt, rule, name, [m for m in params if opt.state.get(m.tensor)], [], set_options)
+            drop_gathered_weights([param.tensor for param in params])
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""
@@ -489,36 +396,6 @@ class Optimizer(_torch.OptimizerBase):
     def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
         """How a group's state sums micro-batches when stepping in backward, if it can."""
         return None
-
-    def _is_count(self, group: Mapping[str, Any]) -> bool:
-        """Whether the group's `step` is a peer's count of steps, and not somebody's option."""
-        return "step" in group and "step" not in self.defaults and FAMILY_KEY not in group
-
-    def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
-        """The options in a checkpoint's group, ours or the peer's, without what we keep for each weight."""
-        return {key: x for key, x in group.items() if key != "step"} if self._is_count(group) else group
-
-    def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-        """A weight's state in our layout. It comes in ours, or in the peer's with the peer's group."""
-        return {"step": group["step"], **state} if self._is_count(group) else state
-
-    def to_peer(
-        self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
-    ) -> None:
-        """Rearranges a group and its weights' decoded states, in place, as the peer keeps them.
-
-        `settings` are the options of the whole optimizer, such as `max_grad_norm`.
-        """
-
-
-def _complete_state_dict(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    live, request = optimizer._live(), distributed.current_request()
-    members = optimizer._engine.members(live)
-    if saved.keys() >= {"state", "param_groups"}:
-        if request is not None and request.loading and request.whole:
-            return distributed.blank_template(members, saved, request)
-        saving.complete(live, members, request, saved)
-    return saved
 
 
 Optimizer.step = _torch.with_step_hooks(Optimizer.step)  # type: ignore[method-assign]

@@ -125,7 +125,7 @@ class Settings:
         ):
             raise ValueError(f"Invalid ema_decay: {self.ema_decay!r}. It is a number from 0 to 1, or None")
 
-    def versions_of(self, group: Mapping[str, Any]) -> int:
+    def expert_count(self, group: Mapping[str, Any]) -> int:
         """How many different weights the ranks hold in each place of a group."""
         return self.expert_mesh.size() if self.expert_mesh is not None and group.get(EXPERTS) else 1
 
@@ -158,7 +158,7 @@ def split_options(
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
-    # They are among the defaults too, so that `type(optimizer)(params, **optimizer.defaults)` keeps them.
+    # They are among the defaults too, so that `type(optimizer)(tensors, **optimizer.defaults)` keeps them.
     return given | defaults, Settings(**given, own_options=own_options)
 
 

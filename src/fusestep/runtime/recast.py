@@ -20,29 +20,27 @@ class Recast:
 
     def __init__(self, optimizer: Optimizer, dtypes: Mapping[Tensor, torch.dtype]) -> None:
         optimizer._engine.check_own_weights("decorate()")
-        live = self._live = optimizer._live()
-        planner = Planner(live)
+        opt = self._opt = optimizer._view()
+        planner = Planner(opt)
         self.values: dict[Tensor, Tensor] = {}  # of the weights whose dtype changes
         self._states: dict[Tensor, StateDict] = {}
-        for member in optimizer._engine.members(live):
-            param = member.param
-            if is_passive(param):
+        for param in optimizer._engine.params(opt):
+            tensor = param.tensor
+            if is_passive(tensor):
                 continue
-            state = live.state.get(param, {})
-            if dtypes.get(param, param.dtype) != param.dtype:
-                master = param.detach()
+            state = opt.state.get(tensor, {})
+            if dtypes.get(tensor, tensor.dtype) != tensor.dtype:
+                master = tensor.detach()
                 if master.dtype != torch.float32:
                     master = join_master(
-                        StateConverter(member, planner.plan(member), live.settings), state
+                        StateConverter(param, planner.plan(param), opt.settings), state
                     ).float()
-                self.values[param] = torch.empty_like(param.detach(), dtype=dtypes[param])
+                self.values[tensor] = torch.empty_like(tensor.detach(), dtype=dtypes[tensor])
                 # How state is split depends on the weight's bytes, so the plan is made for the new tensor.
-                member = dataclasses.replace(member, param=self.values[param])
-                state = split_master(
-                    StateConverter(member, planner.plan(member), live.settings), state, master
-                )
-            self._states[param] = conformed(live, member, planner.plan(member), state)
+                param = dataclasses.replace(param, tensor=self.values[tensor])
+                state = split_master(StateConverter(param, planner.plan(param), opt.settings), state, master)
+            self._states[tensor] = conformed(opt, param, planner.plan(param), state)
 
     def install(self) -> None:
-        for param, state in self._states.items():
-            install(self._live, param, state)
+        for tensor, state in self._states.items():
+            install(self._opt, tensor, state)

@@ -17,7 +17,7 @@ from .launch.pointers import Inputs
 from .launch.task import GRAD, WEIGHT, Name, make_task
 from .optimizer import Optimizer
 from .weights.plan import Planner
-from .weights.program import Prologue
+from .weights.program import GradTransform
 
 
 def _bits(buffer: Buffer) -> Value:
@@ -41,16 +41,18 @@ def streaming_step(optimizer: Optimizer, mask: int = 0) -> Callable[[], None]:
 
     A `mask` other than 0 shows that it moves the bytes: it flips those bits where the gradient has them.
     """
-    live = optimizer._live()
-    members, grads = optimizer._engine.stepper(live).roster.with_gradients()
-    planner, tasks, tensors = Planner(live), [], []
-    for member, grad in zip(members, grads, strict=True):
-        plan = planner.plan(member)
-        named: dict[Name, Tensor] = {WEIGHT: member.param, GRAD: grad}
-        named |= {("state", part.key): live.state[member.param][part.key] for part, _ in plan.state}
+    opt = optimizer._view()
+    params, grads = optimizer._engine.stepper(opt).param_list.with_gradients()
+    planner, tasks, tensors = Planner(opt), [], []
+    for param, grad in zip(params, grads, strict=True):
+        plan = planner.plan(param)
+        named: dict[Name, Tensor] = {WEIGHT: param.tensor, GRAD: grad}
+        named |= {("state", part.key): opt.state[param.tensor][part.key] for part, _ in plan.state}
         tensors.append(named)
-        tasks.append(make_task(member, _stream(plan.program(grad.dtype, Prologue())), plan.geometry, named))
-    launch, arguments = Launches(live.settings.backend, len(members)).prepare(
-        members, Inputs.of(tensors), tasks.__getitem__
+        tasks.append(
+            make_task(param, _stream(plan.program(grad.dtype, GradTransform())), plan.geometry, named)
+        )
+    launch, arguments = Launches(opt.settings.backend, len(params)).prepare(
+        params, Inputs.of(tensors), tasks.__getitem__
     )
     return lambda: launch.run(arguments, settings={"mask": mask})

@@ -11,14 +11,14 @@ import torch
 from ..backends.job import size_at
 from ..rule.stops import Idle, Stop
 from .launch.owners import Route
-from .members import Member
+from .params import Param
 from .ranks import collectives, rows
 from .ranks.geometry import Geometry
 from .ranks.joins import Join, joins_of
 from .step import agreement
-from .weights.definition import Live
+from .weights.definition import OptimizerView
 from .weights.plan import Plan
-from .weights.program import SURVEY, Prologue
+from .weights.program import PARTIAL_SUMS, GradTransform
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -31,40 +31,40 @@ class Call(NamedTuple):
     size: int  # the bytes that this rank puts in
 
 
-def traffic(live: Live, plans: Sequence[tuple[Member, Plan]]) -> list[Call]:
+def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Call]:
     """For a step in which every trainable weight has a gradient that is split like itself, and no
     call with `every` runs.
     """
     groups = collectives.rank_groups(plan.geometry.shard.mesh for _, plan in plans)
     calls = []
-    if agreement.may_mix_weights(live, [member for member, _ in plans]):
+    if agreement.may_mix_weights(opt, [param for param, _ in plans]):
         calls += [Call("all-reduce", agreement.SENT_BYTES) for _ in groups]
-    if live.settings.max_grad_norm is not None or live.settings.skip_nonfinite:
+    if opt.settings.max_grad_norm is not None or opt.settings.skip_nonfinite:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
-    trainable = [(member, plan) for member, plan in plans if member.param.requires_grad]
+    trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]
     joins: Counter[tuple[str, Join]] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Idle, torch.dtype]]] = defaultdict(list)
-    for trace in [plan.trace for _, plan in trainable if plan.trace.joins_weights][:1]:
+    for trace in [plan.trace for _, plan in trainable if plan.trace.spans_weights][:1]:
         # With the count of weights, and the verdict on skipping.
-        calls += [Call("all-reduce", (len(trace.pools) + 2) * _NUMBER_BYTES) for _ in groups]
-    runs = [(SURVEY, *each) for each in trainable if each[1].trace.pools] + [
+        calls += [Call("all-reduce", (len(trace.global_sums) + 2) * _NUMBER_BYTES) for _ in groups]
+    runs = [(PARTIAL_SUMS, *each) for each in trainable if each[1].trace.global_sums] + [
         ("", *each) for each in trainable
     ]
-    for purpose, member, plan in runs:
-        program, geometry = plan.program(member.param.dtype, Prologue(), purpose), plan.geometry
+    for purpose, param, plan in runs:
+        program, geometry = plan.program(param.tensor.dtype, GradTransform(), purpose), plan.geometry
         for join, result in joins_of(program, geometry):
             joins[purpose, join] += (
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
             )
         if geometry.shard.mesh is not None:
             idle = frozenset(x for x in program.calls if x.attr.every is not None)
-            wide = torch.promote_types(member.param.dtype, torch.float32)
+            wide = torch.promote_types(param.tensor.dtype, torch.float32)
             for stop in program.stops:
                 matrices[stop.phase, geometry.shard.mesh].append((geometry, stop, idle, wide))
     calls += [Call("all-reduce", size) for size in joins.values()]
     for (_, mesh), weights in matrices.items():
         calls += [Call("all-to-all", sum(hop.sizes()[0])) for hop in Route(mesh, weights).exchange.hops()]
-    gathered = [member.param for member, plan in trainable if plan.geometry.shard.kind == "rows"]
+    gathered = [param.tensor for param, plan in trainable if plan.geometry.shard.kind == "rows"]
     if groups and gathered:
         calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]
     return calls

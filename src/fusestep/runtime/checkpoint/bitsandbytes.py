@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..members import Member
+from ..params import Param
 from ..weights.definition import Group, StateDict
 
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -86,7 +86,7 @@ class Reader(NamedTuple):
     def group(self, group: Group) -> dict[str, Any]:
         return {key: x for key, x in group.items() if key not in _OPTIONS} | self.layout.options(group)
 
-    def state(self, saved: Mapping[str, Any], member: Member) -> StateDict:
+    def state(self, saved: Mapping[str, Any], param: Param) -> StateDict:
         state, layout = _flat(saved), self.layout
         result = {key: x for key, x in state.items() if key not in _KEYS and (layout.counts or key != "step")}
         codes, scales = state["state1"], state.get("absmax1")
@@ -96,10 +96,10 @@ class Reader(NamedTuple):
                 if len(layout.first) == 1
                 else (codes[i], None if scales is None else scales[i])
             )
-            result[name] = _decoded(own[0], state.get("qmap1"), own[1], member.label)
+            result[name] = _decoded(own[0], state.get("qmap1"), own[1], param.label)
         if layout.second:
             result[layout.second] = _decoded(
-                state["state2"], state.get("qmap2"), state.get("absmax2"), member.label
+                state["state2"], state.get("qmap2"), state.get("absmax2"), param.label
             )
         return result
 

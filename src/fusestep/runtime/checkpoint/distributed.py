@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..members import Member
+from ..params import Param
 from ..ranks.shards import local
 from ..weights.definition import StateDict
 from ..weights.plan import Plan
@@ -77,7 +77,7 @@ def _blank(trees: Sequence[Any]) -> Any:
     return _UNSET
 
 
-def blank_template(members: Sequence[Member], saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def blank_template(params: Sequence[Param], saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
     """torch merges our state dict into a whole one that it loads, so we give it no values to merge.
 
     It needs one tensor, to learn the device. Without a broadcast it also needs every scalar's key.
@@ -94,10 +94,10 @@ def blank_template(members: Sequence[Member], saved: Mapping[str, Any], request:
         | {"params": own["params"]}
         for i, own in enumerate(saved["param_groups"])
     ]
-    trainable = [member for member in members if member.param.requires_grad]
-    states = {member.index: dict(state) for member in trainable}
-    for member in trainable[:1]:
-        states[member.index][_PLACEHOLDER] = torch.zeros(1, device=local(member.param).device)
+    trainable = [param for param in params if param.tensor.requires_grad]
+    states = {param.index: dict(state) for param in trainable}
+    for param in trainable[:1]:
+        states[param.index][_PLACEHOLDER] = torch.zeros(1, device=local(param.tensor).device)
     return {"state": states, "param_groups": groups}
 
 
@@ -155,19 +155,19 @@ def fetched(state: Mapping[str, Any]) -> StateDict:
     return result
 
 
-def as_stored(plan: Plan, state: StateDict, member: Member) -> StateDict:
+def as_stored(plan: Plan, state: StateDict, param: Param) -> StateDict:
     """Undoes `carriable`, and drops what unflattening has made up for a slot that a user has read."""
     invented = {key for key, x in state.items() if isinstance(x, dict) and not x and key in plan.own_keys}
     rest = {key: x for key, x in state.items() if key not in invented}
     stored = {name for name, codec in plan.codecs.items() if stored_codecs(plan, codec, rest)}
     if lacking := sorted(invented - stored):
         raise ValueError(
-            f"the flattened state for {member.label} lacks {lacking}: its format is another. "
+            f"the flattened state for {param.label} lacks {lacking}: its format is another. "
             "optimizer.load_distributed_checkpoint() loads any"
         )
     low_bits = rest.get(_LOW_BITS)
     if isinstance(low_bits, Tensor) and low_bits.dtype == torch.int32:
         rest[_LOW_BITS] = low_bits.to(torch.int16)
         if not torch.equal(local(rest[_LOW_BITS]).to(torch.int32), local(low_bits)):
-            raise ValueError(f"the checkpoint's {_LOW_BITS!r} for {member.label} does not fit 16 bits")
+            raise ValueError(f"the checkpoint's {_LOW_BITS!r} for {param.label} does not fit 16 bits")
     return rest

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from ..members import Member
-from ..weights.definition import Live
+from ..params import Param
+from ..weights.definition import OptimizerView
 from ..weights.plan import Plan, Planner
 
 Path = tuple[Any, ...]
 
 
-def names_of(model: torch.nn.Module, live: Live) -> list[list[str]]:
+def names_of(model: torch.nn.Module, opt: OptimizerView) -> list[list[str]]:
     """The names that `get_state_dict` gives the weights of each group, whatever wraps the model."""
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
     # An optimizer with no options and no state, so that asking creates none.
-    bare = torch.optim.Optimizer([{"params": list(group["params"])} for group in live.groups], {})
-    bare.state[next(p for group in live.groups for p in group["params"])] = {}
+    bare = torch.optim.Optimizer([{"params": list(group["params"])} for group in opt.groups], {})
+    bare.state[next(p for group in opt.groups for p in group["params"])] = {}
     groups: Any = get_optimizer_state_dict(model, bare)["param_groups"]
     return [group["params"] for group in groups]
 
@@ -62,8 +62,8 @@ def _nested(values: Mapping[Path, Any]) -> Any:
 
 
 def read_folder(
-    live: Live,
-    members: Sequence[Member],
+    opt: OptimizerView,
+    params: Sequence[Param],
     names: Sequence[Sequence[str]],
     folder: str | os.PathLike[str],
     key: str,
@@ -86,7 +86,7 @@ def read_folder(
         raise ValueError(f"{folder} has no optimizer under the key {key!r}. Its keys are {found[:9]}")
 
     in_order = [name for group in names for name in group]
-    by_name, planner = {in_order[member.index]: member for member in members}, Planner(live)
+    by_name, planner = {in_order[param.index]: param for param in params}, Planner(opt)
     owners = {path[1] for path in paths.values() if path[0] == "state"}
     if strangers := sorted(owners - by_name.keys()):
         raise ValueError(f"{folder} has state for {strangers[:9]}, which this optimizer has no weights for")
@@ -109,7 +109,7 @@ def read_folder(
     for group, own in zip(groups, names, strict=False):
         if set(group.setdefault("params", own)) != set(own):
             raise ValueError(
-                f"a group in {folder} has other weights than this optimizer's: {group['params'][:9]}"
+                f"a group in {folder} has other weights than this optimizer's: {group['tensors'][:9]}"
             )
         group["params"] = list(own)
     return {"state": tree.get("state", {}), "param_groups": groups}

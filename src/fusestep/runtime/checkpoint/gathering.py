@@ -1,4 +1,4 @@
-"""Makes a checkpoint whole, for hosts that have one rank write the file that all ranks load."""
+"""Makes a checkpoint whole, for trainers that have one rank write the file that all ranks load."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...rule.option_values import plain
 from ..options import FAMILY_KEY, VERSION_KEY, check_non_negative, check_number
-from ..weights.definition import Group, Live
+from ..weights.definition import Group, OptimizerView
 from .layout import FORMAT_VERSION, Translation
 
 # These describe this optimizer, not the training run, so a checkpoint does not change them.
@@ -42,7 +42,7 @@ def _numeric(group: Group) -> set[str]:
     return {key for key, x in group.items() if isinstance(x, kinds) and not isinstance(x, bool)}
 
 
-def _check_origin(defaults: Group, live: Group, saved: Group) -> None:
+def _check_origin(defaults: Group, opt: Group, saved: Group) -> None:
     version, family = saved.get(VERSION_KEY, FORMAT_VERSION), defaults[FAMILY_KEY]
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"the checkpoint's format version is {version!r}, which no fusestep has written")
@@ -53,22 +53,22 @@ def _check_origin(defaults: Group, live: Group, saved: Group) -> None:
         )
     if saved.get(FAMILY_KEY, family) != family:
         raise ValueError(f"the checkpoint is another optimizer's: {saved[FAMILY_KEY]}, not {family}")
-    if len(saved["params"]) != len(live["params"]):
+    if len(saved["params"]) != len(opt["params"]):
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of optimizer's group"
         )
 
 
-def _check_peer(defaults: Group, live: Group, options: Group, settings: tuple[str, ...]) -> None:
+def _check_peer(defaults: Group, opt: Group, options: Group, settings: tuple[str, ...]) -> None:
     family = defaults[FAMILY_KEY]
-    foreign = _numeric(options) - live.keys() - _SCHEDULER_KEYS - set(settings)
+    foreign = _numeric(options) - opt.keys() - _SCHEDULER_KEYS - set(settings)
     lacking = _numeric(defaults) - options.keys() - {"lr_multiplier", VERSION_KEY, *settings}
     if foreign and lacking:
         raise ValueError(
             f"the checkpoint is another optimizer's: it has {sorted(foreign)}, "
             f"where {family} has {sorted(lacking)}"
         )
-    if telling := sorted(options.keys() & _TELLING_KEYS - live.keys()):
+    if telling := sorted(options.keys() & _TELLING_KEYS - opt.keys()):
         raise ValueError(f"the checkpoint is another optimizer's: it has {telling}, which {family} lacks")
     if (mark := _ALWAYS_SAVED.get(family)) and mark not in options:
         raise ValueError(f"the checkpoint is another optimizer's: it lacks {mark!r}, which {family} has")
@@ -88,14 +88,16 @@ def _check_own(defaults: Group, group: Group) -> None:
     check_non_negative(group, ["lr"] if group.get("lr") is not None else [])
 
 
-def merged_group(optimizer: Live, translation: Translation, live: Group, saved: Group) -> dict[str, Any]:
+def merged_group(
+    optimizer: OptimizerView, translation: Translation, opt: Group, saved: Group
+) -> dict[str, Any]:
     defaults, settings = optimizer.defaults, optimizer.settings.names
-    _check_origin(defaults, live, saved)
+    _check_origin(defaults, opt, saved)
     options = translation.group_from_peer({key: plain(x) for key, x in copy.deepcopy(dict(saved)).items()})
     if FAMILY_KEY not in saved:
-        _check_peer(defaults, live, options, settings)
+        _check_peer(defaults, opt, options, settings)
     kept = (*_KEPT, *settings, VERSION_KEY)
-    merged = dict(live) | {key: x for key, x in options.items() if key not in kept}
+    merged = dict(opt) | {key: x for key, x in options.items() if key not in kept}
     # A schedule can end below zero, by rounding or by running past its end.
     lr = merged.get("lr")
     overshot = isinstance(lr, float) and lr < 0 and (lr > -1e-12 or "initial_lr" in merged)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...formats.state import Plain
 from ...rule.option_values import plain
-from ..members import Member
+from ..params import Param
 from ..ranks.shards import local
-from ..weights.definition import Group, Live
+from ..weights.definition import Group, OptimizerView
 from ..weights.plan import Plan, Planner
 from ..weights.state import stored_codec
 
@@ -26,29 +26,27 @@ _TELLING_SLOTS = {
 }
 
 
-def _options(live: Live, group: Group) -> dict[str, Any]:
-    return {name: plain(group[name]) for name in live.defaults if name in group}
+def _options(opt: OptimizerView, group: Group) -> dict[str, Any]:
+    return {name: plain(group[name]) for name in opt.defaults if name in group}
 
 
 def _zeroed(value: Any) -> Any:
     return 0.0 if isinstance(value, numbers.Real | Tensor) and not isinstance(value, bool) else value
 
 
-def least_planner(live: Live) -> Planner:
+def least_planner(opt: OptimizerView) -> Planner:
     """With every number at zero: a slot such as momentum's may still be to come."""
-    groups = [
-        group | {name: _zeroed(x) for name, x in _options(live, group).items()} for group in live.groups
-    ]
-    return Planner(live._replace(groups=groups))
+    groups = [group | {name: _zeroed(x) for name, x in _options(opt, group).items()} for group in opt.groups]
+    return Planner(opt._replace(groups=groups))
 
 
-def plans_with_one_flag_off(live: Live, member: Member) -> Iterator[Plan]:
+def plans_with_one_flag_off(opt: OptimizerView, param: Param) -> Iterator[Plan]:
     """Version 1 saved no slot that a flag had called for since the weight's last step."""
-    group = live.groups[member.group]
-    for name, value in _options(live, group).items():
+    group = opt.groups[param.group]
+    for name, value in _options(opt, group).items():
         if value is True:
-            groups = [group | {name: False} if each is group else each for each in live.groups]
-            yield least_planner(live._replace(groups=groups)).plan(member)
+            groups = [group | {name: False} if each is group else each for each in opt.groups]
+            yield least_planner(opt._replace(groups=groups)).plan(param)
 
 
 def missing_slots(plan: Plan, least: Plan, state: Mapping[str, Any]) -> list[str]:
@@ -59,14 +57,14 @@ def missing_slots(plan: Plan, least: Plan, state: Mapping[str, Any]) -> list[str
     return sorted(name for name in needed if not stored_codec(plan, plan.codecs[name], state))
 
 
-def check_not_anothers(member: Member, plan: Plan, state: Mapping[str, Any]) -> None:
+def check_not_anothers(param: Param, plan: Plan, state: Mapping[str, Any]) -> None:
     if telling := sorted(state.keys() & _TELLING_SLOTS - plan.codecs.keys()):
-        raise ValueError(f"the checkpoint is another optimizer's: its state for {member.label} has {telling}")
+        raise ValueError(f"the checkpoint is another optimizer's: its state for {param.label} has {telling}")
 
 
-def check_values(member: Member, plan: Plan, state: Mapping[str, Any], built_in: bool) -> None:
+def check_values(param: Param, plan: Plan, state: Mapping[str, Any], built_in: bool) -> None:
     """Of state in its plan's form. A user's rule may keep negative values in a slot that it calls square."""
-    where = f"the checkpoint's state for {member.label} has"
+    where = f"the checkpoint's state for {param.label} has"
     if "step" in state and not ((step := float(state["step"])) >= 0 and step.is_integer()):
         raise ValueError(f"{where} a step count of {step}")
     if not built_in:

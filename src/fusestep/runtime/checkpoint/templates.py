@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..members import Member
 from ..options import FAMILY_KEY
-from ..weights.definition import Live
+from ..params import Param
+from ..weights.definition import OptimizerView
 from ..weights.plan import Planner
 from .folders import Path, room_for
 
@@ -25,21 +25,19 @@ def _states(tree: Any, path: Path = ()) -> Iterator[tuple[Path, MutableMapping[A
             yield from _states(branch, (*path, i))
 
 
-def ask_for_stored_state(live: Live, members: Sequence[Member], template: Any, metadata: Any) -> None:
+def ask_for_stored_state(opt: OptimizerView, params: Sequence[Param], template: Any, metadata: Any) -> None:
     """A template holds the optimizer's own tensors, which is how it tells whose state it is."""
-    owners = {
-        id(x): m for m in members for x in live.state.get(m.param, {}).values() if isinstance(x, Tensor)
-    }
+    owners = {id(x): m for m in params for x in opt.state.get(m.tensor, {}).values() if isinstance(x, Tensor)}
     stored: dict[Path, dict[str, Any]] = defaultdict(dict)
     for name, path in (metadata.planner_data or {}).items():
         stored[tuple(path[:-1])][path[-1]] = metadata.state_dict_metadata[name]
-    planner = Planner(live)
+    planner = Planner(opt)
     for path, states in _states(template):
         for name, state in list(states.items()):
-            member = next((owners[id(x)] for x in state.values() if id(x) in owners), None)
+            param = next((owners[id(x)] for x in state.values() if id(x) in owners), None)
             entries = stored.get((*path, str(name)))
-            if member is not None and entries and entries.keys() != state.keys():
-                states[name] = {key: room_for(x, planner.plan(member), key) for key, x in entries.items()}
+            if param is not None and entries and entries.keys() != state.keys():
+                states[name] = {key: room_for(x, planner.plan(param), key) for key, x in entries.items()}
 
 
 def spare_our_options(wanted: MutableMapping[str, Any], metadata: Any) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ... import _torch
 from ...rule.trace import MASKS
-from ..members import Groups, Member
 from ..options import Settings
+from ..params import Groups, Param
+from ..step.global_sums import refuse_in_backward
 from ..step.interrupts import interrupts_put_off
-from ..step.pool import refuse_in_backward
 from ..step.scaling import UNSCALED, Scaling, inverse_scale
 from ..step.stepper import Stepper
-from ..weights.definition import Live, MicroBatchRules
+from ..weights.definition import MicroBatchRules, OptimizerView
 from ..weights.plan import Planner
 from . import guard
 from .freed import FreedGradients
@@ -35,9 +35,9 @@ _NO_NORM = "needs all gradients at once, and step_in_backward() frees each one a
 class Access(NamedTuple):
     """How a hook reaches the optimizer."""
 
-    live: Live
+    opt: OptimizerView
     lock: threading.RLock
-    stepper: Callable[[Live], Stepper]
+    stepper: Callable[[OptimizerView], Stepper]
     accumulating: bool
 
 
@@ -55,7 +55,7 @@ def _refuse(settings: Settings) -> None:
 
 def _groups(access: weakref.WeakMethod[Callable[[], Access]]) -> Groups:
     method = access()
-    return () if method is None else method().live.groups
+    return () if method is None else method().opt.groups
 
 
 class Driver:
@@ -73,13 +73,13 @@ class Driver:
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"step_in_backward() takes a GradScaler, not a {type(scaler).__name__}")
         self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
-        live, _, stepper, _ = access()
+        opt, _, stepper, _ = access()
         _torch.require_autograd_internals()
-        _refuse(live.settings)
-        if any(trace.joins_weights for trace in Planner(live).traces(stepper(live).roster.members)):
-            refuse_in_backward(live.definition.name)
+        _refuse(opt.settings)
+        if any(trace.spans_weights for trace in Planner(opt).traces(stepper(opt).param_list.params)):
+            refuse_in_backward(opt.definition.name)
         self._refuse_dynamic_scale()
-        self._follow(stepper(live))
+        self._follow(stepper(opt))
         self._hooks.look_again()  # the model may yet be wrapped
         self._freed.open()
 
@@ -109,101 +109,101 @@ class Driver:
 
     def _follow(self, stepper: Stepper) -> None:
         self._stepper = stepper
-        self._late.members = stepper.roster.members
-        self._hooks.follow(stepper.roster.members, self._on_gradient)
+        self._late.params = stepper.param_list.params
+        self._hooks.follow(stepper.param_list.params, self._on_gradient)
 
     def measure_norm(self) -> None:
         """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
         if not self.progress.summing:
             self.progress.squares = []
 
-    def _on_gradient(self, param: Tensor) -> None:
+    def _on_gradient(self, tensor: Tensor) -> None:
         access = self._access()
-        if access is None or (grad := param.grad) is None:
+        if access is None or (grad := tensor.grad) is None:
             return
         try:
-            live, lock, stepper, accumulating = access()
+            opt, lock, stepper, accumulating = access()
             with lock:
-                self._refuse_a_second_gradient(param)
-                self._freed.got_gradient(param)
+                self._refuse_a_second_gradient(tensor)
+                self._freed.got_gradient(tensor)
                 # A pipeline schedule makes FSDP2 call the hooks after backward, and then scales the sum.
                 if _torch.backward_pass() < 0 and not _torch.in_compiled_autograd():
                     return
-                scaling = self.progress.scaling or self._begin(live, stepper(live))
-                if member := self._hooks.members.get(id(param)):
-                    guard.release(param)
+                scaling = self.progress.scaling or self._begin(opt, stepper(opt))
+                if param := self._hooks.params.get(id(tensor)):
+                    guard.release(tensor)
                     wait_for_offload(grad)
-                    (self._sum if accumulating else self._move)(live, member, grad, scaling)
+                    (self._sum if accumulating else self._move)(opt, param, grad, scaling)
         except BaseException as error:
             self._add_note(error)
             raise
 
-    def _refuse_a_second_gradient(self, param: Tensor) -> None:
-        if member := self.progress.moved.get(id(param)):
-            param.grad = None
+    def _refuse_a_second_gradient(self, tensor: Tensor) -> None:
+        if param := self.progress.moved.get(id(tensor)):
+            tensor.grad = None
             raise RuntimeError(
-                f"{member.label} got a second gradient after step_in_backward() had updated it. Run every "
+                f"{param.label} got a second gradient after step_in_backward() had updated it. Run every "
                 "backward pass of a step but the last inside `with optimizer.accumulate():`, end every step "
                 "with optimizer.step(), and pass use_reentrant=False to a checkpoint that shares a weight"
             )
 
-    def _begin(self, live: Live, stepper: Stepper) -> Scaling:
+    def _begin(self, opt: OptimizerView, stepper: Stepper) -> Scaling:
         self._follow(stepper)
-        live.definition.check_step()
-        stepper.agreement.check_once(live, ())
+        opt.definition.check_step()
+        stepper.agreement.check_once(opt, ())
         scaling = UNSCALED
         if self._scaler is not None:
             self._refuse_dynamic_scale()  # a checkpoint can change it
             if _torch.loss_scale(self._scaler) is None:
                 raise RuntimeError("step_in_backward() has a scaler. Call scaler.scale(loss).backward()")
             scaling = Scaling(inverse_scale(self._scaler))
-        self._freed.members.clear()  # the loop has dropped the last step's, perhaps unseen
+        self._freed.params.clear()  # the loop has dropped the last step's, perhaps unseen
         self.progress.scaling = scaling
         return scaling
 
-    def _sum(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
-        begun = self.progress.summing.get(id(member.param))
-        if not begun and len(_torch.gradient_hooks(member.param)) > 1:
+    def _sum(self, opt: OptimizerView, param: Param, grad: Tensor, scaling: Scaling) -> None:
+        begun = self.progress.summing.get(id(param.tensor))
+        if not begun and len(_torch.gradient_hooks(param.tensor)) > 1:
             return  # the other hook expects the sum so far in `.grad`
-        rules = begun[1] if begun else live.definition.micro_batch_rules(live.groups[member.group])
+        rules = begun[1] if begun else opt.definition.micro_batch_rules(opt.groups[param.group])
         if rules is not None:
-            self.progress.note_options(live.groups, [member.group], rules.options)
-            record = functools.partial(self._record_sum, member, rules)
+            self.progress.note_options(opt.groups, [param.group], rules.options)
+            record = functools.partial(self._record_sum, param, rules)
             self._stepper.apply(
-                live, rules.next if begun else rules.first, "sum", [member], [grad], record, scaling
+                opt, rules.next if begun else rules.first, "sum", [param], [grad], record, scaling
             )
             self._passes.watch_this_one()
 
-    def _record_sum(self, member: Member, rules: MicroBatchRules, whole: bool) -> None:
-        self.progress.summing[id(member.param)] = member, rules
+    def _record_sum(self, param: Param, rules: MicroBatchRules, whole: bool) -> None:
+        self.progress.summing[id(param.tensor)] = param, rules
         self.progress.squares = None  # the whole gradient will never exist
-        member.param.grad = None
-        self._freed.members[id(member.param)] = member
-        guard.guard(member.param, member.label, False, self._late)
+        param.tensor.grad = None
+        self._freed.params[id(param.tensor)] = param
+        guard.guard(param.tensor, param.label, False, self._late)
 
-    def _move(self, live: Live, member: Member, grad: Tensor, scaling: Scaling) -> None:
+    def _move(self, opt: OptimizerView, param: Param, grad: Tensor, scaling: Scaling) -> None:
         if not self.progress.moved:
-            self.progress.note_options(live.groups, range(len(live.groups)), [*live.defaults, *MASKS])
-        begun = self.progress.summing.get(id(member.param))
-        record = functools.partial(self._record_moves, [member])
-        self._stepper.step(live, [member], [grad], scaling, begun[1].last if begun else None, record)
-        self._moved.add(member)
-        self._add_squares(live, [member], [grad])
+            self.progress.note_options(opt.groups, range(len(opt.groups)), [*opt.defaults, *MASKS])
+        begun = self.progress.summing.get(id(param.tensor))
+        record = functools.partial(self._record_moves, [param])
+        self._stepper.step(opt, [param], [grad], scaling, begun[1].last if begun else None, record)
+        self._moved.add(param)
+        self._add_squares(opt, [param], [grad])
         self._passes.watch_this_one()
 
-    def _record_moves(self, members: list[Member], whole: bool) -> None:
-        if not whole and len(members) != 1:
+    def _record_moves(self, params: list[Param], whole: bool) -> None:
+        if not whole and len(params) != 1:
             return
-        for member in members:
-            self.progress.summing.pop(id(member.param), None)
-            self.progress.moved[id(member.param)] = member
-            member.param.grad = None
-            self._freed.members[id(member.param)] = member
-            guard.guard(member.param, member.label, True, self._late)
+        for param in params:
+            self.progress.summing.pop(id(param.tensor), None)
+            self.progress.moved[id(param.tensor)] = param
+            param.tensor.grad = None
+            self._freed.params[id(param.tensor)] = param
+            guard.guard(param.tensor, param.label, True, self._late)
 
-    def _add_squares(self, live: Live, members: list[Member], grads: list[Tensor]) -> None:
+    def _add_squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> None:
         if self.progress.squares is not None:
-            self.progress.squares.append(self._stepper.sum_of_squares(live, members, grads))
+            self.progress.squares.append(self._stepper.sum_of_squares(opt, params, grads))
 
     def _add_note(self, error: BaseException) -> None:
         if self.progress.moved or self.progress.summing:
@@ -212,7 +212,7 @@ class Driver:
     def _describe(self) -> str:
         """What a failure leaves behind. The caller tells the user."""
         self._passes.numbers.clear()
-        return self.progress.describe(self._freed.steps + 1, len(self._hooks.members))
+        return self.progress.describe(self._freed.steps + 1, len(self._hooks.params))
 
     def _warn_of_failure(self) -> None:
         warnings.warn(f"Backward stopped at an exception. {self._describe()}", RuntimeWarning, stacklevel=1)
@@ -240,8 +240,8 @@ class Driver:
             self.progress.scaling = UNSCALED  # for the gradients that are left
 
     def _release(self) -> None:
-        for member in self.progress.moved.values():
-            guard.release(member.param)
+        for param in self.progress.moved.values():
+            guard.release(param.tensor)
         self.progress.moved = {}
         self._passes.numbers.clear()
         self._moved.clear()
@@ -249,11 +249,11 @@ class Driver:
 
     def forget_step(self) -> None:
         self._release()
-        for member, _ in self.progress.summing.values():
-            guard.release(member.param)
+        for param, _ in self.progress.summing.values():
+            guard.release(param.tensor)
         self.progress = Progress()
 
-    def finish(self, live: Live, stepper: Stepper, asked: Scaling) -> None:
+    def finish(self, opt: OptimizerView, stepper: Stepper, asked: Scaling) -> None:
         """`step()`: updates the weights that the last backward pass did not reach.
 
         After an exception the step is still open, and another `step()` goes on with it.
@@ -263,7 +263,7 @@ class Driver:
         self._stepper = stepper
         with interrupts_put_off():
             try:
-                fault = self._finish_weights(live, asked)
+                fault = self._finish_weights(opt, asked)
             except BaseException as error:
                 self._add_note(error)
                 raise
@@ -274,42 +274,42 @@ class Driver:
         if not self._removed:
             self._follow(stepper)
 
-    def _finish_weights(self, live: Live, asked: Scaling) -> str | None:
+    def _finish_weights(self, opt: OptimizerView, asked: Scaling) -> str | None:
         """Returns why this step differs from the ordinary one, if it does."""
         progress, stepper = self.progress, self._stepper
-        for member in (*progress.moved.values(), *(member for member, _ in progress.summing.values())):
-            guard.release(member.param)
+        for param in (*progress.moved.values(), *(param for param, _ in progress.summing.values())):
+            guard.release(param.tensor)
         self._freed.zeros.supply_all()
-        left = dict(zip(*stepper.roster.with_gradients(), strict=True))
-        rewritten = [member for member in left if id(member.param) in progress.moved]
-        for member in rewritten:
-            member.param.grad = None
-            del left[member]
+        left = dict(zip(*stepper.param_list.with_gradients(), strict=True))
+        rewritten = [param for param in left if id(param.tensor) in progress.moved]
+        for param in rewritten:
+            param.tensor.grad = None
+            del left[param]
         scaled = asked.inverse is not None or asked.skip is not None
-        fault = self._fault(live, rewritten, scaled)
+        fault = self._fault(opt, rewritten, scaled)
         # After an explicit `unscale_`, the scaler gives no inverse: what is left is unscaled.
         scaling = Scaling(asked.inverse) if scaled else progress.scaling or UNSCALED
         if self._scaler is None and not progress.moved and not progress.summing:
             scaling = asked
 
         if progress.summing:
-            for member in stepper.roster.members:
-                if begun := progress.summing.get(id(member.param)):
-                    grads = [left.pop(member)] if member in left else []
-                    record = functools.partial(self._record_moves, [member])
+            for param in stepper.param_list.params:
+                if begun := progress.summing.get(id(param.tensor)):
+                    grads = [left.pop(param)] if param in left else []
+                    record = functools.partial(self._record_moves, [param])
                     _, rules = begun
-                    stepper.step(live, [member], grads, scaling, rules.last if grads else rules.move, record)
-        members, grads = list(left), list(left.values())
-        resting = stepper.resting(live, [*progress.moved.values(), *members])
-        record = functools.partial(self._record_moves, members)
-        stepper.step(live, members, grads, scaling, None, record, resting)
-        self._add_squares(live, members, grads)
+                    stepper.step(opt, [param], grads, scaling, rules.last if grads else rules.move, record)
+        params, grads = list(left), list(left.values())
+        resting = stepper.resting(opt, [*progress.moved.values(), *params])
+        record = functools.partial(self._record_moves, params)
+        stepper.step(opt, params, grads, scaling, None, record, resting)
+        self._add_squares(opt, params, grads)
         if progress.squares:
             total = torch.stack([each.to(progress.squares[0].device) for each in progress.squares]).sum()
             stepper.outcome.grad_norm = scaling.unscaled(total.sqrt())
         return fault
 
-    def _fault(self, live: Live, rewritten: list[Member], scaled: bool) -> str | None:
+    def _fault(self, opt: OptimizerView, rewritten: list[Param], scaled: bool) -> str | None:
         if self._late.fault:
             return self._late.fault
         if rewritten:
@@ -322,7 +322,7 @@ class Driver:
                 "the weights have been updated with scaled gradients. Pass the scaler to "
                 "step_in_backward(scaler), as a fusestep.amp.GradScaler(dynamic=False)"
             )
-        if option := self.progress.changed_option(live.groups):
+        if option := self.progress.changed_option(opt.groups):
             return (
                 f"{option} changed between backward and step(), after step_in_backward() had used the old "
                 "value. Set it before backward, and call scheduler.step() after optimizer.step()"

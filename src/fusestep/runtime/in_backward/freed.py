@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..members import Groups, Member
+from ..params import Groups, Param
 from .zeros import OwedZeros
 
 everyones: dict[int, "FreedGradients"] = {}
 
 
 class FreedGradients:
-    """Those of one optimizer. Members are keyed by their weights' ids."""
+    """Those of one optimizer. Weights are keyed by their weights' ids."""
 
     def __init__(self, groups: Callable[[], Groups]) -> None:
-        self.members: dict[int, Member] = {}
+        self.params: dict[int, Param] = {}
         self.steps = 0
         self.steps_before: dict[int, int] = {}  # by the id of each other optimizer that is in its `step`
         self.zeros = OwedZeros()
@@ -34,30 +34,30 @@ class FreedGradients:
         everyones.pop(id(self), None)
         self.zeros.forget_all()
 
-    def got_gradient(self, param: Tensor) -> None:
-        self.members.pop(id(param), None)
-        self.zeros.forget(param)
+    def got_gradient(self, tensor: Tensor) -> None:
+        self.params.pop(id(tensor), None)
+        self.zeros.forget(tensor)
 
     def zero_grad(self, set_to_none: bool, moved: Container[int]) -> None:
         if set_to_none:
-            self.members.clear()
+            self.params.clear()
             self.zeros.forget_all()
-        for key, member in self.members.items():
+        for key, param in self.params.items():
             if key not in moved:
-                self.zeros.owe(member)
+                self.zeros.owe(param)
 
-    def end_step(self, moved: dict[int, Member]) -> None:
-        self.members = dict(moved)
+    def end_step(self, moved: dict[int, Param]) -> None:
+        self.params = dict(moved)
         self.steps += 1
 
     def refuse_another_optimizer(self, groups: Groups) -> None:
-        if not self.members:
+        if not self.params:
             return
         own = set(map(id, self._groups()))  # a wrapper shares the groups
-        for param in (param for group in groups if id(group) not in own for param in group["params"]):
-            if id(param) in self.members and param.grad is None:
+        for tensor in (tensor for group in groups if id(group) not in own for tensor in group["params"]):
+            if id(tensor) in self.params and tensor.grad is None:
                 raise RuntimeError(
-                    f"a second optimizer steps {self.members[id(param)].label}, whose gradient "
+                    f"a second optimizer steps {self.params[id(tensor)].label}, whose gradient "
                     "step_in_backward() has used and freed. Give the weight to one optimizer, or do not step "
                     "in backward. If that gradient is not meant for the second, call the first's zero_grad() "
                     "after its step()"

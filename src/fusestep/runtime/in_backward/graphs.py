@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
 from ..launch.tensors import reach
-from ..members import Member
+from ..params import Param
 from ..ranks.shards import is_dtensor, local
 
 _MARK = "fusestep: made from a moved weight"
@@ -36,16 +36,16 @@ class MovedWeights:
         self._watched_passes: set[int] = set()
         self.labels: set[str] = set()
 
-    def add(self, member: Member) -> None:
+    def add(self, param: Param) -> None:
         """From the weight's hook, once it has moved."""
-        param = member.param
-        gathered = _torch.gathered_weight(param) if is_dtensor(param) else None
-        moved = _Moved(member.label, param if gathered is None else gathered, gathered is not None)
+        tensor = param.tensor
+        gathered = _torch.gathered_weight(tensor) if is_dtensor(tensor) else None
+        moved = _Moved(param.label, tensor if gathered is None else gathered, gathered is not None)
         with _torch.without_subclass_overrides():
             self._by_storage.setdefault(_torch.storage_id(local(moved.tensor)), []).append(moved)
-            shared = not is_dtensor(param) and _torch.shares_storage(param)
+            shared = not is_dtensor(tensor) and _torch.shares_storage(tensor)
         self._by_id[id(moved.tensor)] = moved
-        self.labels.add(member.label)
+        self.labels.add(param.label)
         _open[id(self)] = self
         _passes.hold(id(self))
         if shared and not _torch.in_compiled_autograd():

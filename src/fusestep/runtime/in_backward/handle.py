@@ -14,7 +14,7 @@ class StepInBackward:
     @property
     def updated(self) -> list[Tensor]:
         """The weights that have moved since the last `step()`, in the order in which they did."""
-        return [member.param for member in self._driver.progress.moved.values()]
+        return [param.tensor for param in self._driver.progress.moved.values()]
 
     def remove(self) -> None:
         """Goes back to the ordinary step."""

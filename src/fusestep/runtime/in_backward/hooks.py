@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
-from ..members import Member
+from ..params import Param
 from .ranks import complete_in_backward
 
 
@@ -18,49 +18,49 @@ class _Hook:
         self._method = weakref.WeakMethod(method)
 
     @_torch.outside_compiled_graphs
-    def __call__(self, param: Tensor) -> None:
+    def __call__(self, tensor: Tensor) -> None:
         if (method := self._method()) is not None:
-            method(param)
+            method(tensor)
 
 
-def _takes_a_hook(param: Tensor) -> bool:
-    return param.requires_grad and not nn.parameter.is_lazy(param)
+def _takes_a_hook(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not nn.parameter.is_lazy(tensor)
 
 
 class GradientHooks:
-    """One for each member that can move in backward. A weight without one is left to `step()`."""
+    """One for each weight that can move in backward. A weight without one is left to `step()`."""
 
     def __init__(self) -> None:
-        self.members: dict[int, Member] = {}  # by their weights' ids
+        self.params: dict[int, Param] = {}  # by their weights' ids
         self._handles: dict[int, RemovableHandle] = {}
-        self._followed: Sequence[Member] | None = None
-        self._eligible: Sequence[Member] = ()
+        self._followed: Sequence[Param] | None = None
+        self._eligible: Sequence[Param] = ()
 
-    def follow(self, members: Sequence[Member], method: Callable[[Tensor], None]) -> None:
-        """Hooks the members as they are now."""
-        if members is not self._followed:
-            self._eligible = complete_in_backward(members)
-            eligible = {id(member.param): member for member in self._eligible}
+    def follow(self, params: Sequence[Param], method: Callable[[Tensor], None]) -> None:
+        """Hooks the weights as they are now."""
+        if params is not self._followed:
+            self._eligible = complete_in_backward(params)
+            eligible = {id(param.tensor): param for param in self._eligible}
             for key in self._handles.keys() - eligible.keys():
                 self._handles.pop(key).remove()
-            self.members = {key: eligible[key] for key in self._handles}
-            self._followed = members
-        new = [m for m in self._eligible if id(m.param) not in self.members and _takes_a_hook(m.param)]
-        for member in new:
-            if any(isinstance(each, _Hook) for each in _torch.gradient_hooks(member.param)):
+            self.params = {key: eligible[key] for key in self._handles}
+            self._followed = params
+        new = [m for m in self._eligible if id(m.tensor) not in self.params and _takes_a_hook(m.tensor)]
+        for param in new:
+            if any(isinstance(each, _Hook) for each in _torch.gradient_hooks(param.tensor)):
                 raise RuntimeError(
-                    f"another optimizer steps {member.label} in backward. Call remove() on its handle first"
+                    f"another optimizer steps {param.label} in backward. Call remove() on its handle first"
                 )
-        for member in new:
-            self._handles[id(member.param)] = member.param.register_post_accumulate_grad_hook(_Hook(method))
-            self.members[id(member.param)] = member
+        for param in new:
+            self._handles[id(param.tensor)] = param.tensor.register_post_accumulate_grad_hook(_Hook(method))
+            self.params[id(param.tensor)] = param
 
     def look_again(self) -> None:
-        """The next `follow` decides anew which members are eligible."""
+        """The next `follow` decides anew which weights are eligible."""
         self._followed = None
 
     def remove(self) -> None:
-        self.members = {}
+        self.params = {}
         while self._handles:
             self._handles.popitem()[1].remove()
 

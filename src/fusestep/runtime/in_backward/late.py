@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ... import _torch
-from ..members import Member
+from ..params import Param
 from . import readers
 from .readers import Intent
 
@@ -39,7 +39,7 @@ def _refuse_filtered_clipping(parameters: Any, max_norm: float, *_: object, **__
     What gives it away is that a gradient has been read, and the list is empty or has the weights left over.
     """
     if isinstance(parameters, list) and max_norm != math.inf:
-        own = {id(member.param) for late in list(_have_been_read.values()) for member in late.members}
+        own = {id(param.tensor) for late in list(_have_been_read.values()) for param in late.params}
         if not parameters or not own.isdisjoint(map(id, parameters)):
             raise RuntimeError(f"clip_grad_norm_() {_FREED}. {_NO_CLIPPING}")
 
@@ -52,7 +52,7 @@ _clipping = _torch.before_clipping(_refuse_filtered_clipping)
 class LateCode:
     """What such code has done to one optimizer's weights."""
 
-    members: Sequence[Member] = ()
+    params: Sequence[Param] = ()
     fault: str | None = None  # for `step()` to raise
     _warned: bool = False
     _read: set[str] = field(default_factory=set)  # the labels, in this step

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _torch
 from ...rule.option_values import plain
-from ..members import Groups, Member
+from ..params import Groups, Param
 from ..step.scaling import Scaling
 from ..step.update import listed
 from ..weights.definition import MicroBatchRules
@@ -25,12 +25,12 @@ def _value(option: Any) -> Any:
 
 @dataclass
 class Progress:
-    """Members are keyed by their weights' ids, which outlast a change of the groups."""
+    """Weights are keyed by their weights' ids, which outlast a change of the groups."""
 
     scaling: Scaling | None = None  # once the step has begun
-    moved: dict[int, Member] = field(default_factory=dict)
+    moved: dict[int, Param] = field(default_factory=dict)
     # Those whose state holds the micro-batches so far.
-    summing: dict[int, tuple[Member, MicroBatchRules]] = field(default_factory=dict)
+    summing: dict[int, tuple[Param, MicroBatchRules]] = field(default_factory=dict)
     used_options: dict[tuple[int, str], Any] = field(default_factory=dict)
     squares: list[Tensor] | None = None  # of each gradient, if the norm is wanted
 

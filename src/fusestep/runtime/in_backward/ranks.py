@@ -9,17 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..members import Member
+from ..params import Param
 from ..ranks.shards import is_dtensor, local
 
 _WAY_OUT = "Shard the model with FSDP2's fully_shard, or do not step in backward"
 
 
-def complete_in_backward(members: Sequence[Member]) -> Sequence[Member]:
-    """The members that may move in backward. Raises if that would mean training on one rank's gradients."""
+def complete_in_backward(params: Sequence[Param]) -> Sequence[Param]:
+    """The weights that may move in backward. Raises if that would mean training on one rank's gradients."""
     if not (dist.is_available() and dist.is_initialized()):
-        return members
-    plain = {id(member.param): member for member in members if not is_dtensor(member.param)}
+        return params
+    plain = {id(param.tensor): param for param in params if not is_dtensor(param.tensor)}
     # DDP leaves no mark on a parameter, and may wrap a model that the optimizer never sees.
     for each in gc.get_objects() if plain else ():
         if issubclass(type(each), DistributedDataParallel) and "_modules" in vars(each):
@@ -29,14 +29,14 @@ def complete_in_backward(members: Sequence[Member]) -> Sequence[Member]:
                     f"has averaged its gradient, and DDP keeps a copy of every gradient anyway. {_WAY_OUT}"
                 )
     if dist.get_world_size() == 1:
-        return members
-    if plain and len(plain) == len(members):
+        return params
+    if plain and len(plain) == len(params):
         raise RuntimeError(
             "step_in_backward() would update replicated weights before their gradients are averaged over "
             f"the ranks, as DistributedDataParallel does only later. {_WAY_OUT}"
         )
     # Whoever averages the gradients of the plain weights has done so by step().
-    return [member for member in members if id(member.param) not in plain]
+    return [param for param in params if id(param.tensor) not in plain]
 
 
 def wait_for_offload(grad: Tensor) -> None:

@@ -10,47 +10,47 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..members import Member
+from ..params import Param
 from . import guard, readers
 
 
 class OwedZeros:
     def __init__(self) -> None:
-        self._params: dict[int, Tensor] = {}
+        self._tensors: dict[int, Tensor] = {}
 
-    def owe(self, member: Member) -> None:
-        self._params[id(member.param)] = member.param
-        guard.guard(member.param, member.label, False, _Debt(self, member.param))
+    def owe(self, param: Param) -> None:
+        self._tensors[id(param.tensor)] = param.tensor
+        guard.guard(param.tensor, param.label, False, _Debt(self, param.tensor))
 
-    def forget(self, param: Tensor) -> None:
-        if id(param) in self._params:
-            guard.release(param)
-            del self._params[id(param)]
+    def forget(self, tensor: Tensor) -> None:
+        if id(tensor) in self._tensors:
+            guard.release(tensor)
+            del self._tensors[id(tensor)]
 
     def forget_all(self) -> None:
-        for param in list(self._params.values()):
-            self.forget(param)
+        for tensor in list(self._tensors.values()):
+            self.forget(tensor)
 
-    def supply(self, param: Tensor) -> None:
-        if param.grad is None:
-            param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
-        self.forget(param)
+    def supply(self, tensor: Tensor) -> None:
+        if tensor.grad is None:
+            tensor.grad = torch.zeros_like(tensor, dtype=getattr(tensor, "grad_dtype", None))
+        self.forget(tensor)
 
     def supply_all(self) -> None:
-        for param in list(self._params.values()):
-            self.supply(param)
+        for tensor in list(self._tensors.values()):
+            self.supply(tensor)
 
 
 class _Debt(NamedTuple):
     zeros: OwedZeros
-    param: Tensor
+    tensor: Tensor
 
     def reads(self, label: str, moved: bool, frame: FrameType) -> None:
         if frame.f_code.co_name == "zero_grad":
             if frame.f_locals.get("set_to_none", True):
-                self.zeros.supply(self.param)  # for a moment
+                self.zeros.supply(self.tensor)  # for a moment
         elif not readers.is_machinery(frame):
-            self.zeros.supply(self.param)
+            self.zeros.supply(self.tensor)
 
     def assigns(self, label: str, moved: bool, value: object, frame: FrameType) -> None:
-        self.zeros.forget(self.param)
+        self.zeros.forget(self.tensor)

@@ -66,7 +66,7 @@ class Site(NamedTuple):
         """Equal for weights that may share a batch."""
         geometry = self.task.geometry
         return (
-            self.task.member.group,
+            self.task.param.group,
             self.task.program,
             geometry.shard.shape,
             geometry.matrix_view,
@@ -153,7 +153,7 @@ def perform(stop: Stop, task: Task, count: int, taken: Values, context: Context)
                 slot = f"state.{x.attr} of " if x.op == "kept" else ""
                 raise RuntimeError(
                     f"{node.attr.name}() has returned {found} for {slot}"
-                    f"{task.member.label}, where the shape {needed} is needed"
+                    f"{task.param.label}, where the shape {needed} is needed"
                 )
             values[x] = None if shape is None else result.to(dtype_of(x, stop, wide_dtype(task)))
     return {x: values[x] for x in work.given}

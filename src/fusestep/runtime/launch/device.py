@@ -15,7 +15,7 @@ from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
 from ...rule.ir import Buffer
 from ...rule.passes import Program
-from ..members import Groups, Member
+from ..params import Groups, Param
 from ..ranks.joins import Join, joins_of
 from . import counts, owners
 from .calls import Context, Site, context_of, readings_of
@@ -28,9 +28,9 @@ SHARED_TENSORS = 3  # numbers, results and matrices
 
 
 class Write(NamedTuple):
-    """A run that writes weights and state: its members in order, and its `Memory.progress`."""
+    """A run that writes weights and state: its weights in order, and its `Memory.progress`."""
 
-    members: Sequence[Member]
+    params: Sequence[Param]
     progress: "array[int]"
 
 
@@ -39,7 +39,7 @@ class Run:
     """What one run of a device's jobs holds between their phases."""
 
     memory: Memory
-    contexts: dict[Member, Context] = field(default_factory=dict)  # of the members that have calls
+    contexts: dict[Param, Context] = field(default_factory=dict)  # of the weights that have calls
     renewed: owners.Renewed = field(default_factory=dict)
 
 
@@ -49,7 +49,7 @@ class Device:
     ) -> None:
         """Each task comes with its first place in the arguments. The shared tensors go from `shared` on."""
         self.device, self._shared = device, shared
-        self.members = [task.member for task, _ in tasks]
+        self.params = [task.param for task, _ in tasks]
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
         self._result_size = self._shard_size = 0
@@ -57,7 +57,7 @@ class Device:
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
         self._calling = [site for site in sites if site.task.program.stops]
-        self._callers = list(dict.fromkeys((task.member.group, task.program) for task, _ in self._calling))
+        self._callers = list(dict.fromkeys((task.param.group, task.program) for task, _ in self._calling))
         self._counting = [site for site in self._calling if site.task.program.counts]
         self._readings: dict[tuple[int, Program], Any] = {}
 
@@ -70,7 +70,7 @@ class Device:
         # Largest first, so that a lack of memory shows before anything has moved.
         self._rounds = sorted(rounds, key=lambda each: -each.end)
         together = [site for site in sites if site.task.sharded or not site.task.program.stops]
-        self._together = [task.member for task, _ in together]
+        self._together = [task.param for task, _ in together]
         self._launcher = backends.prepare(backend, [job for _, job in together], device)
         self.communicates = bool(self._joins or self._meetings)
         # The phases that only read, if the runtime has work between them.
@@ -80,14 +80,14 @@ class Device:
         self.atomic = self._launcher.atomic and not self._calling
 
     def _job(self, task: Task, first: int) -> Job:
-        program, signature, group = task.program, task.signature, task.member.group
+        program, signature, group = task.program, task.signature, task.param.group
         if (group, program) not in self._number_starts:
             self._number_starts[group, program] = len(self._numbers)
             self._numbers += [(group, buffer) for buffer in program.numbers]
         job = Job(
             program,
             signature.extents,
-            {**task.geometry.facts, **signature.facts, "parameter": task.member.index},
+            {**task.geometry.facts, **signature.facts, "parameter": task.param.index},
             signature.ndim,
             first,
             numbers=(self._shared, self._number_starts[group, program]),
@@ -116,7 +116,7 @@ class Device:
             self._readings = {(i, program): readings_of(program, groups[i]) for i, program in self._callers}
         if self._counting and capturing(self.device):
             raise RuntimeError(
-                f"the step of {self._counting[0].task.member.label} differs with its count, as a call() with "
+                f"the step of {self._counting[0].task.param.label} differs with its count, as a call() with "
                 "`every` does, so a CUDA graph cannot hold it. Step outside the graph"
             )
 
@@ -144,16 +144,16 @@ class Device:
             keep_for_replays(*self._joins.values())
         return Run(memory, self._contexts(memory) if self._calling else {})
 
-    def _contexts(self, memory: Memory) -> dict[Member, Context]:
-        """Members that have equal ones share one."""
+    def _contexts(self, memory: Memory) -> dict[Param, Context]:
+        """Weights that have equal ones share one."""
         contexts, made = {}, {}
         for site in self._calling:
             if not site.job.is_absent(memory):
-                member, program = site.task.member, site.task.program
+                param, program = site.task.param, site.task.program
                 step = counts.read(site.state("step", memory)) + 1 if program.counts else 0
-                if (key := (member.group, program, step)) not in made:
-                    made[key] = context_of(program, self._readings[member.group, program], step)
-                contexts[member] = made[key]
+                if (key := (param.group, program, step)) not in made:
+                    made[key] = context_of(program, self._readings[param.group, program], step)
+                contexts[param] = made[key]
         return contexts
 
     def read(self, run: Run, phase: int) -> None:
@@ -175,26 +175,26 @@ class Device:
         for each in self._rounds:
             if not each.is_absent(memory):
                 if batches := each.read(memory, run.contexts):
-                    _log_begun(each.members, log)
+                    _log_begun(each.params, log)
                 for batch in batches:
                     batch.keep()
-                _run_logged(each.launcher, each.members, memory, LAST_PHASE, log)
+                _run_logged(each.launcher, each.params, memory, LAST_PHASE, log)
         if run.renewed:
-            _log_begun([site.task.member for site in self._sharded], log)
+            _log_begun([site.task.param for site in self._sharded], log)
             owners.keep(self._sharded, memory, run.contexts, run.renewed)
         _run_logged(self._launcher, self._together, memory, LAST_PHASE if self.communicates else None, log)
         for site in self._counting:
-            if site.task.member in run.contexts:
-                counts.note(site.state("step", memory), run.contexts[site.task.member].step)
+            if site.task.param in run.contexts:
+                counts.note(site.state("step", memory), run.contexts[site.task.param].step)
 
 
-def _log_begun(members: list[Member], log: list[Write]) -> None:
-    log.append(Write(members, array("q", [len(members), 0])))
+def _log_begun(params: list[Param], log: list[Write]) -> None:
+    log.append(Write(params, array("q", [len(params), 0])))
 
 
 def _run_logged(
-    launcher: Launcher, members: list[Member], memory: Memory, phase: int | None, log: list[Write]
+    launcher: Launcher, params: list[Param], memory: Memory, phase: int | None, log: list[Write]
 ) -> None:
     progress = array("q", [0, 0])
-    log.append(Write(members, progress))
+    log.append(Write(params, progress))
     launcher.run(memory._replace(progress=progress), phase)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend
-from ..members import Groups, Member
+from ..params import Groups, Param
 from .device import SHARED_TENSORS, Device, Write
 from .pointers import Arguments, Pointers
 from .task import Task
@@ -25,8 +25,8 @@ class Launch:
 
     def __init__(self, tasks: Sequence[Task], backend: Backend) -> None:
         self.tasks = tasks
-        self.members = [task.member for task in tasks]
-        self.places = {member: i for i, member in enumerate(self.members)}
+        self.params = [task.param for task in tasks]
+        self.places = {param: i for i, param in enumerate(self.params)}
         self.everything = array("q", range(len(tasks)))
         self.sharded = [task for task in tasks if task.sharded]
         self.indirect = any(task.spread is not None for task in tasks)
@@ -68,10 +68,10 @@ class Launch:
             self._run(arguments, skip, [] if log is None else log)
 
     def results_of(
-        self, members: Sequence[Member], arguments: Arguments, groups: Groups, settings: Mapping[str, Any]
+        self, params: Sequence[Param], arguments: Arguments, groups: Groups, settings: Mapping[str, Any]
     ) -> Tensor:
-        """Runs it. The results of all devices are on the first, with zeros for all but `members`."""
-        if len(members) < len(self.members):
+        """Runs it. The results of all devices are on the first, with zeros for all but `params`."""
+        if len(params) < len(self.params):
             for device in self.devices:
                 device.results.zero_()
         self.run(arguments, groups, settings)

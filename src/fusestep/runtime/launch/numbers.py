@@ -13,7 +13,7 @@ from ...backends.job import residues_of
 from ...backends.reference import widest_float
 from ...backends.transfer import Mirror
 from ...rule.ir import Buffer
-from ..members import Groups
+from ..params import Groups
 
 
 class Numbers:

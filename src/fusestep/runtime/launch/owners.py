@@ -13,7 +13,7 @@ from torch import Tensor
 from ...backends.job import Memory
 from ...rule.ir import Node
 from ...rule.stops import Idle, Stop, source, work_of
-from ..members import Member
+from ..params import Param
 from ..ranks.exchange import Cargo, Exchange, Wholes
 from ..ranks.geometry import Geometry
 from .calls import Context, Site, Values, dtype_of, perform, shape_of, wide_dtype
@@ -22,7 +22,7 @@ from .rounds import batches_of
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-Renewed = dict[tuple[Member, Node], Tensor]  # this rank's pieces of the new values of opaque slots
+Renewed = dict[tuple[Param, Node], Tensor]  # this rank's pieces of the new values of opaque slots
 
 
 class Route:
@@ -49,58 +49,56 @@ class Route:
 class Meeting:
     """The stops that the weights on one mesh have after one phase."""
 
-    def __init__(self, mesh: DeviceMesh, stops: dict[Member, Stop], sites: list[Site]) -> None:
+    def __init__(self, mesh: DeviceMesh, stops: dict[Param, Stop], sites: list[Site]) -> None:
         self._mesh, self._stops, self._sites = mesh, stops, sites
         self._route = functools.lru_cache(maxsize=16)(self._find_route)
 
     def _find_route(self, idle: tuple[Idle, ...]) -> Route:
         tasks = zip((site.task for site in self._sites), idle, strict=True)
-        return Route(
-            self._mesh, [(x.geometry, self._stops[x.member], its, wide_dtype(x)) for x, its in tasks]
-        )
+        return Route(self._mesh, [(x.geometry, self._stops[x.param], its, wide_dtype(x)) for x, its in tasks])
 
-    def run(self, memory: Memory, contexts: Mapping[Member, Context], renewed: Renewed) -> None:
-        route = self._route(tuple(contexts[site.task.member].idle for site in self._sites))
+    def run(self, memory: Memory, contexts: Mapping[Param, Context], renewed: Renewed) -> None:
+        route = self._route(tuple(contexts[site.task.param].idle for site in self._sites))
         sources, targets = [], []
         for x, cargo in zip(route.taken, route.exchange.inward, strict=True):
             task, job = site = self._sites[cargo.weight]
             if x.op != "kept":
-                sources.append(job.tensor(self._stops[task.member].inputs[x], memory.tensors))
+                sources.append(job.tensor(self._stops[task.param].inputs[x], memory.tensors))
             else:
-                sources.append(renewed[task.member, x] if x.args else site.state(x.attr, memory))
+                sources.append(renewed[task.param, x] if x.args else site.state(x.attr, memory))
         for x, cargo in zip(route.given, route.exchange.outward, strict=True):
             task, job = site = self._sites[cargo.weight]
             if x.op != "kept":
-                targets.append(job.tensor(self._stops[task.member].outputs[x], memory.tensors))
+                targets.append(job.tensor(self._stops[task.param].outputs[x], memory.tensors))
             else:
                 targets.append(
-                    renewed.setdefault((task.member, x), torch.empty_like(site.state(x.attr, memory)))
+                    renewed.setdefault((task.param, x), torch.empty_like(site.state(x.attr, memory)))
                 )
         if sources:
             route.exchange.run(sources, targets, functools.partial(self._transform, route, contexts))
 
-    def _transform(self, route: Route, contexts: Mapping[Member, Context], wholes: Wholes) -> Wholes:
-        owned: dict[Member, Values] = defaultdict(dict)
-        by_context: dict[int, dict[Member, Site]] = defaultdict(dict)
+    def _transform(self, route: Route, contexts: Mapping[Param, Context], wholes: Wholes) -> Wholes:
+        owned: dict[Param, Values] = defaultdict(dict)
+        by_context: dict[int, dict[Param, Site]] = defaultdict(dict)
         for i, whole in wholes.items():
             site, x = self._sites[route.exchange.inward[i].weight], route.taken[i]
-            owned[site.task.member][x] = whole.view(-1, *shape_of(x, site.task.geometry) or ())
-            by_context[id(contexts[site.task.member])][site.task.member] = site
-        results: dict[tuple[Member, Node], Tensor] = {}
+            owned[site.task.param][x] = whole.view(-1, *shape_of(x, site.task.geometry) or ())
+            by_context[id(contexts[site.task.param])][site.task.param] = site
+        results: dict[tuple[Param, Node], Tensor] = {}
         for sites in by_context.values():
             for batch in batches_of(list(sites.values()), next(iter(wholes.values())).device):
-                members = [site.task.member for site in batch]
-                stop, context = self._stops[members[0]], contexts[members[0]]
+                params = [site.task.param for site in batch]
+                stop, context = self._stops[params[0]], contexts[params[0]]
                 taken: Values = dict.fromkeys(work_of(stop, context.idle).taken)
-                for x in owned[members[0]]:
-                    parts = [part for member in members if (part := owned[member][x]) is not None]
+                for x in owned[params[0]]:
+                    parts = [part for param in params if (part := owned[param][x]) is not None]
                     taken[x] = torch.cat(parts) if len(parts) > 1 else parts[0]
                     counts = list(map(len, parts))
                 for x, value in perform(stop, batch[0].task, sum(counts), taken, context).items():
                     if value is not None:
-                        results.update(zip(((m, x) for m in members), value.split(counts), strict=True))
+                        results.update(zip(((m, x) for m in params), value.split(counts), strict=True))
         keys = [
-            (self._sites[c.weight].task.member, x)
+            (self._sites[c.weight].task.param, x)
             for x, c in zip(route.given, route.exchange.outward, strict=True)
         ]
         return {i: results[key] for i, key in enumerate(keys) if key in results}
@@ -114,14 +112,14 @@ def meetings_of(sites: Sequence[Site]) -> list[tuple[int, Meeting]]:
         for stop in site.task.program.stops:
             found[stop.phase, site.task.geometry.shard.mesh].append((site, stop))
     return [
-        (phase, Meeting(mesh, {site.task.member: stop for site, stop in pairs}, [site for site, _ in pairs]))
+        (phase, Meeting(mesh, {site.task.param: stop for site, stop in pairs}, [site for site, _ in pairs]))
         for (phase, mesh), pairs in found.items()
     ]
 
 
-def keep(sites: Sequence[Site], memory: Memory, contexts: Mapping[Member, Context], renewed: Renewed) -> None:
+def keep(sites: Sequence[Site], memory: Memory, contexts: Mapping[Param, Context], renewed: Renewed) -> None:
     for site in sites:
-        member = site.task.member
+        param = site.task.param
         for x in site.task.program.kept:
-            if (new := renewed.get((member, source(x, contexts[member].idle)))) is not None:
+            if (new := renewed.get((param, source(x, contexts[param].idle)))) is not None:
                 site.keep(x.attr, new, memory)

@@ -20,7 +20,7 @@ _BEYOND_MEMORY = 2**63 - 1
 
 
 class Inputs(NamedTuple):
-    """The live tensors of some members, unchecked. Any entry may be None, or anything else."""
+    """The live tensors of some weights, unchecked. Any entry may be None, or anything else."""
 
     weights: list[Any]
     grads: list[Any]
@@ -121,15 +121,15 @@ class Pointers:
             if task.spread is not None:
                 tensors = {name: inputs.tensor(i, name) for name in task.spread}
                 same = spread_of(tensors) == task.spread and not inputs.has_any(i, task.signature.absent)
-                pieces.put(i, pieces_of(task.member, task.geometry.shard, tensors) if same else {})
+                pieces.put(i, pieces_of(task.param, task.geometry.shard, tensors) if same else {})
         return pieces
 
     def explain_misfit(self, chosen: "array[int]", inputs: Inputs, i: int) -> None:
         """Raises for a task that was made for these very tensors, and yet does not fit them."""
         task, pieces = self._tasks[chosen[i]], self._pieces(chosen, inputs)
         for operand in task.signature.operands:
-            check_storage(pieces.tensor(i, operand.name), label_of(operand.name, task.member))
-        raise RuntimeError(f"the tensors of {task.member.label} changed while they were being checked")
+            check_storage(pieces.tensor(i, operand.name), label_of(operand.name, task.param))
+        raise RuntimeError(f"the tensors of {task.param.label} changed while they were being checked")
 
     def check_overlap(self, chosen: "array[int]", addresses: "array[int]") -> None:
         """Raises if the result would depend on the order of writes."""
@@ -175,7 +175,7 @@ class Pointers:
         if task is other and (name, other_name) == (GRAD, WEIGHT) and same_view:
             return  # a kernel loads each element before it stores it
         raise ValueError(
-            f"{label_of(name, task.member)} and {label_of(other_name, other.member)} share memory, so the "
+            f"{label_of(name, task.param)} and {label_of(other_name, other.param)} share memory, so the "
             "update would depend on the order of writes. Use one Parameter for tied weights, or clone() "
             "one of the two"
         )

@@ -12,7 +12,7 @@ from ... import backends
 from ...backends.job import Memory, matrix_starts
 from ...rule.ir import Buffer, Node
 from ...rule.stops import Stop, source, work_of
-from ..members import Member
+from ..params import Param
 from .calls import Context, Site, Values, perform, shape_of
 
 
@@ -67,20 +67,18 @@ class Round:
             for i, (task, job) in enumerate(sites)
         ]
         self.end = start + len(sites) * size
-        self.members = [site.task.member for site in sites]
+        self.params = [site.task.param for site in sites]
         self.launcher = backends.prepare(backend, [site.job for site in self.sites], device)
 
     def is_absent(self, memory: Memory) -> bool:
         return all(site.job.is_absent(memory) for site in self.sites)
 
-    def read(self, memory: Memory, contexts: Mapping[Member, Context]) -> list[_Batch]:
+    def read(self, memory: Memory, contexts: Mapping[Param, Context]) -> list[_Batch]:
         """Runs all but the last phase. The batches that it returns have new opaque state to `keep`."""
-        alike = itertools.groupby(self.sites, lambda site: id(contexts.get(site.task.member)))
+        alike = itertools.groupby(self.sites, lambda site: id(contexts.get(site.task.param)))
         runs = [list(sites) for _, sites in alike] if all(self.sites[0].job.extents) else []
         batches = [
-            _Batch(run, contexts[run[0].task.member], memory)
-            for run in runs
-            if run[0].task.member in contexts
+            _Batch(run, contexts[run[0].task.param], memory) for run in runs if run[0].task.param in contexts
         ]
         stops = {stop.phase: stop for stop in self._program.stops}
         for phase in range(len(self._program.phases) - 1):

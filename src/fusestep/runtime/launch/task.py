@@ -11,7 +11,7 @@ from ... import _torch
 from ...backends.job import is_strided
 from ...rule.ir import Buffer, Role
 from ...rule.passes import Program
-from ..members import Member
+from ..params import Param
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shape, Shard, contiguous_strides, is_dtensor, local
 from ..ranks.wrappers import inside, is_wrapper, shows_what_it_holds
@@ -33,10 +33,10 @@ class Operand(NamedTuple):
     written: bool
 
 
-def label_of(name: Name, member: Member) -> str:
+def label_of(name: Name, param: Param) -> str:
     role, key = name
     prefixes = {"weight": "", "grad": "the gradient of ", "index": "the gradient's indices of "}
-    return prefixes.get(role, f"{key!r} of ") + member.label
+    return prefixes.get(role, f"{key!r} of ") + param.label
 
 
 def addressing(
@@ -97,7 +97,7 @@ _signature = functools.lru_cache(maxsize=4096)(Signature)
 
 
 class Task(NamedTuple):
-    member: Member
+    param: Param
     program: Program
     geometry: Geometry
     signature: Signature
@@ -110,7 +110,7 @@ class Task(NamedTuple):
 
 
 def make_task(
-    member: Member,
+    param: Param,
     program: Program,
     geometry: Geometry,
     pieces: Mapping[Name, Tensor],
@@ -124,12 +124,12 @@ def make_task(
     described = [(name, Form.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()]
     signature = _signature(program, geometry.alone, tuple(described), absent)
     for name, fault in signature.faults:
-        raise ValueError(f"{label_of(name, member)} {fault}")
-    return Task(member, program, geometry, signature)
+        raise ValueError(f"{label_of(name, param)} {fault}")
+    return Task(param, program, geometry, signature)
 
 
 def make_indirect_task(
-    member: Member,
+    param: Param,
     program: Program,
     geometry: Geometry,
     tensors: Mapping[Name, Tensor],
@@ -139,9 +139,9 @@ def make_indirect_task(
     weight = local(tensors[WEIGHT])
     if is_wrapper(weight) and not shows_what_it_holds(weight):
         raise TypeError(
-            f"{member.label} is a {type(weight).__name__}, whose values are not those that it holds"
+            f"{param.label} is a {type(weight).__name__}, whose values are not those that it holds"
         )
-    task = make_task(member, program, geometry, pieces_of(member, geometry.shard, tensors), absent)
+    task = make_task(param, program, geometry, pieces_of(param, geometry.shard, tensors), absent)
     return task._replace(spread=spread_of(tensors))
 
 
@@ -154,11 +154,11 @@ def spread_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
     }
 
 
-def pieces_of(member: Member, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+def pieces_of(param: Param, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
     pieces = {name: local(x) for name, x in tensors.items()}
     pieces[WEIGHT] = inside(pieces[WEIGHT])
     if shard.kind == "rows":
         for name in pieces.keys() & {WEIGHT, GRAD}:
-            check_storage(pieces[name], label_of(name, member))  # the other ranks' rows are written too
+            check_storage(pieces[name], label_of(name, param))  # the other ranks' rows are written too
             pieces[name] = shard.select(pieces[name].detach())
     return pieces

@@ -32,15 +32,15 @@ def check_kind(tensor: Tensor, label: str) -> None:
         raise TypeError(f"{label} {fault}")
 
 
-def check_gradient(param: Tensor, grad: Tensor, label: str) -> None:
+def check_gradient(tensor: Tensor, grad: Tensor, label: str) -> None:
     check_kind(grad, f"the gradient of {label}")
-    check_gradient_fits(param, grad, label)
+    check_gradient_fits(tensor, grad, label)
 
 
-def check_gradient_fits(param: Tensor, grad: Tensor, label: str) -> None:
-    if is_dtensor(param) != is_dtensor(grad):
+def check_gradient_fits(tensor: Tensor, grad: Tensor, label: str) -> None:
+    if is_dtensor(tensor) != is_dtensor(grad):
         raise TypeError(f"one of {label} and its gradient is a DTensor, and the other is not")
-    wanted, found = ((tuple(x.shape), local(x).device, x.is_complex()) for x in (param, grad))
+    wanted, found = ((tuple(x.shape), local(x).device, x.is_complex()) for x in (tensor, grad))
     if wanted != found:
         its, other = ((x[0], str(x[1]), "complex" if x[2] else "real") for x in (wanted, found))
         raise ValueError(f"{label} is {its}, but its gradient is {other}")
@@ -95,6 +95,6 @@ def check_storage(tensor: Tensor, label: str) -> None:
         raise ValueError(f"the storage of {label} has been freed or is too small for it")
 
 
-def is_passive(param: Tensor) -> bool:
+def is_passive(tensor: Tensor) -> bool:
     """Whether it is a frozen weight that we could not step, such as a quantised one. It is left alone."""
-    return not param.requires_grad and param.grad is None and kind_fault(param) is not None
+    return not tensor.requires_grad and tensor.grad is None and kind_fault(tensor) is not None

@@ -145,10 +145,10 @@ class Exchange:
             alike[_shared_axes(geometry, mesh)][i] = geometry
         rounds: dict[tuple[tuple[int, ...], int], _Round] = defaultdict(_Round)
         routes = {}
-        for axes, members in alike.items():
+        for axes, params in alike.items():
             # The first dimension varies fastest, so that few matrices still spread over all nodes.
             places = list(itertools.product(*(range(mesh.size(axis)) for axis in axes)))
-            for i, owner, number in _assign(members, sizes, len(places)):
+            for i, owner, number in _assign(params, sizes, len(places)):
                 routes[i] = rounds[axes, number], axes, places[owner]
         for back, cargoes in ((False, inward), (True, outward)):
             for i, cargo in enumerate(cargoes):

@@ -39,7 +39,7 @@ def joins_of(program: Program, geometry: Geometry) -> Iterator[tuple[Join, Buffe
     """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
     mesh: Any = geometry.shard.mesh
     for phase, axis, each in _partial_results(program, geometry):
-        if each.result not in program.pooled:  # those are first summed over this rank's weights
+        if each.result not in program.global_sums:  # those are first summed over this rank's weights
             yield Join(phase, RankGroup.of(mesh, axis), each.op), each.result
 
 

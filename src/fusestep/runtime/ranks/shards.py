@@ -162,21 +162,21 @@ def _cuts(tensor: Any, label: str) -> tuple[Cut, ...]:
     return tuple(cuts)
 
 
-def shard_of(param: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: float = 0) -> Shard:
+def shard_of(tensor: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: float = 0) -> Shard:
     """How a weight is split. `mesh` and `min_bytes` are the optimizer's `shard_state` options."""
-    shape = tuple(param.shape)
-    if is_dtensor(param):
+    shape = tuple(tensor.shape)
+    if is_dtensor(tensor):
         if mesh is not None:
             raise ValueError(f"{label} is a DTensor, whose state is split with it already. Drop shard_state")
-        shard = Shard(shape, param.device_mesh, _cuts(param, label), "dtensor")
+        shard = Shard(shape, tensor.device_mesh, _cuts(tensor, label), "dtensor")
     elif mesh is None:
         return Shard(shape)
-    elif shape and param.nbytes >= min_bytes:
+    elif shape and tensor.nbytes >= min_bytes:
         shard = Shard(shape, mesh, (Cut(0),), "rows")
     else:
         shard = Shard(shape, mesh, (Cut(),))
     if shard.mesh is not None and shard.mesh.get_coordinate() is None:
         raise ValueError(f"{label} is on a mesh that this rank is not part of")
     if shard.kind == "dtensor":
-        shard.check_piece(param, label)
+        shard.check_piece(tensor, label)
     return shard

@@ -10,19 +10,19 @@ from ...backends.transfer import capturing
 from ...rule import ir
 from ...rule.option_values import plain
 from ...rule.trace import MASKS
-from ..members import Member
 from ..options import EXPERTS, MESHES
+from ..params import Param
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
-from ..weights.definition import Live
+from ..weights.definition import OptimizerView
 from ..weights.plan import Planner
 
 _SUBJECTS = ("class", "parameters", "parameters that have gradients", "options")
 SENT_BYTES = 2 * (1 + len(_SUBJECTS)) * torch.int64.itemsize
 
 
-def _spread(param: Any) -> tuple[Any, Any]:
-    return (param.placements, param.device_mesh.shape) if is_dtensor(param) else (None, None)
+def _spread(tensor: Any) -> tuple[Any, Any]:
+    return (tensor.placements, tensor.device_mesh.shape) if is_dtensor(tensor) else (None, None)
 
 
 def _plain(value: Any) -> Any:
@@ -32,81 +32,81 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor) else value
 
 
-def _options(live: Live) -> object:
-    names = live.settings.names
-    settings = [getattr(live.settings, name) for name in names if name not in (*MESHES, "backend")]
-    options = [name for name in dict.fromkeys([*live.defaults, *MASKS]) if name not in names]
-    if live.settings.expert_mesh is not None:
+def _options(opt: OptimizerView) -> object:
+    names = opt.settings.names
+    settings = [getattr(opt.settings, name) for name in names if name not in (*MESHES, "backend")]
+    options = [name for name in dict.fromkeys([*opt.defaults, *MASKS]) if name not in names]
+    if opt.settings.expert_mesh is not None:
         options.append(EXPERTS)
-    return settings, [[(name, _plain(group.get(name))) for name in options] for group in live.groups]
+    return settings, [[(name, _plain(group.get(name))) for name in options] for group in opt.groups]
 
 
-def may_mix_weights(live: Live, members: Sequence[Member]) -> bool:
+def may_mix_weights(opt: OptimizerView, params: Sequence[Param]) -> bool:
     """Whether a step may send values of single weights, whichever of them have gradients on this rank."""
-    if live.settings.shard_state is not None:
+    if opt.settings.shard_state is not None:
         return True
-    traces = Planner(live).traces(member for member in members if is_dtensor(member.param))
+    traces = Planner(opt).traces(param for param in params if is_dtensor(param.tensor))
     return any(x.op in ("reduce", "call") for trace in traces for x in ir.walk(trace.roots))
 
 
 class Agreement:
     """All is compared once; which weights have gradients, also at every step that may mix them up."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
+    def __init__(self, params: Sequence[Param]) -> None:
+        self._params = params
         self._digests: list[int] | None = None  # of class and parameters, once the ranks have agreed
-        self._own: set[Member] = set()  # this rank's experts
+        self._own: set[Param] = set()  # this rank's experts
         self.every_step = False
         self.sharded = False
         self.groups: list[collectives.RankGroup] = []
 
-    def check(self, live: Live, present: Sequence[Member]) -> None:
-        """Raises on every rank if they differ. `present` are the members that have gradients."""
+    def check(self, opt: OptimizerView, present: Sequence[Param]) -> None:
+        """Raises on every rank if they differ. `present` are the weights that have gradients."""
         self.check_again(present)
-        self.check_once(live, present)
+        self.check_once(opt, present)
 
-    def check_once(self, live: Live, present: Sequence[Member]) -> None:
+    def check_once(self, opt: OptimizerView, present: Sequence[Param]) -> None:
         if self._digests is None:
-            self._check_everything(live, present)
+            self._check_everything(opt, present)
 
-    def before_mixing(self, present: Sequence[Member]) -> None:
+    def before_mixing(self, present: Sequence[Param]) -> None:
         """For a collective that the rule alone did not foretell."""
         if not self.every_step:
             self.every_step = True
             self.check_again(present)
 
-    def check_again(self, present: Sequence[Member]) -> None:
+    def check_again(self, present: Sequence[Param]) -> None:
         if not (self.every_step and self.groups and self._digests):
             return
         if not capturing(torch.device(self.groups[0].device_type)):  # a CUDA graph cannot wait
             self._compare([*self._digests, collectives.digest(self._shared(present)), 0])
 
-    def _shared(self, present: Sequence[Member]) -> list[int]:
+    def _shared(self, present: Sequence[Param]) -> list[int]:
         """An expert that one rank holds whole may have had no tokens, and concerns no other rank."""
-        return [member.index for member in present if member not in self._own]
+        return [param.index for param in present if param not in self._own]
 
-    def _check_experts(self, live: Live) -> None:
-        if not any(group.get(EXPERTS) for group in live.groups):
+    def _check_experts(self, opt: OptimizerView) -> None:
+        if not any(group.get(EXPERTS) for group in opt.groups):
             raise ValueError(f'expert_mesh needs a parameter group with "{EXPERTS}": True')
-        across: Any = live.settings.expert_mesh
-        for member in (each for each in self._members if live.groups[each.group].get(EXPERTS)):
-            param: Any = member.param
-            ranks = param.device_mesh.mesh.flatten().tolist() if is_dtensor(param) else []
+        across: Any = opt.settings.expert_mesh
+        for param in (each for each in self._params if opt.groups[each.group].get(EXPERTS)):
+            tensor: Any = param.tensor
+            ranks = tensor.device_mesh.mesh.flatten().tolist() if is_dtensor(tensor) else []
             if len(set(ranks).intersection(across.mesh.tolist())) > 1:
                 raise ValueError(
-                    f"{member.label} is a DTensor across the ranks of expert_mesh, which shows its split. "
+                    f"{param.label} is a DTensor across the ranks of expert_mesh, which shows its split. "
                     f'Put it in a group without "{EXPERTS}"'
                 )
             if len(ranks) <= 1:
-                self._own.add(member)
+                self._own.add(param)
 
-    def _check_everything(self, live: Live, present: Sequence[Member]) -> None:
-        params: list[Any] = [member.param for member in self._members]
-        settings = live.settings
+    def _check_everything(self, opt: OptimizerView, present: Sequence[Param]) -> None:
+        tensors: list[Any] = [param.tensor for param in self._params]
+        settings = opt.settings
         given = [getattr(settings, name) for name in MESHES]
-        meshes = dict.fromkeys([*(p.device_mesh for p in params if is_dtensor(p)), *given])
+        meshes = dict.fromkeys([*(p.device_mesh for p in tensors if is_dtensor(p)), *given])
         if settings.expert_mesh is not None:
-            self._check_experts(live)
+            self._check_experts(opt)
         self.sharded = any(mesh is not None for mesh in meshes)
         if not self.sharded:
             self._digests = []
@@ -114,9 +114,9 @@ class Agreement:
         usable = [mesh for mesh in meshes if mesh is not None and mesh.get_coordinate() is not None]
         self.groups = collectives.rank_groups(usable)
         parameters = [
-            (m.group, tuple(m.param.shape), m.param.dtype, *_spread(m.param)) for m in self._members
+            (m.group, tuple(m.tensor.shape), m.tensor.dtype, *_spread(m.tensor)) for m in self._params
         ]
-        subjects = live.definition.name, parameters, self._shared(present), _options(live)
+        subjects = opt.definition.name, parameters, self._shared(present), _options(opt)
         digests = list(map(collectives.digest, subjects))
         # Pieces go by the place in the mesh and collectives by the rank in the group.
         shuffled = any(
@@ -125,7 +125,7 @@ class Agreement:
             for axis, place in enumerate(mesh.get_coordinate() or ())
         )
         self._compare(digests, shuffled)
-        self.every_step = may_mix_weights(live, self._members)
+        self.every_step = may_mix_weights(opt, self._params)
         self._digests = digests[:2]
 
     def _compare(self, digests: list[int], shuffled: bool = False) -> None:

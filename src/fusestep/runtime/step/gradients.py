@@ -20,13 +20,13 @@ from ..launch.launch import Launch
 from ..launch.pointers import Arguments, Inputs
 from ..launch.task import GRAD, Task, label_of, make_task
 from ..launch.tensors import Form, check_kind
-from ..members import Member
+from ..params import Param
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
 from ..ranks.gradients import check_local_shape
 from ..ranks.shards import Shard, local, shard_of
 from ..ranks.wrappers import inside, is_wrapper
-from ..weights.definition import Live
+from ..weights.definition import OptimizerView
 from .sparse import Entries
 
 
@@ -40,34 +40,34 @@ def _is_autograds_zero(grad: Tensor) -> bool:
     )
 
 
-def in_memory(member: Member, grad: Tensor) -> Tensor:
+def in_memory(param: Param, grad: Tensor) -> Tensor:
     """A gradient whose stored values are its values. Usually the gradient itself."""
-    check_local_shape(member, grad)
+    check_local_shape(param, grad)
     piece = local(grad)
     if piece.layout == torch.strided and (is_wrapper(piece) or _is_autograds_zero(piece)):
         if is_wrapper(piece) and inside(piece) is piece:
-            check_kind(piece, label_of(GRAD, member))
+            check_kind(piece, label_of(GRAD, param))
         copy = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece.detach())
-        return copy if piece is grad else shard_of(grad, member.label).wrap(copy)
+        return copy if piece is grad else shard_of(grad, param.label).wrap(copy)
     return grad.detach().resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
 
 
-def entries_of(live: Live, member: Member, grad: Tensor) -> Entries:
-    live.definition.check_sparse(live.groups[member.group], member.label)
-    return Entries.of(member, grad)
+def entries_of(opt: OptimizerView, param: Param, grad: Tensor) -> Entries:
+    opt.definition.check_sparse(opt.groups[param.group], param.label)
+    return Entries.of(param, grad)
 
 
-def dense(live: Live, member: Member, grad: Tensor) -> Tensor:
+def dense(opt: OptimizerView, param: Param, grad: Tensor) -> Tensor:
     if grad.is_sparse:
-        return entries_of(live, member, grad).dense(live.settings.backend)
-    return in_memory(member, grad)
+        return entries_of(opt, param, grad).dense(opt.settings.backend)
+    return in_memory(param, grad)
 
 
-def for_a_norm(live: Live, member: Member, grad: Tensor) -> Tensor:
+def for_a_norm(opt: OptimizerView, param: Param, grad: Tensor) -> Tensor:
     """A dense tensor with the gradient's norm."""
     if grad.is_sparse:
-        return entries_of(live, member, grad).summed(live.settings.backend).values
-    return dense(live, member, grad)
+        return entries_of(opt, param, grad).summed(opt.settings.backend).values
+    return dense(opt, param, grad)
 
 
 @functools.cache
@@ -101,53 +101,55 @@ class Gradients:
 
     def __init__(self, new_launches: Callable[[], Launches], versions: Sequence[int]) -> None:
         """`versions` are each group's: how many different weights the ranks hold in one place."""
-        self._versions = versions
+        self._expert_counts = versions
         self._launches: dict[Hashable, Launches] = defaultdict(new_launches)
-        self._pieces: dict[Member, int] = {}  # how many each gradient has over all ranks
+        self._pieces: dict[Param, int] = {}  # how many each gradient has over all ranks
         self._shares: tuple[Launch, Tensor] | None = None
 
     def _prepare(
         self,
         purpose: Hashable,
         program: Callable[[torch.dtype], Program],
-        members: list[Member],
+        params: list[Param],
         grads: list[Tensor],
         sharded: bool,
     ) -> tuple[Launch, Arguments]:
-        nothing = [None] * len(members)
+        nothing = [None] * len(params)
         inputs = Inputs(nothing, list(map(_values, grads) if sharded else grads), nothing, nothing)
 
         def renew(i: int) -> Task:
-            member, values = members[i], _values(grads[i])
-            check_kind(values, label_of(GRAD, member))
+            param, values = params[i], _values(grads[i])
+            check_kind(values, label_of(GRAD, param))
             inputs.grads[i] = values
-            self._pieces[member] = shard_of(member.param, member.label).pieces * self._versions[member.group]
+            self._pieces[param] = (
+                shard_of(param.tensor, param.label).pieces * self._expert_counts[param.group]
+            )
             geometry = Geometry(Shard(tuple(values.shape)), "stack", values.is_complex())
-            return make_task(member, program(values.dtype), geometry, {GRAD: values})
+            return make_task(param, program(values.dtype), geometry, {GRAD: values})
 
-        return self._launches[purpose].prepare(members, inputs, renew)
+        return self._launches[purpose].prepare(params, inputs, renew)
 
     def power_sum(
-        self, members: list[Member], grads: list[Tensor], groups: list[RankGroup], order: float = 2
+        self, params: list[Param], grads: list[Tensor], groups: list[RankGroup], order: float = 2
     ) -> Tensor:
         """The sum of |g|^order over all gradients on all ranks, or for inf the largest |g|, in float64.
 
         A rank that has no gradients takes part too.
         """
-        total = self._own_sum(members, grads, groups, order) if members else _zero()
+        total = self._own_sum(params, grads, groups, order) if params else _zero()
         for ranks in groups:
             total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
         return total
 
     def _own_sum(
-        self, members: list[Member], grads: list[Tensor], groups: list[RankGroup], order: float
+        self, params: list[Param], grads: list[Tensor], groups: list[RankGroup], order: float
     ) -> Tensor:
         if order != 2:
             grads = [g.detach().abs() if g.is_complex() else g for g in grads]
         kind = order if order in (1, 2, math.inf) else None
         program = functools.partial(_norm_program, kind)
-        launch, arguments = self._prepare(kind, program, members, grads, bool(groups))
-        parts = launch.results_of(members, arguments, (), {"order": order})
+        launch, arguments = self._prepare(kind, program, params, grads, bool(groups))
+        parts = launch.results_of(params, arguments, (), {"order": order})
         if order == math.inf:
             return parts.amax()
         if groups:
@@ -162,15 +164,15 @@ class Gradients:
         count once, and every rank gets the same answer even from gradients that should be equal and are not.
         """
         if self._shares is None or self._shares[0] is not launch:
-            shares = [self._pieces[member] / ranks for device in launch.devices for member in device.members]
+            shares = [self._pieces[param] / ranks for device in launch.devices for param in device.params]
             self._shares = launch, upload(torch.tensor(shares, dtype=like.dtype, device="cpu"), like.device)
         if capturing(like.device):
             keep_for_replays(self._shares[1])
         return self._shares[1]
 
-    def scale_(self, members: list[Member], grads: list[Tensor], factor: Tensor) -> None:
-        if members:
-            launch, arguments = self._prepare("scale", _scale_program, members, grads, sharded=True)
+    def scale_(self, params: list[Param], grads: list[Tensor], factor: Tensor) -> None:
+        if params:
+            launch, arguments = self._prepare("scale", _scale_program, params, grads, sharded=True)
             torch.autograd.graph.increment_version(grads)
             launch.run(arguments, settings={"factor": factor}, skip=factor == 1)
 

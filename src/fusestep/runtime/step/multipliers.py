@@ -5,7 +5,7 @@ import math
 import warnings
 
 from ...rule.option_values import plain
-from ..members import Groups
+from ..params import Groups
 
 
 def warn_if_applied_twice(groups: Groups) -> bool:

@@ -10,9 +10,9 @@ from ..launch.cache import Launches
 from ..launch.pointers import Inputs
 from ..launch.task import GRAD, INDEX, WEIGHT, Name, label_of
 from ..launch.tensors import check_gradient, check_kind
-from ..members import Member
+from ..params import Param
 from ..ranks.geometry import Geometry
-from ..weights.definition import Live, StateDict
+from ..weights.definition import OptimizerView, StateDict
 from ..weights.plan import Plan
 from .gradients import dense, entries_of
 
@@ -29,48 +29,50 @@ class Picker:
     def __init__(self, rule: Rule | None, launches: Launches) -> None:
         """`rule` is the step's, or None for an update that is no step."""
         self._rule, self._launches = rule, launches
-        self._capacities: dict[Member, int] = {}  # of the tasks that keep to a gradient's entries
+        self._capacities: dict[Param, int] = {}  # of the tasks that keep to a gradient's entries
 
-    def _applies(self, live: Live, member: Member, grad: Tensor | None) -> bool:
-        definition, group = live.definition, live.groups[member.group]
+    def _applies(self, opt: OptimizerView, param: Param, grad: Tensor | None) -> bool:
+        definition, group = opt.definition, opt.groups[param.group]
         sparse = grad is not None and grad.is_sparse
         return sparse and self._rule == definition.rule and definition.updates_named_entries(group)
 
-    def _note(self, member: Member, capacity: int | None) -> None:
+    def _note(self, param: Param, capacity: int | None) -> None:
         """A task of another kind goes first: its form could fit a gradient that means something else."""
-        if capacity != self._capacities.get(member):
-            self._launches.forget([member])
-            self._capacities.pop(member, None)
+        if capacity != self._capacities.get(param):
+            self._launches.forget([param])
+            self._capacities.pop(param, None)
             if capacity is not None:
-                self._capacities[member] = capacity
+                self._capacities[param] = capacity
 
-    def refresh(self, live: Live, members: list[Member], inputs: Inputs) -> None:
+    def refresh(self, opt: OptimizerView, params: list[Param], inputs: Inputs) -> None:
         """Fits sparse gradients to the tasks that picked rows before. Any other fits no task."""
         if not self._capacities:
             return
-        for i in [i for i, x in enumerate(members) if x in self._capacities]:
-            member, grad = members[i], inputs.grads[i]
-            if not self._applies(live, member, grad):
-                self._note(member, None)
-            elif (capacity := self._capacities[member]) != _MARKED:
-                rows = entries_of(live, member, grad).summed(live.settings.backend, capacity)
+        for i in [i for i, x in enumerate(params) if x in self._capacities]:
+            param, grad = params[i], inputs.grads[i]
+            if not self._applies(opt, param, grad):
+                self._note(param, None)
+            elif (capacity := self._capacities[param]) != _MARKED:
+                rows = entries_of(opt, param, grad).summed(opt.settings.backend, capacity)
                 inputs.indices[i], inputs.grads[i] = rows
 
-    def usable(self, live: Live, member: Member, plan: Plan, grad: Tensor | None, state: StateDict) -> Usable:
+    def usable(
+        self, opt: OptimizerView, param: Param, plan: Plan, grad: Tensor | None, state: StateDict
+    ) -> Usable:
         """The weight, and the gradient in a form that a kernel can read."""
-        tensors = {WEIGHT: member.param}
+        tensors = {WEIGHT: param.tensor}
         if grad is None:
             return Usable(tensors, plan.geometry)
-        if not self._applies(live, member, grad):
-            grad = dense(live, member, grad)
-            check_gradient(member.param, grad, member.label)
+        if not self._applies(opt, param, grad):
+            grad = dense(opt, param, grad)
+            check_gradient(param.tensor, grad, param.label)
             return Usable({**tensors, GRAD: grad}, plan.geometry)
-        entries, backend = entries_of(live, member, grad), live.settings.backend
-        check_kind(entries.values, label_of(GRAD, member))
-        if plan.why_every_row(entries.sparse_dim, member.param, state):
-            self._note(member, _MARKED)
+        entries, backend = entries_of(opt, param, grad), opt.settings.backend
+        check_kind(entries.values, label_of(GRAD, param))
+        if plan.why_every_row(entries.sparse_dim, param.tensor, state):
+            self._note(param, _MARKED)
             return Usable({**tensors, GRAD: entries.dense(backend)}, plan.geometry, marked=True)
-        numbers, values = entries.summed(backend, self._capacities.get(member, 0))
-        self._note(member, len(values))
+        numbers, values = entries.summed(backend, self._capacities.get(param, 0))
+        self._note(param, len(values))
         geometry = replace(plan.geometry, picked=(len(values), values.shape[1]))
         return Usable({**tensors, GRAD: values, INDEX: numbers}, geometry)

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from ... import _torch, backends
 from ..launch.tensors import check_gradient_fits, check_storage
-from ..members import Member
+from ..params import Param
 
 _LEAST_CAPACITY = 8
 
@@ -31,18 +31,18 @@ class Entries(NamedTuple):
     complex: bool
 
     @classmethod
-    def of(cls, member: Member, grad: Tensor) -> "Entries":
+    def of(cls, param: Param, grad: Tensor) -> "Entries":
         """It waits for the device."""
-        check_gradient_fits(member.param, grad, member.label)
+        check_gradient_fits(param.tensor, grad, param.label)
         grad = grad.detach()
         indices, values = _torch.stored_indices(grad), _torch.stored_values(grad)
         for part in (indices, values):
-            check_storage(part, f"the gradient of {member.label}")
+            check_storage(part, f"the gradient of {param.label}")
         sparse_dim, count = indices.shape
         shape = grad.shape
         if values.shape != (count, *shape[sparse_dim:]):
             raise ValueError(
-                f"the gradient of {member.label} has {count} indices, and values of {tuple(values.shape)}"
+                f"the gradient of {param.label} has {count} indices, and values of {tuple(values.shape)}"
             )
         flat = indices[0] if sparse_dim else indices.new_zeros(count)
         for dim, (index, size) in enumerate(zip(indices, shape, strict=False)):
@@ -50,7 +50,7 @@ class Entries(NamedTuple):
             for extreme in extremes:
                 if not 0 <= extreme < size:
                     raise IndexError(
-                        f"the gradient of {member.label} has index {extreme} in dimension {dim}, "
+                        f"the gradient of {param.label} has index {extreme} in dimension {dim}, "
                         f"which has size {size}"
                     )
             if dim:

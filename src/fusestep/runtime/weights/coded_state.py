@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ...formats.state import Blocked
-from ..members import Member
 from ..options import Settings
+from ..params import Param
 from .plan import Plan
 from .state import StateConverter, stored_codec
 
@@ -21,10 +21,10 @@ class CodedState(dict[str, Any]):
 
     _converter: StateConverter | None = None
 
-    def bind(self, member: Member, plan: Plan, settings: Settings) -> None:
+    def bind(self, param: Param, plan: Plan, settings: Settings) -> None:
         # Users read the state after they have resized or replaced its weight.
         stand_in = torch.empty(plan.geometry.shard.shape, dtype=plan.weight.dtype, device="meta")
-        self._converter = StateConverter(dataclasses.replace(member, param=stand_in), plan, settings)
+        self._converter = StateConverter(dataclasses.replace(param, tensor=stand_in), plan, settings)
 
     def replace_with(self, state: dict[str, Any]) -> None:
         self._converter = state._converter if isinstance(state, CodedState) else None

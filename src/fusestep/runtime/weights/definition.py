@@ -56,7 +56,7 @@ class Definition(NamedTuple):
         return [name for name, slot in self.slots.items() if slot.per == "optimizer"]
 
 
-class Live(NamedTuple):
+class OptimizerView(NamedTuple):
     """An optimizer as it is now. Users replace its groups and state, so this is made anew for each call."""
 
     definition: Definition

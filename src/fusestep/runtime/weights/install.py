@@ -6,34 +6,34 @@ from typing import Any
 from torch import Tensor
 
 from ...formats.state import BLOCK_FORMATS
-from ..members import Member
+from ..params import Param
 from .average import with_fitting_count
 from .coded_state import CodedState
-from .definition import Live, StateDict
+from .definition import OptimizerView, StateDict
 from .plan import Plan, Planner
 from .state import StateConverter
 
 
 def conformed(
-    live: Live, member: Member, plan: Plan, state: Mapping[str, Any], copy: bool = False
+    opt: OptimizerView, param: Param, plan: Plan, state: Mapping[str, Any], copy: bool = False
 ) -> StateDict:
     """`state` with each slot in its format, place and split, and every slot in use present."""
-    group = live.groups[member.group]
-    state = live.definition.state_from_peer(dict(state), group) if state else state
+    group = opt.groups[param.group]
+    state = opt.definition.state_from_peer(dict(state), group) if state else state
     state = with_fitting_count(state) if plan.averages else state
-    result = StateConverter(member, plan, live.settings).conform(state, group, copy)
+    result = StateConverter(param, plan, opt.settings).conform(state, group, copy)
     if plan.in_blocks:
         result = CodedState(result)
-        result.bind(member, plan, live.settings)
+        result.bind(param, plan, opt.settings)
     return result
 
 
-def install(live: Live, param: Tensor, state: StateDict) -> None:
+def install(opt: OptimizerView, tensor: Tensor, state: StateDict) -> None:
     """Replaces a weight's state, if possible in the dictionary that others may be holding."""
-    held = live.state.get(param)
+    held = opt.state.get(tensor)
     if held is None or (isinstance(state, CodedState) and not isinstance(held, CodedState)):
         if state:
-            live.state[param] = state
+            opt.state[tensor] = state
     elif isinstance(held, CodedState):
         held.replace_with(state)
     else:
@@ -42,11 +42,11 @@ def install(live: Live, param: Tensor, state: StateDict) -> None:
             del held[key]
 
 
-def make_codes_readable(live: Live, members: Sequence[Member]) -> None:
+def make_codes_readable(opt: OptimizerView, params: Sequence[Param]) -> None:
     """After unpickling, which leaves plain dictionaries."""
-    planner = Planner(live)
-    for member in members:
-        state = live.state.get(member.param)
-        if state and live.groups[member.group]["state_format"] in BLOCK_FORMATS:
-            coded = live.state[member.param] = CodedState(state)
-            coded.bind(member, planner.plan(member), live.settings)
+    planner = Planner(opt)
+    for param in params:
+        state = opt.state.get(param.tensor)
+        if state and opt.groups[param.group]["state_format"] in BLOCK_FORMATS:
+            coded = opt.state[param.tensor] = CodedState(state)
+            coded.bind(param, planner.plan(param), opt.settings)

@@ -21,17 +21,17 @@ from .state import LOW_BITS, StateConverter
 _MASTER: Name = ("state", "master")
 
 
-def widened(param: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     """A copy in at least fp32, of a tensor of any dtype."""
-    wide = param.dtype.is_complex or param.dtype == torch.float64
-    values: Tensor = (param if is_dtensor(param) else inside(param)).detach()
-    return values.to(torch.promote_types(param.dtype, torch.float32) if wide else torch.float32, copy=True)
+    wide = tensor.dtype.is_complex or tensor.dtype == torch.float64
+    values: Tensor = (tensor if is_dtensor(tensor) else inside(tensor)).detach()
+    return values.to(torch.promote_types(tensor.dtype, torch.float32) if wide else torch.float32, copy=True)
 
 
 def join_master(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
-    param, plan = converter.member.param, converter.plan
+    tensor, plan = converter.param.tensor, converter.plan
     if plan.low_bits is None or not state.keys() & LOW_BITS.keys():
-        return widened(param)
+        return widened(tensor)
     shard = plan.geometry.shard
     master = torch.empty(shard.piece()[1], dtype=torch.float32, device=plan.device)
     pieces = {WEIGHT: converter.weight_piece(), _MASTER: master}
@@ -45,7 +45,7 @@ def join_master(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
 
 def split_master(converter: StateConverter, state: Mapping[str, Any], master: Tensor) -> StateDict:
     """Writes the master into the weight, a new plain tensor. Returns the state with its low bits."""
-    codec, weight = converter.plan.weight, converter.member.param
+    codec, weight = converter.plan.weight, converter.param.tensor
     rest = {key: x for key, x in state.items() if key not in LOW_BITS}
     if codec.remainder is None:
         weight.copy_(master)

@@ -17,7 +17,7 @@ from ...rule.value import Value, convert
 
 def obstacle(trace: Trace, rows_are_the_rules: bool) -> str | None:
     """Why the rule cannot run on some rows alone, if it cannot."""
-    if trace.calls or trace.joins_weights:
+    if trace.calls or trace.spans_weights:
         return "the rule needs whole matrices or all weights"
     for x in ir.walk(trace.roots):
         if x.level in (Level.COLUMN, Level.MATRIX) or (x.op == "reduce" and x.level != Level.ROW):

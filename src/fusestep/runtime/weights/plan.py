@@ -20,15 +20,15 @@ from ...rule.passes import Program
 from ...rule.stacks import for_tiny_matrices
 from ...rule.trace import Opaque, Rule, Slot, StateFormat, Trace
 from ..launch.tensors import check_kind
-from ..members import Member
 from ..options import check_common_options
+from ..params import Param
 from ..ranks.geometry import Geometry, matrix_shape
 from ..ranks.shards import Shape, Shard, local, shard_of
 from ..ranks.wrappers import is_wrapper
 from . import average, named
-from .definition import Group, Live
+from .definition import Group, OptimizerView
 from .flags import ANY_MATRIX, Flags, check_masks_are_served, traced
-from .program import Prologue, update_program
+from .program import GradTransform, update_program
 
 SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
 OpaqueShapes = tuple[tuple[str, Shape], ...]
@@ -50,15 +50,15 @@ class Plan:
     def program(
         self,
         grad: torch.dtype | None,
-        prologue: Prologue,
+        transform: GradTransform,
         purpose: str = "",
         indexing: Indexing | None = None,
     ) -> Program:
         indexing = indexing or self.geometry.indexing
-        key = grad, prologue, purpose, indexing
+        key = grad, transform, purpose, indexing
         if key not in self._programs:
             own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
-            self._programs[key] = update_program(*own, grad, prologue, purpose)
+            self._programs[key] = update_program(*own, grad, transform, purpose)
         return self._programs[key]
 
     def fitted(self, program: Program, backend: Backend) -> Program:
@@ -244,60 +244,60 @@ def _make_plan(
 _shared_plan = functools.lru_cache(maxsize=4096)(_make_plan)
 
 
-def _shape_of(member: Member) -> Shape:
+def _shape_of(param: Param) -> Shape:
     """A lazy module's weight has none before its first forward pass."""
-    return ANY_MATRIX if torch.nn.parameter.is_lazy(member.param) else tuple(member.param.shape)
+    return ANY_MATRIX if torch.nn.parameter.is_lazy(param.tensor) else tuple(param.tensor.shape)
 
 
 class Planner:
     """Makes plans for the groups as they are now. Weights that are alike share one."""
 
-    def __init__(self, live: Live, rule: Rule | None = None) -> None:
-        self._live = live
-        self._rule = rule or live.definition.rule
+    def __init__(self, opt: OptimizerView, rule: Rule | None = None) -> None:
+        self._opt = opt
+        self._rule = rule or opt.definition.rule
         self._flags: dict[Hashable, Flags] = {}
         self._opaque: dict[tuple[int, Shape], OpaqueShapes] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     def flags(self, group: int, shape: Shape = ANY_MATRIX) -> Flags:
-        live, options = self._live, self._live.groups[group]
-        key = group, *live.definition.flags_for(shape, options).items()
+        opt, options = self._opt, self._opt.groups[group]
+        key = group, *opt.definition.flags_for(shape, options).items()
         if key not in self._flags:
-            check_common_options(options, live.settings)
-            self._flags[key] = Flags(live.definition, live.settings, self._rule, options, shape)
+            check_common_options(options, opt.settings)
+            self._flags[key] = Flags(opt.definition, opt.settings, self._rule, options, shape)
         return self._flags[key]
 
-    def flags_of(self, member: Member) -> Flags:
-        return self.flags(member.group, _shape_of(member))
+    def flags_of(self, param: Param) -> Flags:
+        return self.flags(param.group, _shape_of(param))
 
-    def traces(self, members: Iterable[Member]) -> list[Trace]:
-        """Of the rule for these members, which need not be ready for a step."""
+    def traces(self, params: Iterable[Param]) -> list[Trace]:
+        """Of the rule for these weights, which need not be ready for a step."""
         kinds = [
-            (self.flags_of(m), REALS[m.param.dtype], len(_shape_of(m)))
-            for m in members
-            if m.param.dtype in REALS
+            (self.flags_of(m), REALS[m.tensor.dtype], len(_shape_of(m)))
+            for m in params
+            if m.tensor.dtype in REALS
         ]
         return [traced(*kind) for kind in dict.fromkeys(kinds)]
 
-    def plan(self, member: Member, shared: SharedDtypes = ()) -> Plan:
-        param, settings, definition = member.param, self._live.settings, self._live.definition
-        check_kind(param, member.label)
-        flags, group = self.flags_of(member), self._live.groups[member.group]
-        shard = shard_of(param, member.label, settings.shard_state, settings.shard_min_bytes)
-        definition.check_weight(param, group, member.label)
-        if (member.group, shard.shape) not in self._opaque:
-            self._opaque[member.group, shard.shape] = _opaque_shapes(flags, shard.shape, group)
-        key = flags, shard, param.dtype, local(param).device, shared, self._opaque[member.group, shard.shape]
+    def plan(self, param: Param, shared: SharedDtypes = ()) -> Plan:
+        tensor, settings, definition = param.tensor, self._opt.settings, self._opt.definition
+        check_kind(tensor, param.label)
+        flags, group = self.flags_of(param), self._opt.groups[param.group]
+        shard = shard_of(tensor, param.label, settings.shard_state, settings.shard_min_bytes)
+        definition.check_weight(tensor, group, param.label)
+        if (param.group, shard.shape) not in self._opaque:
+            self._opaque[param.group, shard.shape] = _opaque_shapes(flags, shard.shape, group)
+        key = flags, shard, tensor.dtype, local(tensor).device, shared, self._opaque[param.group, shard.shape]
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
             if flags.rule == definition.rule:
                 check_masks_are_served(definition.name, flags, plan.trace)
-            if param.is_complex() and (plan.geometry.by_rows or plan.trace.calls):
+            if tensor.is_complex() and (plan.geometry.by_rows or plan.trace.calls):
                 raise RuntimeError(
-                    f"{definition.name} does not support complex parameters, such as {member.label}"
+                    f"{definition.name} does not support complex parameters, such as {param.label}"
                 )
             if plan.in_blocks:
-                check_blocks(plan.geometry, member.label)
+                check_blocks(plan.geometry, param.label)
             self._plans[key] = plan
         return plan
 

@@ -18,10 +18,12 @@ from . import average
 from .named import is_named, kept_elsewhere, with_idle_blocks_kept
 
 STEP = Slot(per="tensor")
-SURVEY = "for the sums"  # the purpose of a program that leaves a step's parts of the sums over the optimizer
+PARTIAL_SUMS = (
+    "for the sums"  # the purpose of a program that leaves a step's parts of the sums over the optimizer
+)
 
 
-class Prologue(NamedTuple):
+class GradTransform(NamedTuple):
     """What happens to a gradient before the rule sees it."""
 
     unscale: bool = False
@@ -63,7 +65,7 @@ def update_program(
     indexing: Indexing,
     maximize: bool,
     grad: torch.dtype | None,
-    prologue: Prologue,
+    transform: GradTransform,
     purpose: str,
 ) -> Program:
     """A step, or with a `purpose` some other update, which is not counted as one.
@@ -78,14 +80,14 @@ def update_program(
     g = named = None
     if grad is not None:
         g = convert(read_float("grad", grad), real)
-        named = is_named(g) if prologue.marked else None
-        g = prologue.apply(g)
+        named = is_named(g) if transform.marked else None
+        g = transform.apply(g)
         old[weight_input("grad", real)] = -g if maximize else g
 
     stores: ir.Stores = ()
     step = old.get(slot_input("step", STEP, real), Value(ir.const(0, "f64")))
     counter = next((each for each in codecs if each.name == "step"), None)
-    if counter is not None and purpose in ("", SURVEY):
+    if counter is not None and purpose in ("", PARTIAL_SUMS):
         step = old[slot_input("step", STEP, real)] = step + 1
         stores += counter.encode(step, Noise(step, indexing))
     noise = Noise(step, indexing, purpose, g)
@@ -93,8 +95,8 @@ def update_program(
     if grad is None and weight_input("grad", real) in ir.walk(trace.roots):
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
-    if purpose == SURVEY:
-        return split((), tuple(ir.substitute(trace.pools, inputs)))
+    if purpose == PARTIAL_SUMS:
+        return split((), tuple(ir.substitute(trace.global_sums, inputs)))
     if purpose and any(each.attr.counts for each in trace.calls):
         raise RuleError("Only a step may call() with `every` or with state.step.")
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))

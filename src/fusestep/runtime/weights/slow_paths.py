@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from ...backends import choose, has_failed
 from ...backends.job import has_short_rows, is_strided, stride_fact
 from ...rule.passes import Program
-from ..members import Member
-from .definition import Live
+from ..params import Param
+from .definition import OptimizerView
 from .plan import Plan
 
 _NOTICEABLE = 1 << 20  # elements; fewer take too little time for anyone to mind
@@ -50,10 +50,10 @@ def _is_scattered(program: Program, ndim: int, facts: Mapping[str, int], backend
     )
 
 
-def _of_sparse(live: Live, member: Member, plan: Plan, grad: Tensor) -> SlowPath | None:
+def _of_sparse(opt: OptimizerView, param: Param, plan: Plan, grad: Tensor) -> SlowPath | None:
     reason: str | None = "with these options every row changes, as with momentum or weight decay"
-    if live.definition.updates_named_entries(live.groups[member.group]):
-        reason = plan.why_every_row(grad.sparse_dim(), member.param, live.state.get(member.param, {}))
+    if opt.definition.updates_named_entries(opt.groups[param.group]):
+        reason = plan.why_every_row(grad.sparse_dim(), param.tensor, opt.state.get(param.tensor, {}))
     if reason is None:
         return None
     way_out = "Give the table to a SparseAdam, Adagrad or plain SGD of its own, without that"
@@ -61,8 +61,8 @@ def _of_sparse(live: Live, member: Member, plan: Plan, grad: Tensor) -> SlowPath
 
 
 def slow_path(
-    live: Live,
-    member: Member,
+    opt: OptimizerView,
+    param: Param,
     plan: Plan,
     program: Program,
     grad: Tensor | None,
@@ -70,10 +70,10 @@ def slow_path(
 ) -> SlowPath | None:
     """`layout` is a job's `ndim` and facts."""
     if grad is not None and grad.is_sparse:
-        return _of_sparse(live, member, plan, grad)
+        return _of_sparse(opt, param, plan, grad)
     if program.flat and not layout[0] and plan.device.type != "cuda":
         return None
-    backend, reason = choose(live.settings.backend, plan.device)
+    backend, reason = choose(opt.settings.backend, plan.device)
     if reason and plan.device.type == "cuda" and not has_failed(plan.device):  # that has had its own warning
         return SlowPath("this GPU gets batched torch operations, not kernels", reason, 3)
     if backend == "llvm" and has_short_rows(program, plan.geometry.extents):
@@ -85,30 +85,30 @@ class SlowPaths:
     """Warns once of each that takes most of a step, going by the weights' sizes."""
 
     def __init__(self) -> None:
-        self._paths: dict[Member, SlowPath] = {}
+        self._paths: dict[Param, SlowPath] = {}
         self._told: set[SlowPath] = set()
         self._news = False
 
-    def note(self, member: Member, path: SlowPath | None) -> None:
-        self._news |= path is not None and path not in self._told and path != self._paths.get(member)
-        self._paths.pop(member, None)
+    def note(self, param: Param, path: SlowPath | None) -> None:
+        self._news |= path is not None and path not in self._told and path != self._paths.get(param)
+        self._paths.pop(param, None)
         if path is not None:
-            self._paths[member] = path
+            self._paths[param] = path
 
-    def warn(self, live: Live) -> None:
+    def warn(self, opt: OptimizerView) -> None:
         if not self._news:
             return
         self._news = False
         for path in set(self._paths.values()) - self._told:
-            members = [member for member, its in self._paths.items() if its == path]
-            slow = sum(member.param.numel() for member in members)
+            params = [param for param, its in self._paths.items() if its == path]
+            slow = sum(param.tensor.numel() for param in params)
             if slow < _NOTICEABLE:
                 continue
             trained = (
-                p for group in live.groups for p in group["params"] if p.requires_grad or p.grad is not None
+                p for group in opt.groups for p in group["params"] if p.requires_grad or p.grad is not None
             )
             if slow * path.cost > sum(p.numel() for p in trained if not is_lazy(p)) - slow:
                 self._told.add(path)
-                more = f" and {len(members) - 1} more" if len(members) > 1 else ""
-                message = f"Most of {live.definition.name}'s step goes to {members[0].label}{more}: {path}"
+                more = f" and {len(params) - 1} more" if len(params) > 1 else ""
+                message = f"Most of {opt.definition.name}'s step goes to {params[0].label}{more}: {path}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)

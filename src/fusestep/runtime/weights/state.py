@@ -23,8 +23,8 @@ from ...rule.value import Value
 from ..launch.cache import run_once
 from ..launch.task import Name
 from ..launch.tensors import check_storage
-from ..members import Member
 from ..options import Settings, check_number
+from ..params import Param
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shard, is_dtensor, local
 from ..ranks.wrappers import inside
@@ -65,25 +65,25 @@ def shared_dtypes(state: Mapping[str, Any]) -> SharedDtypes:
 class StateConverter:
     """For one weight. It changes nothing that it is given."""
 
-    def __init__(self, member: Member, plan: Plan, settings: Settings) -> None:
-        self.member, self.plan, self.settings = member, plan, settings
+    def __init__(self, param: Param, plan: Plan, settings: Settings) -> None:
+        self.param, self.plan, self.settings = param, plan, settings
 
     def weight_piece(self) -> Tensor:
-        param = self.member.param
-        piece: Tensor = inside(local(param)).data
-        return piece if is_dtensor(param) else self.plan.geometry.shard.select(piece)
+        tensor = self.param.tensor
+        piece: Tensor = inside(local(tensor)).data
+        return piece if is_dtensor(tensor) else self.plan.geometry.shard.select(piece)
 
     def run(
         self, stores: ir.Stores, geometry: Geometry, pieces: Mapping[Name, Tensor], **numbers: Any
     ) -> None:
         numbers["seed"] = self.settings.seed % 2**32
-        run_once(self.member, split(stores), geometry, pieces, self.settings.backend, numbers)
+        run_once(self.param, split(stores), geometry, pieces, self.settings.backend, numbers)
 
     def _allocate(self, part: Part, shard: Shard) -> Tensor:
         shape = shard.piece()[1]
         # In a channels_last or transposed weight's own layout, a kernel can go by the order in memory.
         strides, follows = None, is_strided(part.buffer) and not self.plan.in_order
-        if len(shape) > 1 and follows and not local(self.member.param).is_contiguous():
+        if len(shape) > 1 and follows and not local(self.param.tensor).is_contiguous():
             strides = torch.empty_like(self.weight_piece(), device="meta").stride() if all(shape) else None
         return zeros(shape, strides, part.dtype, self.plan.device)
 
@@ -94,7 +94,7 @@ class StateConverter:
 
     def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
         """This rank's piece of a stored tensor, on whatever device it is."""
-        name, where = part.key, f"the state of {self.member.label}"
+        name, where = part.key, f"the state of {self.param.label}"
         value = state.get(name)
         if isinstance(value, numbers.Real) and not shard.shape:
             return torch.tensor(float(value), dtype=torch.float64, device="cpu")
@@ -120,7 +120,7 @@ class StateConverter:
         """The stored tensor itself if a kernel can use it, otherwise a copy that one can."""
         value, piece = state.get(old.key), self._piece(state, old, shard)
         if new.buffer.level != Level.TENSOR and (old.dtype.is_complex != new.dtype.is_complex):
-            raise ValueError(f"the state of {self.member.label} has {old.key!r} of dtype {old.dtype}")
+            raise ValueError(f"the state of {self.param.label} has {old.key!r} of dtype {old.dtype}")
         if (
             not copy
             and shard.describes(value)
@@ -134,7 +134,7 @@ class StateConverter:
     def _encoded(self, new: Codec, value: Value, sources: Mapping[str, Tensor], **numbers: Any) -> StateDict:
         """New tensors that hold `value`, from one kernel and with no full-size copy between."""
         geometry = block_geometry(self.plan.geometry.shard)
-        check_blocks(geometry, self.member.label)
+        check_blocks(geometry, self.param.label)
         targets = {part.key: self._allocate(part, shard) for part, shard in self._shards(new)}
         pieces: dict[Name, Tensor] = {("state", key): x for key, x in {**sources, **targets}.items()}
         self.run(new.encode(value, Nearest()), geometry, pieces, **numbers)
@@ -150,7 +150,7 @@ class StateConverter:
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
         if isinstance(old, Plain) and old.slot.per != "tensor" and old.dtype not in REALS:
-            raise ValueError(f"the state of {self.member.label} has {old.name!r} of dtype {old.dtype}")
+            raise ValueError(f"the state of {self.param.label} has {old.name!r} of dtype {old.dtype}")
         if old == new or not (isinstance(old, Blocked) or isinstance(new, Blocked)):
             # A count may be an integer, which has no buffer of its own.
             stored = (Part(new.parts[0].buffer, old.dtype),) if isinstance(old, Plain) else old.parts
@@ -160,7 +160,7 @@ class StateConverter:
             }
         if len(self.plan.geometry.shard.shape) < 2 or old.slot.per != "element" or self.plan.geometry.complex:
             raise ValueError(
-                f"the state of {self.member.label} has {old.name!r} in blocks, which do not fit it"
+                f"the state of {self.param.label} has {old.name!r} in blocks, which do not fit it"
             )
         return self._recode([self._piece(state, *each) for each in self._shards(old)], old, new)
 

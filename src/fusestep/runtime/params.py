@@ -13,8 +13,8 @@ _GRAD = operator.attrgetter("grad")
 
 
 @dataclass(eq=False, slots=True)
-class Member:
-    param: Tensor
+class Param:
+    tensor: Tensor
     group: int
     index: int  # as in `state_dict`
     label: str
@@ -24,22 +24,22 @@ def labelled(groups: Groups) -> Iterator[tuple[Tensor, int, str]]:
     """Each weight of some parameter groups, with its group's number and its name in error messages."""
     for number, group in enumerate(groups):
         names = group.get("param_names", ())
-        for i, param in enumerate(group["params"]):
+        for i, tensor in enumerate(group["params"]):
             label = f"parameter {names[i]!r}" if i < len(names) else f"parameter {i} of group {number}"
-            if not isinstance(param, Tensor):
-                raise TypeError(f"{label} is a {type(param).__name__}, not a tensor")
-            yield param, number, label
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{label} is a {type(tensor).__name__}, not a tensor")
+            yield tensor, number, label
 
 
-class Roster:
-    """The members of some groups: each weight once, at its first place."""
+class ParamList:
+    """The weights of some groups: each weight once, at its first place."""
 
     def __init__(self, groups: Groups) -> None:
-        members: dict[int, Member] = {}
-        for index, (param, group, label) in enumerate(labelled(groups)):
-            members.setdefault(id(param), Member(param, group, index, label))
-        self.members = list(members.values())
-        self._params = [member.param for member in self.members]
+        params: dict[int, Param] = {}
+        for index, (tensor, group, label) in enumerate(labelled(groups)):
+            params.setdefault(id(tensor), Param(tensor, group, index, label))
+        self.params = list(params.values())
+        self._tensors = [param.tensor for param in self.params]
         self._listed = [list(group["params"]) for group in groups]
 
     def is_of(self, groups: Groups) -> bool:
@@ -50,9 +50,9 @@ class Roster:
                 return False
         return True
 
-    def with_gradients(self) -> tuple[list[Member], list[Tensor]]:
-        grads = list(map(_GRAD, self._params))
+    def with_gradients(self) -> tuple[list[Param], list[Tensor]]:
+        grads = list(map(_GRAD, self._tensors))
         present = [grad is not None for grad in grads]
         if all(present):
-            return self.members, grads
-        return list(itertools.compress(self.members, present)), list(itertools.compress(grads, present))
+            return self.params, grads
+        return list(itertools.compress(self.params, present)), list(itertools.compress(grads, present))

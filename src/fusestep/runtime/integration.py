@@ -2,17 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .checkpoint import templates
-from .checkpoint.gathering import gathered
-from .checkpoint.gathering import gathered_state_dict as gathered_state_dict
-from .checkpoint.templates import spare_our_options as spare_our_options
 from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
@@ -26,17 +22,17 @@ _Result = TypeVar("_Result")
 
 def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
     """Divides `.grad` by the scale. Returns whether any gradient, on any rank, is not finite."""
-    engine, live = optimizer._engine, optimizer._live()
+    engine, opt = optimizer._engine, optimizer._view()
     with engine.lock:
         if engine.backward is not None:
             engine.backward.before_unscale(scaler)
-        return engine.stepper(live).unscale_gradients(live, inverse_scale(scaler))
+        return engine.stepper(opt).unscale_gradients(opt, inverse_scale(scaler))
 
 
 @contextlib.contextmanager
 def fp16_gradients_widened(optimizer: Optimizer) -> Iterator[None]:
     """Inside, dense fp16 gradients are fp32, so that unscaling them flushes none to zero."""
-    _, grads = optimizer._engine.stepper(optimizer._live()).roster.with_gradients()
+    _, grads = optimizer._engine.stepper(optimizer._view()).param_list.with_gradients()
     halves = [
         (grad, grad.data)
         for grad in grads
@@ -91,40 +87,19 @@ def measure_norm_in_backward(optimizer: Optimizer) -> None:
 
 def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Tensor]]:
     """For each weight, how to get its master or its average."""
-    engine, live = optimizer._engine, optimizer._live()
+    engine, opt = optimizer._engine, optimizer._view()
     if average:
-        check_averages(live, "ema=True")
-    planner, average = Planner(live), average or engine.shows_averages
-    return {m.param: functools.partial(master_of, live, m, planner, average) for m in engine.members(live)}
+        check_averages(opt, "ema=True")
+    planner, average = Planner(opt), average or engine.shows_averages
+    return {m.tensor: functools.partial(master_of, opt, m, planner, average) for m in engine.params(opt)}
 
 
-def shards_state(optimizer: Optimizer) -> bool:
-    return optimizer._engine.settings.shard_state is not None
-
-
-@contextlib.contextmanager
-def saving_whole(optimizer: Optimizer, keep: bool) -> Iterator[None]:
-    """Every rank enters. On those that `keep` it, `state_dict()` then has all that `shard_state` splits."""
-    with contextlib.ExitStack() as stack:
-        if shards_state(optimizer):
-            whole = gathered(optimizer.state_dict(), keep)
-            stack.enter_context(optimizer.register_state_dict_post_hook(lambda *_: whole))
-        yield
-
-
-def why_not_stepped(param: Tensor) -> str | None:
+def why_not_stepped(tensor: Tensor) -> str | None:
     """A lazy module's weight is yet to be made, and a frozen one is left alone."""
-    return None if is_lazy(param) or is_passive(param) else kind_fault(param)
+    return None if is_lazy(tensor) or is_passive(tensor) else kind_fault(tensor)
 
 
 def state_bytes(optimizer: Optimizer) -> int:
     """On this rank."""
     held = (x for state in optimizer.state.values() for x in state.values() if isinstance(x, Tensor))
     return sum(local(x).nbytes for x in held)
-
-
-def ask_for_stored_state(optimizers: Iterable[Optimizer], template: Any, metadata: Any) -> None:
-    """Makes a template for `dcp.load` ask for the state that the folder holds of these optimizers."""
-    for optimizer in optimizers:
-        live = optimizer._live()
-        templates.ask_for_stored_state(live, optimizer._engine.members(live), template, metadata)

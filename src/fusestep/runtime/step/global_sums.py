@@ -12,7 +12,7 @@ from ...backends.job import result_starts
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
 from ...formats.floats import write_float
-from ...rule import ir, pools
+from ...rule import global_sums, ir
 from ...rule.ir import Level, Node
 from ...rule.maths import where
 from ...rule.option_values import plain
@@ -23,12 +23,12 @@ from ..launch.cache import Launches
 from ..launch.launch import Launch
 from ..launch.pointers import Inputs
 from ..launch.task import Name, Task, make_task
-from ..members import Member
+from ..params import Param
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
 from ..ranks.joins import parts_of
 from ..ranks.shards import Shard
-from ..weights.definition import Live
+from ..weights.definition import OptimizerView
 
 _NUMBER = Geometry(Shard(()), "stack")
 
@@ -41,11 +41,11 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, trace: Trace) -> "Shape":
-        return cls(len(trace.pools), tuple(trace.shared.items()))
+        return cls(len(trace.global_sums), tuple(trace.shared.items()))
 
-    def numbers(self, live: Live) -> dict[str, Any]:
+    def numbers(self, opt: OptimizerView) -> dict[str, Any]:
         """The optimizer's state. As with the peers, the first group's counts."""
-        return {pools.slot_name(name): live.groups[0][name] for name, _ in self.slots}
+        return {global_sums.slot_name(name): opt.groups[0][name] for name, _ in self.slots}
 
 
 NOTHING = Shape(0, ())
@@ -60,7 +60,7 @@ class Ranks(NamedTuple):
 def _new_values(shape: Shape, dtype: torch.dtype) -> Program:
     stores = []
     for name, new in shape.slots:
-        value = where(setting("stays") > 0, Value(pools.shared_input(name)), Value(new))
+        value = where(setting("stays") > 0, Value(global_sums.shared_input(name)), Value(new))
         stores.append(write_float(value, "state", dtype, name, Level.TENSOR))
     return split(tuple(stores))
 
@@ -72,14 +72,14 @@ def _option(group: Mapping[str, Any], buffer: ir.Buffer) -> object:
     return value
 
 
-def _check_options_agree(live: Live, program: Program, groups: Sequence[int]) -> None:
+def _check_options_agree(opt: OptimizerView, program: Program, groups: Sequence[int]) -> None:
     if len(groups) <= 1:
         return
     for buffer in program.numbers:
-        values = [_option(live.groups[group], buffer) for group in groups] if buffer.role == "option" else []
+        values = [_option(opt.groups[group], buffer) for group in groups] if buffer.role == "option" else []
         if len(set(values) - {None}) > 1:
             raise ValueError(
-                f"{live.definition.name} has one {buffer.name} for all weights, since its own state depends "
+                f"{opt.definition.name} has one {buffer.name} for all weights, since its own state depends "
                 f"on it, but the groups have {values}"
             )
 
@@ -90,20 +90,20 @@ class Pool:
     def __init__(self, new_launches: Callable[[], Launches]) -> None:
         self._new_launches = new_launches
         self._surveys, self._renewal = new_launches(), new_launches()
-        self._tasks: dict[Member, Task] = {}
+        self._tasks: dict[Param, Task] = {}
         self._layout: tuple[Launch, Tensor, Tensor] | None = None
         self._writer: tuple[Hashable, Task, dict[Name, Tensor]] | None = None
 
-    def note(self, member: Member, survey: Task) -> None:
-        if self._tasks.get(member) != survey:
-            self._surveys.forget([member])
-            self._tasks[member] = survey
+    def note(self, param: Param, survey: Task) -> None:
+        if self._tasks.get(param) != survey:
+            self._surveys.forget([param])
+            self._tasks[param] = survey
 
     def prepare(
         self,
-        live: Live,
+        opt: OptimizerView,
         shape: Shape,
-        members: list[Member],
+        params: list[Param],
         inputs: Inputs | None,
         numbers: dict[str, Any],
         skip: Tensor | None,
@@ -113,49 +113,53 @@ class Pool:
 
         Returns whether the step is skipped, and a function that puts the new state into the groups.
         """
-        numbers.update(shape.numbers(live))
+        numbers.update(shape.numbers(opt))
         totals = torch.zeros(shape.sums, dtype=torch.float64, device="cpu")
         if inputs is not None and shape.sums:
-            totals = self._own_totals(live, members, inputs, numbers, ranks.copies)
+            totals = self._own_totals(opt, params, inputs, numbers, ranks.copies)
         elif inputs is not None:
-            device = self._tasks[members[0]].signature.device
+            device = self._tasks[params[0]].signature.device
             totals = torch.zeros(0, dtype=widest_float(device), device=device)
         stays = skip
         if ranks.groups:
             skips = totals.new_zeros(1) if skip is None else skip.to(totals).reshape(1)
-            totals = torch.cat([totals, totals.new_full((1,), len(members)), skips])
+            totals = torch.cat([totals, totals.new_full((1,), len(params)), skips])
             for group in ranks.groups:
                 totals = group.all_reduce(totals, "sum")
             skip = None if skip is None else totals[-1] > 0
             stays = (totals[-2] == 0) | (totals[-1] > 0)
         values = totals.tolist() if totals.is_cpu else totals.unbind()
-        numbers.update(zip(map(pools.total_name, range(shape.sums)), values, strict=False))
-        groups = sorted({member.group for member in members}) or [0]
+        numbers.update(zip(map(global_sums.total_name, range(shape.sums)), values, strict=False))
+        groups = sorted({param.group for param in params}) or [0]
         new = self._renew(
-            live, shape, groups, totals.device, numbers | {"stays": 0 if stays is None else stays}
+            opt, shape, groups, totals.device, numbers | {"stays": 0 if stays is None else stays}
         )
-        return skip, functools.partial(_publish, live.groups, new)
+        return skip, functools.partial(_publish, opt.groups, new)
 
     def _own_totals(
-        self, live: Live, members: list[Member], inputs: Inputs, numbers: Mapping[str, Any], copies: int
+        self, opt: OptimizerView, params: list[Param], inputs: Inputs, numbers: Mapping[str, Any], copies: int
     ) -> Tensor:
-        launch, arguments = self._surveys.prepare(members, inputs, lambda i: self._tasks[members[i]])
-        results = launch.results_of(members, arguments, live.applied_groups, numbers)
-        places, shares = self._layout_of(live, launch, results, copies)
+        launch, arguments = self._surveys.prepare(params, inputs, lambda i: self._tasks[params[i]])
+        results = launch.results_of(params, arguments, opt.applied_groups, numbers)
+        places, shares = self._layout_of(opt, launch, results, copies)
         parts = results[places] * shares
         # In sequence, so that neither threads nor the zeros of absent weights change a bit.
         return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum(0)
 
-    def _layout_of(self, live: Live, launch: Launch, like: Tensor, copies: int) -> tuple[Tensor, Tensor]:
+    def _layout_of(
+        self, opt: OptimizerView, launch: Launch, like: Tensor, copies: int
+    ) -> tuple[Tensor, Tensor]:
         """For each weight and sum, its place in the results, and the share that makes replicas count once."""
         if self._layout is None or self._layout[0] is not launch:
             places, shares, first = [], [], 0
-            for task in (self._tasks[member] for device in launch.devices for member in device.members):
+            for task in (self._tasks[param] for device in launch.devices for param in device.params):
                 program = task.program
                 starts = result_starts(program, task.signature.extents)
-                places.append([first + starts[program.results.index(each)] for each in program.pooled])
-                share = live.settings.versions_of(live.groups[task.member.group]) / copies
-                shares.append([parts_of(each, program, task.geometry) * share for each in program.pooled])
+                places.append([first + starts[program.results.index(each)] for each in program.global_sums])
+                share = opt.settings.expert_count(opt.groups[task.param.group]) / copies
+                shares.append(
+                    [parts_of(each, program, task.geometry) * share for each in program.global_sums]
+                )
                 first += starts[-1]
             tables = torch.tensor(places, device="cpu"), torch.tensor(shares, dtype=like.dtype, device="cpu")
             self._layout = launch, upload(tables[0], like.device), upload(tables[1], like.device)
@@ -164,25 +168,30 @@ class Pool:
         return self._layout[1:]
 
     def _renew(
-        self, live: Live, shape: Shape, groups: list[int], device: torch.device, numbers: Mapping[str, Any]
+        self,
+        opt: OptimizerView,
+        shape: Shape,
+        groups: list[int],
+        device: torch.device,
+        numbers: Mapping[str, Any],
     ) -> dict[str, Any]:
         """The new value of each of the optimizer's slots, by one more program."""
         if not shape.slots:
             return {}
         program = _new_values(shape, widest_float(device))
-        _check_options_agree(live, program, groups)
+        _check_options_agree(opt, program, groups)
         if self._writer is None or self._writer[0] != (program, groups[0], device):
             with torch.inference_mode(False):
                 tensors: dict[Name, Tensor] = {
                     ("state", name): torch.zeros((), dtype=widest_float(device), device=device)
                     for name, _ in shape.slots
                 }
-            member = Member(next(iter(tensors.values())), groups[0], 0, "the optimizer")
+            param = Param(next(iter(tensors.values())), groups[0], 0, "the optimizer")
             self._renewal = self._new_launches()
-            self._writer = (program, groups[0], device), make_task(member, program, _NUMBER, tensors), tensors
+            self._writer = (program, groups[0], device), make_task(param, program, _NUMBER, tensors), tensors
         _, task, tensors = self._writer
-        launch, arguments = self._renewal.prepare([task.member], Inputs.of([tensors]), lambda _: task)
-        launch.run(arguments, live.applied_groups, numbers)
+        launch, arguments = self._renewal.prepare([task.param], Inputs.of([tensors]), lambda _: task)
+        launch.run(arguments, opt.applied_groups, numbers)
         return {name: x.item() if x.is_cpu else x for (_, name), x in tensors.items()}
 
 

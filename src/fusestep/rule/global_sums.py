@@ -42,7 +42,7 @@ def collecting() -> Iterator[list[Node]]:
         _asked.reset(token)
 
 
-def pool(x: Node, like: Value) -> Value:
+def global_sum(x: Node, like: Value) -> Value:
     """The sum of all entries of `x` over every weight in the step."""
     if any(each.op == "load" and each.attr.name.startswith(_TOTAL) for each in ir.walk([x])):
         raise RuleError(
@@ -52,7 +52,7 @@ def pool(x: Node, like: Value) -> Value:
     if any(each.op == "call" for each in ir.walk([x])):
         raise RuleError("A sum over the optimizer cannot depend on a call().")
     asked = _asked.get()
-    asked.append(ir.node("pool", x, dtype="f64", level=Level.TENSOR, attr=len(asked)))
+    asked.append(ir.node("global_sum", x, dtype="f64", level=Level.TENSOR, attr=len(asked)))
     return Value(_number(total_name(len(asked) - 1)), like._real)
 
 
