@@ -27,7 +27,7 @@ def lightning_module():
     return Module
 
 
-def for_training_loops():
+def for_trainers():
     import accelerate
     import lightning
     import transformers
@@ -62,7 +62,7 @@ def for_migrating():
     return dict(hydra=hydra, config=OmegaConf.create(blocks("migrating.md", "yaml")[0]))
 
 
-GIVEN = {"training-loops.md": for_training_loops, "migrating.md": for_migrating}
+GIVEN = {"trainers.md": for_trainers, "migrating.md": for_migrating}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
