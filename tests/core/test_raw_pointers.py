@@ -28,7 +28,7 @@ def checks(request, monkeypatch):
     else:
         monkeypatch.setattr(pointers, "native", lambda: None)
         monkeypatch.setattr(task, "native", lambda: None)
-        monkeypatch.setattr(task, "_signature", task.Signature)
+        monkeypatch.setattr(task, "_signature", task.KernelSignature)
 
 
 def adamw_pair(backend, make=lambda: weights(SHAPES)):

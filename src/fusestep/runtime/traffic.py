@@ -13,8 +13,8 @@ from ..rule.stops import Idle, Stop
 from .launch.owners import Route
 from .params import Param
 from .ranks import collectives, rows
+from .ranks.all_reduces import AllReduce, all_reduces_of
 from .ranks.geometry import Geometry
-from .ranks.joins import Join, joins_of
 from .step import agreement
 from .weights.definition import OptimizerView
 from .weights.plan import Plan
@@ -42,7 +42,7 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     if opt.settings.max_grad_norm is not None or opt.settings.skip_nonfinite:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
     trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]
-    joins: Counter[tuple[str, Join]] = Counter()
+    joins: Counter[tuple[str, AllReduce]] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Idle, torch.dtype]]] = defaultdict(list)
     for trace in [plan.trace for _, plan in trainable if plan.trace.spans_weights][:1]:
         # With the count of weights, and the verdict on skipping.
@@ -52,7 +52,7 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     ]
     for purpose, param, plan in runs:
         program, geometry = plan.program(param.tensor.dtype, GradTransform(), purpose), plan.geometry
-        for join, result in joins_of(program, geometry):
+        for join, result in all_reduces_of(program, geometry):
             joins[purpose, join] += (
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
             )

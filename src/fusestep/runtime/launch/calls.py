@@ -105,7 +105,7 @@ def dtype_of(x: Node, stop: Stop, wide: torch.dtype) -> torch.dtype:
 def wide_dtype(task: Task) -> torch.dtype:
     """That of opaque slots."""
     return torch.promote_types(
-        task.signature.operands[task.signature.places["weight", ""]].form.dtype, torch.float32
+        task.signature.operands[task.signature.places["weight", ""]].spec.dtype, torch.float32
     )
 
 

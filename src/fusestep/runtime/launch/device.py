@@ -16,7 +16,7 @@ from ...backends.transfer import capturing, keep_for_replays, upload
 from ...rule.ir import Buffer
 from ...rule.passes import Program
 from ..params import Groups, Param
-from ..ranks.joins import Join, joins_of
+from ..ranks.all_reduces import AllReduce, all_reduces_of
 from . import counts, owners
 from .calls import Context, Site, context_of, readings_of
 from .numbers import Numbers
@@ -99,12 +99,12 @@ class Device:
             self._shard_size += matrix_starts(program, job.extents)[-1]
         return job
 
-    def _find_joins(self, sharded: list[Site]) -> dict[Join, Tensor]:
+    def _find_joins(self, sharded: list[Site]) -> dict[AllReduce, Tensor]:
         """Each all-reduce, with the places of the results that it completes."""
         places = defaultdict(list)
         for task, job in sharded:
             starts = result_starts(job.program, job.extents)
-            for join, result in joins_of(job.program, task.geometry):
+            for join, result in all_reduces_of(job.program, task.geometry):
                 start = job.results[1] + starts[job.program.results.index(result)]
                 places[join].append(torch.arange(start, start + job.size(result.level), device="cpu"))
         return {join: upload(torch.cat(parts), self.device) for join, parts in places.items()}

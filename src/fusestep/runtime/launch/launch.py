@@ -29,7 +29,7 @@ class Launch:
         self.places = {param: i for i, param in enumerate(self.params)}
         self.everything = array("q", range(len(tasks)))
         self.sharded = [task for task in tasks if task.sharded]
-        self.indirect = any(task.spread is not None for task in tasks)
+        self.indirect = any(task.outer_specs is not None for task in tasks)
         self.writes_weights = any(task.signature.writes_weight for task in tasks)
         self.pointers = Pointers(tasks, SHARED_TENSORS * len({task.signature.device for task in tasks}))
         by_device = defaultdict(list)

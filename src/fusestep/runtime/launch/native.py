@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ... import _torch
 from ...backends.job import ABSENT
-from .tensors import Form
+from .tensors import TensorSpec
 
 if TYPE_CHECKING:
     from ...backends.llvm.text import Function
@@ -50,7 +50,7 @@ def _field(f: "Function", operand: str, name: str) -> str:
 
 
 def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
-    """Stores the address of a tensor that has its operand's form and fits its storage."""
+    """Stores the address of a tensor that has its operand's spec and fits its storage."""
 
     def require(test: str, x: str, y: str | int) -> None:
         f.return_unless(f.let(f"icmp {test} i64 {x}, {y}"))
@@ -221,13 +221,13 @@ class Native:
         self._questions[question](ctypes.c_void_p(id(tensor) + 8 * self._layout.handle), ctypes.byref(answer))
         return answer.value
 
-    def operand(self, role: str, key: str, form: Form, dispatch_keys: int) -> list[int]:
-        """One operand of a record. The caller keeps `key` and the form's type alive."""
-        if (form.dtype, form.device) not in self._codes:
-            sample = torch.empty(0, dtype=form.dtype, device=form.device)
-            self._codes[form.dtype, form.device] = [self._ask(question, sample) for question in _CODES]
-        words = [_SOURCES[role], id(key), id(form.kind), dispatch_keys, *self._codes[form.dtype, form.device]]
-        words += [form.dtype.itemsize, form.span, len(form.shape), *form.shape, *form.strides]
+    def operand(self, role: str, key: str, spec: TensorSpec, dispatch_keys: int) -> list[int]:
+        """One operand of a record. The caller keeps `key` and the spec's type alive."""
+        if (spec.dtype, spec.device) not in self._codes:
+            sample = torch.empty(0, dtype=spec.dtype, device=spec.device)
+            self._codes[spec.dtype, spec.device] = [self._ask(question, sample) for question in _CODES]
+        words = [_SOURCES[role], id(key), id(spec.kind), dispatch_keys, *self._codes[spec.dtype, spec.device]]
+        words += [spec.dtype.itemsize, spec.span, len(spec.shape), *spec.shape, *spec.strides]
         return [1 + len(words), *words]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .tensors import Form
+from .tensors import TensorSpec
 
 
 class Region(NamedTuple):
@@ -14,24 +14,24 @@ class Region(NamedTuple):
 
     start: int
     end: int
-    form: Form
+    spec: TensorSpec
     written: bool
     place: int  # in the launch's list of tensors
 
 
-def collide(tensors: Sequence[tuple[int, Form]]) -> bool:
+def collide(tensors: Sequence[tuple[int, TensorSpec]]) -> bool:
     """Whether any byte belongs to two elements of the tensors at these addresses.
 
     It is exact, so interleaved slices of one buffer pass.
     """
     start = min(address for address, _ in tensors)
-    end = max(address + form.span for address, form in tensors)
+    end = max(address + spec.span for address, spec in tensors)
     marks = torch.zeros(end - start, dtype=torch.bool, device="cpu")
     count = 0
-    for address, form in tensors:
-        size = form.dtype.itemsize
-        strides = (*(stride * size for stride in form.strides), 1)
-        count += marks.as_strided((*form.shape, size), strides, address - start).fill_(True).numel()
+    for address, spec in tensors:
+        size = spec.dtype.itemsize
+        strides = (*(stride * size for stride in spec.strides), 1)
+        count += marks.as_strided((*spec.shape, size), strides, address - start).fill_(True).numel()
     return int(marks.count_nonzero()) != count
 
 
@@ -49,11 +49,11 @@ def _clusters(regions: Sequence[Region]) -> Iterator[list[Region]]:
         yield cluster
 
 
-def _distinct(region: Region) -> tuple[int, Form]:
+def _distinct(region: Region) -> tuple[int, TensorSpec]:
     """An expanded gradient collides with itself; one copy of each of its elements is enough."""
-    form = region.form
-    shape = tuple(size if stride else 1 for size, stride in zip(form.shape, form.strides, strict=True))
-    return region.start, form._replace(shape=shape)
+    spec = region.spec
+    shape = tuple(size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return region.start, spec._replace(shape=shape)
 
 
 def collisions(regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
@@ -63,7 +63,7 @@ def collisions(regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
             continue
         written = [each for each in cluster if each.written]
         pairs = list(itertools.product([each for each in cluster if not each.written], written))
-        if len(written) > 1 and collide([(each.start, each.form) for each in written]):
+        if len(written) > 1 and collide([(each.start, each.spec) for each in written]):
             pairs += itertools.combinations(written, 2)
         for a, b in pairs:
             if a.start < b.end and b.start < a.end and collide([_distinct(a), _distinct(b)]):

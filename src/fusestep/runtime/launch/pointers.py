@@ -12,7 +12,7 @@ from torch import Tensor
 from ...backends.job import ABSENT
 from . import overlap
 from .native import native
-from .task import GRAD, INDEX, WEIGHT, Name, Task, label_of, pieces_of, spread_of
+from .task import GRAD, INDEX, WEIGHT, Name, Task, label_of, outer_specs_of, pieces_of
 from .tensors import check_storage, fits_its_storage
 
 _NO_TENSOR = torch.empty(0, device="cpu")
@@ -73,7 +73,7 @@ class Pointers:
     def __init__(self, tasks: Sequence[Task], spare: int) -> None:
         """The arguments get `spare` more places, after the tasks' own."""
         self._tasks = tasks
-        self._indirect = any(task.spread is not None for task in tasks)
+        self._indirect = any(task.outer_specs is not None for task in tasks)
         self._records, self._spans, self._written = array("q"), array("q"), array("q")
         self.firsts: list[int] = []
         for task in tasks:
@@ -108,7 +108,7 @@ class Pointers:
             return False
         for place, operand in enumerate(self._tasks[task].signature.operands, self.firsts[task]):
             tensor = inputs.tensor(i, operand.name)
-            if not (operand.form.describes(tensor) and fits_its_storage(tensor, operand.span)):
+            if not (operand.spec.describes(tensor) and fits_its_storage(tensor, operand.span)):
                 return False
             arguments.tensors[place] = tensor
             arguments.addresses[place] = tensor.data_ptr() if operand.span else 0
@@ -118,9 +118,11 @@ class Pointers:
         """This rank's pieces. A task whose tensors are spread in another way now gets none."""
         pieces = Inputs(*map(list, inputs))
         for i, task in enumerate(map(self._tasks.__getitem__, chosen)):
-            if task.spread is not None:
-                tensors = {name: inputs.tensor(i, name) for name in task.spread}
-                same = spread_of(tensors) == task.spread and not inputs.has_any(i, task.signature.absent)
+            if task.outer_specs is not None:
+                tensors = {name: inputs.tensor(i, name) for name in task.outer_specs}
+                same = outer_specs_of(tensors) == task.outer_specs and not inputs.has_any(
+                    i, task.signature.absent
+                )
                 pieces.put(i, pieces_of(task.param, task.geometry.shard, tensors) if same else {})
         return pieces
 
@@ -145,9 +147,9 @@ class Pointers:
 
     def _clear(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
         regions = [
-            overlap.Region(addresses[place], addresses[place] + span, form, written, place)
+            overlap.Region(addresses[place], addresses[place] + span, spec, written, place)
             for i in chosen
-            for place, (_, form, span, written) in enumerate(
+            for place, (_, spec, span, written) in enumerate(
                 self._tasks[i].signature.operands, self.firsts[i]
             )
             if span
@@ -171,7 +173,7 @@ class Pointers:
 
     def _refuse(self, a: overlap.Region, b: overlap.Region) -> None:
         (task, name), (other, other_name) = self._owner(a.place), self._owner(b.place)
-        same_view = (a.start, a.form.strides, a.form.dtype) == (b.start, b.form.strides, b.form.dtype)
+        same_view = (a.start, a.spec.strides, a.spec.dtype) == (b.start, b.spec.strides, b.spec.dtype)
         if task is other and (name, other_name) == (GRAD, WEIGHT) and same_view:
             return  # a kernel loads each element before it stores it
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A task: one program, and the form that each of one weight's tensors must have to run it."""
+"""A task: one program, and the spec that each of one weight's tensors must have to run it."""
 
 import functools
 from array import array
@@ -17,7 +17,7 @@ from ..ranks.shards import Shape, Shard, contiguous_strides, is_dtensor, local
 from ..ranks.wrappers import inside, is_wrapper, shows_what_it_holds
 from .native import native
 from .overlap import collide
-from .tensors import Form, check_storage, reach
+from .tensors import TensorSpec, check_storage, reach
 
 # A tensor's role and, if it is state, its key.
 Name = tuple[Role, str]
@@ -28,7 +28,7 @@ INDEX: Name = ("index", "")
 
 class Operand(NamedTuple):
     name: Name
-    form: Form
+    spec: TensorSpec
     span: int
     written: bool
 
@@ -53,60 +53,60 @@ def addressing(
     return geometry.addressing(layouts, unordered and program.flat, unordered and bool(geometry.local_shape))
 
 
-class Signature:
+class KernelSignature:
     """What the tasks of weights that are alike have in common. The program's own tensors come first."""
 
     def __init__(
         self,
         program: Program,
         geometry: Geometry,
-        tensors: tuple[tuple[Name, Form, int], ...],
+        tensors: tuple[tuple[Name, TensorSpec, int], ...],
         absent: tuple[str, ...],
     ) -> None:
-        forms = {name: form for name, form, _ in tensors}
+        specs = {name: spec for name, spec, _ in tensors}
         written = {(buffer.role, buffer.name) for buffer in program.written}
         written |= {("state", each.attr) for each in program.kept}
-        names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *forms])
-        self.operands = [Operand(name, forms[name], forms[name].span, name in written) for name in names]
+        names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *specs])
+        self.operands = [Operand(name, specs[name], specs[name].span, name in written) for name in names]
         self.places = {name: i for i, name in enumerate(names)}
         self.absent = absent
-        self.device = self.operands[0].form.device
+        self.device = self.operands[0].spec.device
         self.writes_weight = WEIGHT in written
         self.spans = array("q", [each.span for each in self.operands])
         self.written = array("q", [each.written for each in self.operands])
         self.extents = geometry.flat_extents if program.flat else geometry.extents
-        self.ndim, self.facts = addressing(program, geometry, {name: forms[name].strides for name in forms})
+        self.ndim, self.facts = addressing(program, geometry, {name: specs[name].strides for name in specs})
         self.faults = [(each.name, fault) for each in self.operands if (fault := _fault(each))]
         self.record = array("q", [len(self.operands), len(absent), *map(id, absent)])
         if (checks := native()) is not None and not self.faults:
             dispatch_keys = {name: keys for name, _, keys in tensors}
-            for name, form, *_ in self.operands:
-                self.record.fromlist(checks.operand(*name, form, dispatch_keys[name]))
+            for name, spec, *_ in self.operands:
+                self.record.fromlist(checks.operand(*name, spec, dispatch_keys[name]))
 
 
 def _fault(operand: Operand) -> str | None:
-    form = operand.form
-    if form.device.type == "meta":
+    spec = operand.spec
+    if spec.device.type == "meta":
         return "is on the meta device, so it has no values. Materialise it first"
-    if operand.written and operand.span and not reach(form.shape, form.strides)[1] and collide([(0, form)]):
+    if operand.written and operand.span and not reach(spec.shape, spec.strides)[1] and collide([(0, spec)]):
         return "overlaps itself, as an expanded tensor does. Use a clone()"
     return None
 
 
-_signature = functools.lru_cache(maxsize=4096)(Signature)
+_signature = functools.lru_cache(maxsize=4096)(KernelSignature)
 
 
 class Task(NamedTuple):
     param: Param
     program: Program
     geometry: Geometry
-    signature: Signature
+    signature: KernelSignature
     # If the user's tensors are not those that kernels get, but hold them: what those pieces do not show.
-    spread: dict[Name, object] | None = None
+    outer_specs: dict[Name, object] | None = None
 
     @property
     def sharded(self) -> bool:
-        return self.spread is not None and self.geometry.shard.mesh is not None
+        return self.outer_specs is not None and self.geometry.shard.mesh is not None
 
 
 def make_task(
@@ -121,7 +121,9 @@ def make_task(
     `absent` are keys that the state must not have.
     """
     checks = native()
-    described = [(name, Form.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()]
+    described = [
+        (name, TensorSpec.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()
+    ]
     signature = _signature(program, geometry.alone, tuple(described), absent)
     for name, fault in signature.faults:
         raise ValueError(f"{label_of(name, param)} {fault}")
@@ -142,10 +144,10 @@ def make_indirect_task(
             f"{param.label} is a {type(weight).__name__}, whose values are not those that it holds"
         )
     task = make_task(param, program, geometry, pieces_of(param, geometry.shard, tensors), absent)
-    return task._replace(spread=spread_of(tensors))
+    return task._replace(outer_specs=outer_specs_of(tensors))
 
 
-def spread_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
+def outer_specs_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
     return {
         name: _torch.dtensor_spec(x)
         if is_dtensor(x)

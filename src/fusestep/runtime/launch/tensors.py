@@ -46,7 +46,7 @@ def check_gradient_fits(tensor: Tensor, grad: Tensor, label: str) -> None:
         raise ValueError(f"{label} is {its}, but its gradient is {other}")
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """All that a kernel depends on in a dense tensor, apart from its address."""
 
     kind: type
@@ -56,13 +56,13 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride())
 
     def describes(self, tensor: object) -> bool:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             return False
-        return not (tensor.is_neg() or tensor.is_conj()) and self == Form.of(tensor)
+        return not (tensor.is_neg() or tensor.is_conj()) and self == TensorSpec.of(tensor)
 
     @property
     def span(self) -> int:
@@ -91,7 +91,7 @@ def fits_its_storage(tensor: Tensor, span: int) -> bool:
 
 
 def check_storage(tensor: Tensor, label: str) -> None:
-    if not fits_its_storage(tensor, Form.of(tensor).span):
+    if not fits_its_storage(tensor, TensorSpec.of(tensor).span):
         raise ValueError(f"the storage of {label} has been freed or is too small for it")
 
 

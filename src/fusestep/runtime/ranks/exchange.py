@@ -99,8 +99,8 @@ def _shared_axes(geometry: Geometry, mesh: DeviceMesh) -> tuple[int, ...]:
     axes = axes_of(len(shard.shape), geometry.matrix_view)
     return tuple(
         axis
-        for axis, cut in reversed(list(enumerate(shard.cuts)))
-        if mesh.size(axis) > 1 and (cut.dim is None or axes[cut.dim] != Level.BATCH_AXIS)
+        for axis, split in reversed(list(enumerate(shard.splits)))
+        if mesh.size(axis) > 1 and (split.dim is None or axes[split.dim] != Level.BATCH_AXIS)
     )
 
 
@@ -160,7 +160,7 @@ class Exchange:
         """What the rank at `place` holds once it has gathered along `axes`."""
         places = [place]
         for axis in axes:
-            if cargo.shard.cuts[axis].dim is not None:
+            if cargo.shard.splits[axis].dim is not None:
                 places = [_moved(at, axis, to) for at in places for to in range(self._groups[axis].size)]
         pieces = map(cargo.shard.piece, places)
         return [
@@ -174,7 +174,7 @@ class Exchange:
         way.mine += self._pieces(i, cargo, (), here)
         for depth, (axis, target) in enumerate(zip(axes, owner, strict=True)):
             ranks, gathers = self._groups[axis], holds and here[axis] == target
-            if back or cargo.shard.cuts[axis].dim is not None:  # a replica has nothing to send in
+            if back or cargo.shard.splits[axis].dim is not None:  # a replica has nothing to send in
                 if axis not in way.by_axis:
                     way.by_axis[axis] = Hop.empty(ranks)
                 hop = way.by_axis[axis]

@@ -12,7 +12,7 @@ from ...backends.job import stride_fact
 from ...formats.noise import Indexing
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level
 from ...rule.reductions import SIZE_FACTS
-from .shards import Cut, Shape, Shard, contiguous_strides
+from .shards import Shape, Shard, Split, contiguous_strides
 
 View = Literal["stack", "flatten"]
 
@@ -76,12 +76,12 @@ class Geometry:
         """It is split between matrices as the weight is, and otherwise along its own first dimension."""
         shard, own = self.shard, dict(self.opaque)[name]
         stacked = len(shard.shape) - len(self.matrix_shape)
-        cuts = tuple(
-            cut if cut.dim is None or cut.dim < stacked else Cut(stacked if own else None)
-            for cut in shard.cuts
+        splits = tuple(
+            split if split.dim is None or split.dim < stacked else Split(stacked if own else None)
+            for split in shard.splits
         )
         shape = (*shard.shape[:stacked], *own)
-        return Shard(shape, shard.mesh, cuts, "dtensor" if shape and shard.kind != "whole" else "whole")
+        return Shard(shape, shard.mesh, splits, "dtensor" if shape and shard.kind != "whole" else "whole")
 
     def _real(self, shape: Shape, last: int = 2) -> Shape:
         return (*shape, last) if self.complex else shape
@@ -174,18 +174,20 @@ class Geometry:
         """The whole tensor's extents, on which all ranks agree, unless they hold parts of its matrices."""
         extents, axes = extents_of(self.shard.shape, self.view), axes_of(len(self.shard.shape), self.view)
         outermost = AXES[0] if extents[0] > 1 else AXES[1]
-        return extents if all(x.dim is None or axes[x.dim] == outermost for x in self.shard.cuts) else None
+        return extents if all(x.dim is None or axes[x.dim] == outermost for x in self.shard.splits) else None
 
     def cuts_a_block(self) -> bool:
         """Whether some rank's piece would not be whole blocks. Every rank gives the same answer."""
         shard = self.shard
-        for axis, cut in enumerate(shard.cuts):
+        for axis, split in enumerate(shard.splits):
             assert shard.mesh is not None
-            if cut.dim and shard.mesh.size(axis) > 1:
-                ranks = math.prod(shard.mesh.size(i) for i, other in enumerate(shard.cuts) if other.dim == 1)
+            if split.dim and shard.mesh.size(axis) > 1:
+                ranks = math.prod(
+                    shard.mesh.size(i) for i, other in enumerate(shard.splits) if other.dim == 1
+                )
                 run = -(-shard.shape[1] // ranks) * math.prod(shard.shape[2:])
                 blocks = -(-math.prod(shard.shape[1:]) // BLOCK_SIZE)
                 uneven_twice = shard.shape[1] % ranks and ranks != shard.mesh.size(axis)
-                if cut.dim > 1 or uneven_twice or run * ranks != blocks * BLOCK_SIZE or blocks % ranks:
+                if split.dim > 1 or uneven_twice or run * ranks != blocks * BLOCK_SIZE or blocks % ranks:
                     return True
         return False

@@ -38,11 +38,11 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Split:
     """What one mesh dimension does to a tensor."""
 
     dim: int | None = None  # None replicates it
-    after: int = 1  # FSDP2 over tensor parallelism cuts each of this many pieces again
+    factor: int = 1  # FSDP2 over tensor parallelism splits each of this many pieces again
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Shard:
 
     shape: Shape
     mesh: DeviceMesh | None = None
-    cuts: tuple[Cut, ...] = ()
+    splits: tuple[Split, ...] = ()
     kind: Literal["dtensor", "rows", "whole"] = "whole"
 
     def piece(self, coordinate: Sequence[int] | None = None) -> tuple[Shape, Shape]:
@@ -65,12 +65,12 @@ class Shard:
         if coordinate is None:
             return self._own_piece
         offset, shape = [0] * len(self.shape), list(self.shape)
-        for axis, cut in sorted(enumerate(self.cuts), key=lambda each: each[1].after):
-            if cut.dim is not None:
-                chunk = -(-shape[cut.dim] // self.mesh.size(axis))
-                start = min(chunk * coordinate[axis], shape[cut.dim])
-                offset[cut.dim] += start
-                shape[cut.dim] = min(chunk, shape[cut.dim] - start)
+        for axis, split in sorted(enumerate(self.splits), key=lambda each: each[1].factor):
+            if split.dim is not None:
+                chunk = -(-shape[split.dim] // self.mesh.size(axis))
+                start = min(chunk * coordinate[axis], shape[split.dim])
+                offset[split.dim] += start
+                shape[split.dim] = min(chunk, shape[split.dim] - start)
         return tuple(offset), tuple(shape)
 
     @functools.cached_property
@@ -82,7 +82,9 @@ class Shard:
     def pieces(self) -> int:
         """How many different pieces there are, counting empty ones."""
         sizes = () if self.mesh is None else self.mesh.shape
-        return math.prod(size for size, cut in zip(sizes, self.cuts, strict=True) if cut.dim is not None)
+        return math.prod(
+            size for size, split in zip(sizes, self.splits, strict=True) if split.dim is not None
+        )
 
     def select(self, whole: Tensor) -> Tensor:
         """This rank's piece of a tensor of the global shape, as a view."""
@@ -101,21 +103,24 @@ class Shard:
         """The shard of a state tensor that keeps some of this tensor's dimensions, renumbered."""
         if self.kind == "whole" or not shape:
             return Shard(shape)
-        cuts = tuple(
-            Cut(dims[c.dim], c.after) if c.dim is not None and c.dim in dims else Cut() for c in self.cuts
+        splits = tuple(
+            Split(dims[c.dim], c.factor) if c.dim is not None and c.dim in dims else Split()
+            for c in self.splits
         )
-        return Shard(shape, self.mesh, cuts, "dtensor")
+        return Shard(shape, self.mesh, splits, "dtensor")
 
     @property
     def placements(self) -> tuple[Any, ...]:
         from torch.distributed.tensor import placement_types as kinds
 
-        def placement(cut: Cut) -> Any:
-            if cut.dim is None:
+        def placement(split: Split) -> Any:
+            if split.dim is None:
                 return kinds.Replicate()
-            return kinds.Shard(cut.dim) if cut.after == 1 else _torch.strided_shard(cut.dim, cut.after)
+            return (
+                kinds.Shard(split.dim) if split.factor == 1 else _torch.strided_shard(split.dim, split.factor)
+            )
 
-        return tuple(map(placement, self.cuts))
+        return tuple(map(placement, self.splits))
 
     def wrap(self, piece: Tensor) -> Tensor:
         """What the user sees of this rank's piece."""
@@ -146,20 +151,20 @@ class Shard:
         return self.select(tensor.full_tensor())
 
 
-def _cuts(tensor: Any, label: str) -> tuple[Cut, ...]:
-    mesh, cuts = tensor.device_mesh, []
+def _splits(tensor: Any, label: str) -> tuple[Split, ...]:
+    mesh, splits = tensor.device_mesh, []
     for axis, placement in enumerate(tensor.placements):
         kind, strided = type(placement).__name__, _torch.is_strided_shard(placement)
         if kind not in ("Replicate", "Shard") and not strided:
             raise ValueError(f"{label} has the placement {placement!r}. fusestep serves Shard and Replicate")
         dim = None if kind == "Replicate" else placement.dim % tensor.ndim
-        cuts.append(Cut(dim, int(getattr(placement, "split_factor", 1))))
+        splits.append(Split(dim, int(getattr(placement, "split_factor", 1))))
         later = [
             i for i, other in enumerate(tensor.placements) if i > axis and getattr(other, "dim", None) == dim
         ]
-        if strided and cuts[-1].after != math.prod(map(mesh.size, later)):
+        if strided and splits[-1].factor != math.prod(map(mesh.size, later)):
             raise ValueError(f"{label} has the placement {placement!r}, whose pieces are not contiguous")
-    return tuple(cuts)
+    return tuple(splits)
 
 
 def shard_of(tensor: Any, label: str, mesh: DeviceMesh | None = None, min_bytes: float = 0) -> Shard:
@@ -168,13 +173,13 @@ def shard_of(tensor: Any, label: str, mesh: DeviceMesh | None = None, min_bytes:
     if is_dtensor(tensor):
         if mesh is not None:
             raise ValueError(f"{label} is a DTensor, whose state is split with it already. Drop shard_state")
-        shard = Shard(shape, tensor.device_mesh, _cuts(tensor, label), "dtensor")
+        shard = Shard(shape, tensor.device_mesh, _splits(tensor, label), "dtensor")
     elif mesh is None:
         return Shard(shape)
     elif shape and tensor.nbytes >= min_bytes:
-        shard = Shard(shape, mesh, (Cut(0),), "rows")
+        shard = Shard(shape, mesh, (Split(0),), "rows")
     else:
-        shard = Shard(shape, mesh, (Cut(),))
+        shard = Shard(shape, mesh, (Split(),))
     if shard.mesh is not None and shard.mesh.get_coordinate() is None:
         raise ValueError(f"{label} is on a mesh that this rank is not part of")
     if shard.kind == "dtensor":

@@ -24,9 +24,9 @@ from ..launch.launch import Launch
 from ..launch.pointers import Inputs
 from ..launch.task import Name, Task, make_task
 from ..params import Param
+from ..ranks.all_reduces import count_parts
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
-from ..ranks.joins import parts_of
 from ..ranks.shards import Shard
 from ..weights.definition import OptimizerView
 
@@ -158,7 +158,7 @@ class Pool:
                 places.append([first + starts[program.results.index(each)] for each in program.global_sums])
                 share = opt.settings.expert_count(opt.groups[task.param.group]) / copies
                 shares.append(
-                    [parts_of(each, program, task.geometry) * share for each in program.global_sums]
+                    [count_parts(each, program, task.geometry) * share for each in program.global_sums]
                 )
                 first += starts[-1]
             tables = torch.tensor(places, device="cpu"), torch.tensor(shares, dtype=like.dtype, device="cpu")

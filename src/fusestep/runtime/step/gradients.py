@@ -19,7 +19,7 @@ from ..launch.cache import Launches
 from ..launch.launch import Launch
 from ..launch.pointers import Arguments, Inputs
 from ..launch.task import GRAD, Task, label_of, make_task
-from ..launch.tensors import Form, check_kind
+from ..launch.tensors import TensorSpec, check_kind
 from ..params import Param
 from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
@@ -35,7 +35,7 @@ def _is_autograds_zero(grad: Tensor) -> bool:
     return (
         not grad.is_nested
         and not grad.data_ptr()
-        and bool(Form.of(grad).span)
+        and bool(TensorSpec.of(grad).span)
         and grad.untyped_storage().nbytes() > 0
     )
 

@@ -13,7 +13,7 @@ from .collectives import RankGroup
 from .geometry import Geometry, axes_of
 
 
-class Join(NamedTuple):
+class AllReduce(NamedTuple):
     """One all-reduce. It carries the partial results of every tensor that needs it."""
 
     phase: int
@@ -22,28 +22,28 @@ class Join(NamedTuple):
 
 
 def _partial_results(program: Program, geometry: Geometry) -> Iterator[tuple[int, int, Reduction]]:
-    """Each reduction of only this rank's part, after its phase and the mesh dimension that cuts it."""
+    """Each reduction of only this rank's part, after its phase and the mesh dimension that splits it."""
     shard = geometry.shard
     if shard.mesh is None:
         return
     axes = axes_of(len(shard.shape), geometry.view)
     for phase, passes in enumerate(program.phases):
         pass_ = program.passes[passes[-1]]
-        for (axis, cut), each in itertools.product(enumerate(shard.cuts), pass_.reductions):
-            summed_over = cut.dim is not None and axes[cut.dim] & pass_.level & ~each.result.level
+        for (axis, split), each in itertools.product(enumerate(shard.splits), pass_.reductions):
+            summed_over = split.dim is not None and axes[split.dim] & pass_.level & ~each.result.level
             if summed_over and shard.mesh.size(axis) > 1:
                 yield phase, axis, each
 
 
-def joins_of(program: Program, geometry: Geometry) -> Iterator[tuple[Join, Buffer]]:
+def all_reduces_of(program: Program, geometry: Geometry) -> Iterator[tuple[AllReduce, Buffer]]:
     """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
     mesh: Any = geometry.shard.mesh
     for phase, axis, each in _partial_results(program, geometry):
         if each.result not in program.global_sums:  # those are first summed over this rank's weights
-            yield Join(phase, RankGroup.of(mesh, axis), each.op), each.result
+            yield AllReduce(phase, RankGroup.of(mesh, axis), each.op), each.result
 
 
-def parts_of(result: Buffer, program: Program, geometry: Geometry) -> int:
+def count_parts(result: Buffer, program: Program, geometry: Geometry) -> int:
     """How many different parts of a pooled result the ranks hold."""
     mesh: Any = geometry.shard.mesh
     return math.prod(
