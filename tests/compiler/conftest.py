@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fusestep.backends import reference
 from fusestep.runtime.weights import plan
 
 sys.path.append(str(Path(__file__).parents[1] / "batched"))
@@ -28,3 +29,14 @@ def backend(request, monkeypatch):
     plan._shared_plan.cache_clear()
     yield "torch"
     plan._shared_plan.cache_clear()
+
+
+@pytest.fixture
+def skip_without():
+    """Skips the test if the backend's device lacks a dtype."""
+
+    def skip(dtype):
+        if dtype.itemsize > reference.widest_float(torch.device("cpu")).itemsize:
+            pytest.skip("the device has no float64")
+
+    return skip

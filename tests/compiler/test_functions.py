@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fusestep
-from fusestep.backends import reference
 from fusestep.rule import RuleError, maths
 
 SIZES = [0, 1e-40, 1e-20, 0.1, 0.3, 0.5, 1, 1 - 2**-24, 2.5, 3, 10, 12345.678, 2**23 + 1, 1e17, math.inf]
@@ -34,11 +33,6 @@ def optimizer_of(function, params, backend, **options):
     return Function(params, options, backend=backend)
 
 
-def skip_without(dtype):
-    if dtype.itemsize > reference.widest_float(torch.device("cpu")).itemsize:
-        pytest.skip("the device has no float64")
-
-
 def in_torch(function, x, y):
     """One element at a time: torch's vectors give NaN for a remainder whose quotient overflows."""
     return torch.stack([function(torch, *pair) for pair in zip(x, y, strict=True)])
@@ -53,7 +47,7 @@ def assert_same(name, found, expected):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", EXACT | APPROXIMATE)
-def test_elements_get_torchs_results(name, dtype, backend):
+def test_elements_get_torchs_results(name, dtype, backend, skip_without):
     skip_without(dtype)
     function = (EXACT | APPROXIMATE)[name]
     x, y = torch.cartesian_prod(*[torch.tensor(AWKWARD, dtype=dtype)] * 2).T.contiguous()

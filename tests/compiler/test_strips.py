@@ -7,13 +7,7 @@ import torch
 from helpers import build, raw, snapshot, train, weights
 
 import fusestep
-from fusestep.backends.llvm.halves import with_native_halves
-from fusestep.formats.floats import FP16, read_float
-from fusestep.formats.noise import Indexing, Noise
-from fusestep.formats.state import codec
-from fusestep.rule import Slot, ir
-from fusestep.rule.passes import split
-from fusestep.rule.value import Value
+from fusestep.rule import Slot
 
 
 @pytest.mark.parametrize("state_format", ["scaled_fp16", "int8", "int4"])
@@ -64,12 +58,3 @@ def test_a_nan_of_any_payload_stays_one_in_scaled_fp16():
     assert all(optimizer.state[p][name].isnan().all() for name in Remember.slots) and raw(p) == bytes(
         p.nbytes
     )
-
-
-def test_the_formats_conversions_are_recognised():
-    half = codec("m", Slot("square"), "scaled_fp16", torch.float32)
-    x = half.decode() + read_float("grad", torch.float16)
-    stores = half.encode(x, Noise(Value(ir.const(1, "f64")), Indexing()))
-    nearest = ir.Buffer("weight", "", "u16", ir.Level.ELEMENT), FP16.nearest(x)._node
-    ops = [node.op for node in with_native_halves(split((*stores, nearest)).passes[-1]).nodes]
-    assert (ops.count("from_half"), ops.count("to_half")) == (2, 2)

@@ -69,6 +69,15 @@ def test_the_other_functions_of_rules_call_only_those_that_we_bind(target, dtype
     assert {name + suffix for name in ("fmod", "tanh", "atan2")} <= called <= {*jit.MATH_SYMBOLS}
 
 
+@pytest.mark.parametrize(("dtype", "state_format"), [(torch.float16, "fp32"), (torch.float32, "scaled_fp16")])
+def test_fp16_is_converted_by_the_processors_instructions(dtype, state_format):
+    optimizer = build("AdamW", weights([(70, 70)], dtype), weight_format="nearest", state_format=state_format)
+    ((_, plan),) = planned(optimizer)[1]
+    text = render(plan.program(dtype, GradTransform()), Variant(TARGETS["AVX2"]))
+    assembly = jit.assembly(text, TARGETS["AVX2"])
+    assert "vcvtph2ps" in assembly and "vcvtps2ph" in assembly
+
+
 FAR_APART = """
 import ctypes, mmap, os, sys, torch, fusestep
 from fusestep.backends.llvm import jit

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..rule import ir
 from ..rule.ir import Buffer, Level, Node
+from ..rule.lowering import lowered
 from ..rule.passes import Pass, Program, Reduction
 
 _APPROXIMATE = ("exp", "log", "cos", "tanh", "atan2", "pow")
@@ -26,7 +27,9 @@ def leeway(program: Program) -> Program:
 
     Its reductions are of the terms' sizes, which is what a sum's rounding error is in proportion to.
     """
-    return _Leeway(tuple(map(_leeway_of, program.passes)), picks=program.picks, original=program)
+    return _Leeway(
+        tuple(_leeway_of(lowered(each)) for each in program.passes), picks=program.picks, original=program
+    )
 
 
 def is_approximate(program: Program) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
+from ..rule.lowering import lowered
 from ..rule.passes import Pass, Reduction
 from .job import BEGUN, FINISHED, Job, Memory, passes_of
 
@@ -181,5 +182,5 @@ class Launcher:
             program, begin = each.job.program, functools.partial(memory.progress.__setitem__, BEGUN, count)
             if not each.job.is_absent(memory):
                 for index in passes_of(program, phase):
-                    each.run(program.passes[index], memory.tensors, begin)
+                    each.run(lowered(program.passes[index]), memory.tensors, begin)
             memory.progress[FINISHED] = count

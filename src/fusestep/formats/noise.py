@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..rule import ir
+from ..rule.halves import bits_of, integer
 from ..rule.ir import BLOCK_SIZE, PICKED, Level
 from ..rule.trace import setting
 from ..rule.value import Value, arithmetic, convert
-from .floats import bits_of, read
+from .floats import read
 
 _LANE_BITS = BLOCK_SIZE.bit_length() - 1
 
@@ -67,7 +68,7 @@ class Nearest:
     """For a conversion, whose error does not add up. It never rounds a value to more than twice its size."""
 
     def bits(self, slot: str, count: int) -> Value:
-        return Value(ir.const(1 << count - 1, "i32"))
+        return integer(1 << count - 1)
 
     def weight_bits(self, count: int) -> Value:
         return self.bits("weight", count)
@@ -82,7 +83,7 @@ class Noise:
 
     def _hashes(self, slot: str) -> tuple[Value, Value]:
         """Of each element's block, and of its lane."""
-        key = Value(ir.const(zlib.crc32(self.purpose.encode()), "i32"))
+        key = integer(zlib.crc32(self.purpose.encode()))
         for part in (setting("seed"), _fact("parameter"), self.step):
             key = _mix(key + convert(convert(part, "i64"), "i32"))
         own = _mix(key ^ zlib.crc32(slot.encode()))

@@ -12,23 +12,13 @@ from typing import get_args
 import torch
 
 from ..rule import ir
+from ..rule.halves import BF16, FP16, FP16_DROPPED_BITS, MAGNITUDE, bits_of, from_bits, stochastic_fp16
 from ..rule.ir import BLOCK_SIZE, Buffer, Level, Storage, Stores
 from ..rule.maths import where
 from ..rule.reductions import LEVELS
 from ..rule.trace import Slot, StateFormat
 from ..rule.value import Value, arithmetic, bitwise, convert
-from .floats import (
-    BF16,
-    FP16,
-    MAGNITUDE,
-    bits_of,
-    float_buffer,
-    from_bits,
-    read,
-    read_float,
-    write,
-    write_float,
-)
+from .floats import float_buffer, read, read_float, write, write_float
 from .noise import Rounding
 
 STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
@@ -92,7 +82,7 @@ class Plain(Codec):
     def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
         if self.dtype == torch.bfloat16:  # stochastic rounding takes an idle average all the way to zero
             x = convert(x, "f32")
-            return (write(self.parts[0].buffer, BF16.nudged(x, noise.bits(self.name, 16)) >> 16),)
+            return (write(self.parts[0].buffer, BF16.word_plus(x, noise.bits(self.name, 16)) >> 16),)
         return (write_float(x, "state", self.dtype, self.name, LEVELS[self.slot.per]),)
 
 
@@ -165,7 +155,7 @@ class ScaledHalf(Blocked):
         scaled = x * from_bits((254 - exponent) << 23)
         if self.slot.kind == "square":
             scaled = from_bits(where(x > 0, arithmetic("max", bits_of(scaled), _FP16_LEAST), bits_of(scaled)))
-        return FP16.nudged(scaled, noise.bits(self.name, 13) << 3) >> 16, exponent << 7
+        return stochastic_fp16(scaled, noise.bits(self.name, FP16_DROPPED_BITS)), exponent << 7
 
 
 class Linear(Blocked):

@@ -1,13 +1,13 @@
 """Weight formats: how a 16-bit weight keeps updates that are smaller than its own step."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
+from ..rule.halves import integer
 from ..rule.ir import Buffer, Level, Stores
-from ..rule.maths import where
+from ..rule.maths import canonical_nan, where
 from ..rule.value import Value
 from .floats import HALVES, float_buffer, read, read_float, write, write_float
 from .noise import Rounding
@@ -53,13 +53,13 @@ class WeightCodec:
             return (write_float(x, "weight", self.dtype),)
         half, weight = HALVES[self.dtype], float_buffer("weight", self.dtype)
         if self.remainder is None:
-            return (write(weight, half.nudged(x, noise.weight_bits(16)) >> 16),)
+            return (write(weight, half.word_plus(x, noise.weight_bits(16)) >> 16),)
         dropped = self.remainder.dropped
         # Ties round away from zero: a signed remainder can hold -1/2 of a step, but not +1/2.
         if not dropped:
-            word = half.nudged(x, 0x8000)
+            word = half.word_plus(x, integer(0x8000))
             return write(weight, word >> 16), write(self.remainder.buffer, word ^ 0x8000)
-        word = half.word(where(x == x, x, math.nan)) + noise.weight_bits(dropped)  # this NaN never carries
+        word = half.word(canonical_nan(x)) + noise.weight_bits(dropped)
         return write(weight, (word + 0x8000) >> 16), write(self.remainder.buffer, word >> dropped)
 
 

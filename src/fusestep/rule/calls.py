@@ -8,10 +8,11 @@ from typing import Any, overload
 import torch
 
 from . import ir
+from .halves import BF16
 from .ir import DType, Level, Node
-from .maths import where
+from .maths import canonical_nan
 from .option_values import plain
-from .value import RuleError, Value, convert, reinterpret
+from .value import RuleError, Value, convert
 
 Group = Mapping[str, Any]
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
@@ -40,7 +41,7 @@ class Result(Value):
     __slots__ = ("_output",)
 
     def __init__(self, output: Node, real: DType) -> None:
-        value = reinterpret(Value(output) << 16, "f32") if output.dtype == "i32" else Value(output)
+        value = BF16.decode(Value(output)) if output.dtype == "i32" else Value(output)
         super().__init__(ir.cast(value._node, real), real)
         self._output = output
 
@@ -125,9 +126,7 @@ def from_group(read: Callable[[Group], Any]) -> Any:
 
 
 def _bf16_codes(x: Value) -> Node:
-    single = convert(x, "f32")
-    bits = reinterpret(single, "i32")
-    return where(single != single, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)._node  # ties to even
+    return BF16.nearest(canonical_nan(convert(x, "f32")))._node
 
 
 class _Arguments:

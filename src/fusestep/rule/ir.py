@@ -11,7 +11,8 @@ subexpressions are shared and a graph can be a cache key.
 | load | `Buffer` | the buffer's content before the pass |
 | fact | name | an i64 that describes the tensor, such as its global size |
 | start, lane | | the flat local index of the block's first element (i64); the place in the block (i32) |
-| neg abs sqrt exp log cos | x | floats |
+| neg abs sqrt exp log cos tanh floor | x | floats |
+| atan2 fmod | x, y | floats, as in C |
 | add sub mul div pow | x, y | IEEE, never contracted; integers wrap, and have no pow |
 | rem max min | x, y | integers only; div and rem take no negative ones |
 | and or xor | x, y | integers and bools |
@@ -25,6 +26,18 @@ subexpressions are shared and a graph can be a cache key.
 | call | elements and `kept` values, a `Call` | torch code; no backend sees it, or the next two |
 | output | a call, a number | one of its results |
 | kept | an output or nothing, a slot's name | an opaque slot, renewed by that or as it is stored |
+
+The *compound* operations are defined by those above, in `lowering.py`. A backend need not know any of them.
+
+| Op | Arguments, attribute | Meaning |
+|---|---|---|
+| from_bf16 from_fp16 | code | the f32 value of a 16-bit float, whose bits are the low half of an i32 |
+| to_bf16 to_fp16 | x | the code nearest to an f32; ties go to the even one |
+| to_fp16_stochastic | x, noise | the code of an f32, rounded by adding 13 random bits |
+| maximum minimum | x, y | of floats; NaN if either is. Which of 0 and -0 is the larger is left open. |
+| sign | x | 1, -1 or 0; 0 for a NaN |
+| flush | x, limit, a number | 0 where x is smaller in size than the limit, which is 0 or that number |
+| canonical_nan | x | x, with every NaN replaced by the positive quiet one |
 """
 
 from __future__ import annotations
@@ -197,4 +210,13 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
     for old in walk(roots, replacements.__contains__):
         if old not in new:
             new[old] = with_args(old, (new[arg] for arg in old.args))
+    return [new[root] for root in roots]
+
+
+def rewrite(roots: Iterable[Node], replace: Callable[[Node], Node]) -> list[Node]:
+    """Applies `replace` to every node, after the node's arguments have been replaced."""
+    roots = list(roots)
+    new: dict[Node, Node] = {}
+    for old in walk(roots):
+        new[old] = replace(with_args(old, (new[arg] for arg in old.args)))
     return [new[root] for root in roots]

@@ -49,21 +49,14 @@ def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
     return Value(ir.node("select", condition._node, *nodes), real)
 
 
-def _is_number(x: Operand) -> bool:
-    """Whether `x` is known not to be NaN, which makes a maximum one instruction."""
-    return isinstance(x, int | float) and x == x
-
-
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger of two values; NaN if either is."""
-    a = lift(a)
-    return where(a < b, b, a) if _is_number(b) else where((a > b) | (a != a), a, b)
+    return arithmetic("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
     """The smaller of two values; NaN if either is."""
-    a = lift(a)
-    return where(a > b, b, a) if _is_number(b) else where((a < b) | (a != a), a, b)
+    return arithmetic("minimum", a, b)
 
 
 def clamp(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Value:
@@ -74,7 +67,18 @@ def clamp(x: Operand, low: Operand | None = None, high: Operand | None = None) -
 
 def sign(x: Value) -> Value:
     """1, -1 or 0. As in torch, the sign of NaN is 0."""
-    return where(x > 0, 1, where(x < 0, -1, 0))
+    return arithmetic("sign", x)
+
+
+def flush_to_zero(x: Value, tiny: float, enabled: Value | bool) -> Value:
+    """`x`, with 0 wherever it is smaller in size than `tiny`. `enabled` is one flag for the tensor."""
+    nodes, real = unify(x, where(enabled, tiny, 0))
+    return Value(ir.node("flush", *nodes, attr=tiny), real)
+
+
+def canonical_nan(x: Value) -> Value:
+    """`x`, with every NaN replaced by the positive quiet one, which rounding to 16 bits leaves a NaN."""
+    return arithmetic("canonical_nan", x)
 
 
 def lerp(start: Operand, end: Value, weight: Operand) -> Value:

@@ -7,7 +7,7 @@ Whatever an element pass needs of a coarser level is computed beforehand by a sm
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from . import ir
@@ -43,6 +43,9 @@ class Pass:
         stores = tuple((buffer, next(values)) for buffer, _ in self.stores)
         reductions = tuple(Reduction(each.op, next(values), each.result) for each in self.reductions)
         return Pass(self.level, stores, reductions)
+
+    def rewritten(self, replace: Callable[[Node], Node]) -> Pass:
+        return self.with_roots(ir.rewrite(self.roots, replace))
 
     @functools.cached_property
     def nodes(self) -> list[Node]:

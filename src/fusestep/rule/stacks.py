@@ -9,7 +9,7 @@ import functools
 from . import ir
 from .ir import Buffer, Level, Node
 from .maths import sqrt, where
-from .passes import Program, Reduction, Splitter
+from .passes import Pass, Program, Reduction, Splitter
 from .value import Value, convert
 
 _TINY = 16  # the least rows or columns of a matrix that is not tiny, and the fewest matrices that are many
@@ -61,16 +61,15 @@ def _in_fp32(x: Node) -> Value:
     return where(small, root * 2.0**-64, where(large, root * 2.0**64, root))
 
 
+def _with_fp32_roots(x: Node) -> Node:
+    if (x.op, x.dtype) == ("cast", "f32") and x.args[0].dtype == "f64" and x.level != Level.TENSOR:
+        return _in_fp32(x.args[0])._node
+    return x
+
+
 @functools.cache
 def _split(program: Program, lanes: Level) -> Program:
-    new: dict[Node, Node] = {}
-    for x in ir.walk(value for _, value in program.stores):
-        args = [new[arg] for arg in x.args]
-        if (x.op, x.dtype) == ("cast", "f32") and args[0].dtype == "f64" and x.level != Level.TENSOR:
-            new[x] = _in_fp32(args[0])._node
-        else:
-            new[x] = ir.with_args(x, args)
-    stores = tuple((buffer, new[value]) for buffer, value in program.stores)
+    stores = Pass(Level.ELEMENT, program.stores).rewritten(_with_fp32_roots).stores
     return Program(_AtTensors([value for _, value in stores]).finish(stores), lanes=lanes)
 
 

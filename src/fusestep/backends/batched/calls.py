@@ -96,6 +96,8 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "rem": torch.remainder,
     "max": torch.maximum,
     "min": torch.minimum,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
@@ -107,7 +109,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "ne": torch.ne,
     "select": torch.where,
     "finite": functools.partial(torch.nan_to_num, nan=0.0, posinf=0.0, neginf=0.0),
-    "one_nan": functools.partial(torch.nan_to_num, nan=math.nan, posinf=math.inf, neginf=-math.inf),
+    "canonical_nan": functools.partial(torch.nan_to_num, nan=math.nan, posinf=math.inf, neginf=-math.inf),
 }
 _DTYPES = {
     "f32": torch.float32,
@@ -255,12 +257,14 @@ class Emitter:
             case "bitcast":
                 x = self._call(copy, args[0]) if isinstance(args[0].place, Constant) else args[0]
                 return x._replace(dtype=dtype)
-            case "to_half":
-                return self._unsigned(node, self._convert(args[0], node.attr)._replace(dtype=torch.int16))
-            case "from_half":
+            case "to_bf16" | "to_fp16":
+                half = self._convert(args[0], torch.bfloat16 if node.op == "to_bf16" else torch.float16)
+                return self._unsigned(node, half._replace(dtype=torch.int16))
+            case "from_bf16" | "from_fp16":
                 code = self._truncated(node.args[0], torch.int16)
-                return self._convert(code._replace(dtype=node.attr), dtype)
-            case "flush":
+                half = code._replace(dtype=torch.bfloat16 if node.op == "from_bf16" else torch.float16)
+                return self._convert(half, dtype)
+            case "hardshrink":
                 below = _just_below(node.attr, dtype)
                 if math.isnan(below):  # the limit has been rounded to zero
                     return args[0]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from ...rule import ir
 from ...rule.ir import Buffer, Level, Node
+from ...rule.lowering import lower
 from ...rule.maths import where
 from ...rule.value import Value, convert
 from . import pairs
@@ -51,7 +52,12 @@ class _Rewriter:
         self.plain: dict[Node, Node] = {}
         self.pairs: dict[Node, Pair] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, roots: Iterable[Node]) -> None:
+        for node in ir.walk(roots, self.plain.__contains__):
+            if node not in self.plain:
+                self._add(node)
+
+    def _add(self, node: Node) -> None:
         args = [self.plain[arg] for arg in node.args]
         self.plain[node] = ir.with_args(node, args)
         if node.dtype == "f64" and node.level == Level.TENSOR:
@@ -76,6 +82,9 @@ class _Rewriter:
         if node.op == "select":
             condition, x, y = node.args
             return pairs.select(Value(self.plain[condition]), self.pairs[x], self.pairs[y])
+        if node.op in ("maximum", "minimum"):
+            self.add([select := lower(node)])
+            return self.pairs[select]
         if node.op in _ON_PAIRS:
             return _ON_PAIRS[node.op](*(self.pairs[arg] for arg in node.args))
         return Pair(self.single(node))
@@ -97,6 +106,5 @@ class _Rewriter:
 
 def without_wide_maths(roots: Iterable[Node]) -> list[Node]:
     roots, rewriter = list(roots), _Rewriter()
-    for node in ir.walk(roots):
-        rewriter.add(node)
+    rewriter.add(roots)
     return [rewriter.plain[root] for root in roots]

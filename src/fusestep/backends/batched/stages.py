@@ -9,7 +9,7 @@ from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node, Stores
 from ...rule.passes import Pass, Program, Reduction
 from ...rule.value import Value, convert
 from .narrow import without_wide_maths
-from .patterns import simplified
+from .native import lower_for_torch
 
 EXTENT_FACTS = ("local_batches", "local_rows", "local_columns")
 # The launcher keeps these for all of its jobs at once. Every other buffer is a tensor of one job.
@@ -40,13 +40,11 @@ class Stage:
             _masked(value, ragged, 0, variant) if buffer.storage == "u4" else value
             for buffer, value in stores
         ]
-        new: dict[Node, Node] = {}
-        for node in ir.walk(roots):
-            args = [new[arg] for arg in node.args]
-            if node.op == "block_max":
-                args = [_masked(args[0], ragged, 0, variant)]
-            new[node] = ir.with_args(node, args)
-        return tuple((buffer, new[root]) for (buffer, _), root in zip(stores, roots, strict=True))
+
+        def mask_block(x: Node) -> Node:
+            return ir.with_args(x, [_masked(x.args[0], ragged, 0, variant)]) if x.op == "block_max" else x
+
+        return tuple(zip((buffer for buffer, _ in stores), ir.rewrite(roots, mask_block), strict=True))
 
     def _reduced(self, reduction: Reduction, variant: Variant) -> Node:
         over = self.pass_.level & ~reduction.result.level
@@ -106,12 +104,10 @@ def _hoisted(roots: list[Node], level: Level, name: str) -> Stores:
 def stages_of(program: Program, wide: bool) -> list[Stage]:
     """`wide` is whether the device has float64."""
     stages = []
-    stored = (store for each in program.passes for store in each.stores)
-    scratch = {ir.load(buffer): value for buffer, value in stored if buffer.role == "scratch"}
     for index, old in enumerate(program.passes):
         leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
         roots = ir.substitute(old.roots, leaves)
-        roots = simplified(roots if wide else without_wide_maths(roots), scratch)
+        roots = ir.rewrite(roots if wide else without_wide_maths(roots), lower_for_torch)
         if old.level != Level.TENSOR:
             for level in COMMON_LEVELS:
                 if hoisted := _hoisted(roots, level, f"pass {index}"):

@@ -1,8 +1,9 @@
 """Renders a program as one function for each pass, and one more for each pass whose tiles have parts."""
 
 from ...rule.ir import Level
+from ...rule.lowering import lower
 from ...rule.passes import Pass, Program
-from .halves import with_native_halves
+from .fp16 import lower_except_fp16
 from .kernel import Combine, Variant
 from .rows import Rows
 from .stacks import Stacks
@@ -27,7 +28,7 @@ def _renderer(program: Program, pass_: Pass) -> type[Rows | Stacks]:
 def render(program: Program, variant: Variant) -> str:
     functions = []
     for pass_, (name, *combine) in zip(program.passes, function_names(program), strict=True):
-        native = with_native_halves(pass_) if variant.target.converts_halves else pass_
-        functions.append(_renderer(program, pass_)(name, program, native, variant).render())
+        lowered = pass_.rewritten(lower_except_fp16 if variant.target.converts_fp16 else lower)
+        functions.append(_renderer(program, pass_)(name, program, lowered, variant).render())
         functions += [Combine(each, program, pass_, variant).render() for each in combine]
     return module(functions)

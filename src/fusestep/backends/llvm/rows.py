@@ -11,7 +11,7 @@ from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores
 from ...rule.passes import Reduction
 from ..job import ITEM_BYTES, is_strided
 from ..table import partial_buffer
-from . import permutes, storage
+from . import fp16, permutes, storage
 from .kernel import Kernel, Scope
 from .layouts import LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
@@ -36,7 +36,7 @@ class Rows(Kernel):
         wide = [each for each in pass_.buffers if each.level & Level.LANE_AXIS]
         wide += map(partial_buffer, self.columnwise)
         self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
-        self.paired &= not any(node.op.endswith("_half") for node in pass_.nodes)
+        self.paired &= not any(node.op in fp16.CONVERSIONS for node in pass_.nodes)
         self.paired &= all(each.value.dtype == "f64" for each in self.running)  # others show their order
         self.permutes = self.variant.target.permutes_bytes and self.width == BLOCK_SIZE and not self.paired
         self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
@@ -214,7 +214,7 @@ class Rows(Kernel):
         for buffer, node in stores:
             width, place = self.lanes(buffer.level), self.place(buffer, valid)
             source, byte = permutes.source_of(node, buffer)
-            narrow = width > 1 and buffer.storage in ("i8", "u8", "i16", "u16") and node.op != "to_half"
+            narrow = width > 1 and buffer.storage in ("i8", "u8", "i16", "u16") and node.op != "to_fp16"
             if self.permutes and narrow and (not byte or (source, width) in scope):
                 permutes.store(self.f, buffer, place, self.get(scope, source, width), width, byte)
                 continue

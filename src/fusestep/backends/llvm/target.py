@@ -18,7 +18,7 @@ class Target(NamedTuple):
     vectors: Literal["avx512", "avx2", "other"] = "other"
 
     @property
-    def converts_halves(self) -> bool:
+    def converts_fp16(self) -> bool:
         """Every processor with AVX2 has F16C."""
         return self.vectors != "other" or self.triple.startswith(("aarch64", "arm64"))
 

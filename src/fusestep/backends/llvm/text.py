@@ -313,11 +313,11 @@ class Function:
             return self.cast(args[0], source, node.dtype, width)
         if node.op == "bitcast":
             return self.let(f"bitcast {kind} {args[0]} to {vector(TYPES[node.dtype], width)}")
-        if node.op == "from_half":
+        if node.op == "from_fp16":
             codes = self.let(f"trunc {kind} {args[0]} to {vector('i16', width)}")
             halves = self.let(f"bitcast {vector('i16', width)} {codes} to {vector('half', width)}")
             return self.let(f"fpext {vector('half', width)} {halves} to {vector('float', width)}")
-        if node.op == "to_half":
+        if node.op == "to_fp16":
             halves = self.let(f"fptrunc {kind} {args[0]} to {vector('half', width)}")
             codes = self.let(f"bitcast {vector('half', width)} {halves} to {vector('i16', width)}")
             return self.let(f"zext {vector('i16', width)} {codes} to {vector('i32', width)}")

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from ...rule import ir
 from ...rule.ir import AXES, BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node
+from ...rule.lowering import lowered
 from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
@@ -42,7 +43,7 @@ class _Kernel:
 
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         self.f = Function(f"fusestep_{str(pass_.level.name).lower().replace('batch_axis', 'matrix')}")
-        self.program, self.pass_, self.ndim = kind.program, pass_, kind.ndim
+        self.program, self.pass_, self.ndim = kind.program, lowered(pass_), kind.ndim
         self.layout = columns(kind.program, kind.ndim)
         self.tiling = tiling(kind, pass_)
         self.values: dict[Node, str] = {}
@@ -311,7 +312,7 @@ class _WordKernel(_Kernel):
 
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         super().__init__(kind, pass_)
-        self.pass_ = rewritten(pass_)
+        self.pass_ = rewritten(self.pass_)
 
     def turns(self, axis: int, stop: str) -> None:
         if self.masked:

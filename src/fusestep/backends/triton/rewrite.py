@@ -10,7 +10,6 @@ from collections.abc import Callable
 from ...rule import ir
 from ...rule.ir import Level, Node
 from ...rule.passes import Pass
-from ..matching import bit_width
 
 
 def rewritten(pass_: Pass) -> Pass:
@@ -38,12 +37,20 @@ def root_of(x: Node) -> Node | None:
     return None
 
 
+def _bit_width(x: Node) -> int:
+    """How many of an i32's low bits may be set."""
+    if x.op in ("and", "xor"):
+        return (min if x.op == "and" else max)(map(_bit_width, x.args))
+    if x.op == "const" and x.attr >= 0:
+        return int(x.attr.bit_length())
+    return 32 - x.args[1].attr if x.op == "shr" else 32
+
+
 def _mapped(pass_: Pass, rule: Callable[[Node], Node]) -> Pass:
-    new: dict[Node, Node] = {}
-    for x in pass_.nodes:
-        same = ir.with_args(x, (new[arg] for arg in x.args))
-        new[x] = rule(same) if x.level == Level.ELEMENT and x.args and x.args[-1].dtype == "i32" else same
-    return Pass(pass_.level, tuple((buffer, new[x]) for buffer, x in pass_.stores))
+    """Applies `rule` to the operations on an i32 for each element."""
+    return pass_.rewritten(
+        lambda x: rule(x) if x.level == Level.ELEMENT and x.args and x.args[-1].dtype == "i32" else x
+    )
 
 
 def _op(op: str, *args: Node | int) -> Node:
@@ -79,7 +86,7 @@ def _cheaper(x: Node) -> Node:
         case "add", (
             Node(op="add", args=(a, Node(op="shr", args=(_, count)) as b)),
             Node(op="const", attr=number),
-        ) if number > 0 and number % 2 ** bit_width(b) == 0:
+        ) if number > 0 and number % 2 ** _bit_width(b) == 0:
             # A shift of two words merges with the addition after it.
             return _op("add", a, _op("shift_pair", b.args[0], number >> 32 - count.attr, count))
         case "max", (Node(op="add", args=(a, b)), c) if _is_coarse(b):
@@ -96,16 +103,16 @@ def _cheaper(x: Node) -> Node:
         case "shl", (Node(op="add", args=(a, b)), count) if _is_coarse(b):
             # One multiply-add.
             return _op("add", _op("shl", a, count), _op("hide", _op("shl", b, count)))
-        case "min", (a, Node(op="const", attr=1)) if bit_width(a) < 32:
+        case "min", (a, Node(op="const", attr=1)) if _bit_width(a) < 32:
             # LLVM would compare and select.
             return _op("unsigned_min", a, _op("hide", 1))
         case "shr", (
             Node(op="add", args=(Node(op="min", args=(a, Node(op="const") as limit)), b)),
             count,
         ) if (
-            bit_width(a) < 32
-            and bit_width(limit) < 32
-            and bit_width(b) <= count.attr
+            _bit_width(a) < 32
+            and _bit_width(limit) < 32
+            and _bit_width(b) <= count.attr
             and limit.attr % 2**count.attr == 0
         ):
             # What `b` adds to the limit is shifted out. An addition merges with a minimum after it.
@@ -130,10 +137,10 @@ def _sharing_registers(pass_: Pass) -> dict[Node, Node]:
     xors = [x for x in xors if Level.LANE_AXIS in (x.args[0].level, x.args[1].level)]
     new = {x: _op("xor", *map(_finished, x.args)) for x in xors}
     xors = [x for x in xors if x.args[1].level == Level.LANE_AXIS and _is_coarse(x.args[0])]
-    xors.sort(key=bit_width)
-    if len(xors) > 1 and bit_width(xors[0]) + bit_width(xors[1]) <= 32:
+    xors.sort(key=_bit_width)
+    if len(xors) > 1 and _bit_width(xors[0]) + _bit_width(xors[1]) <= 32:
         high, low = xors[:2]
-        shift = 32 - bit_width(high)
+        shift = 32 - _bit_width(high)
         lanes = _op("hide", _op("or", low.args[1], _op("shl", high.args[1], shift)))
         blocks = _op("hide", _op("shl", high.args[0], shift))
         new[low] = _op("and", _op("xor", _op("hide", low.args[0]), lanes), (1 << shift) - 1)

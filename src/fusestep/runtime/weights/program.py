@@ -10,7 +10,7 @@ from ...formats.noise import Indexing, Nearest, Noise
 from ...formats.state import Codec, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
-from ...rule.maths import maximum, minimum, sqrt, where
+from ...rule.maths import flush_to_zero, maximum, minimum, sqrt, where
 from ...rule.passes import Program, split
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
@@ -47,7 +47,7 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
         return where(x > 0, maximum(x, codec.least), x)
     # A narrow format rounds an idle average all the way to zero by itself.
     if codec.name in trace.flushes and isinstance(codec, Plain) and codec.dtype not in HALVES:
-        return where(abs(x) < where(trace.flushes[codec.name], torch.finfo(codec.dtype).tiny, 0), 0, x)
+        return flush_to_zero(x, torch.finfo(codec.dtype).tiny, trace.flushes[codec.name])
     return x
 
 
