@@ -13,7 +13,7 @@ from helpers import movement_error, raw, set_gradients, snapshot, train, weights
 
 import fusestep
 from fusestep import rule as R
-from fusestep.runtime.launch import calls, launch
+from fusestep.runtime.launch import executor, launch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "shampoo.py"
 BACKENDS = ["llvm", "torch", "reference"]
@@ -79,7 +79,7 @@ def test_calls_and_reductions_in_turn_with_results_that_are_views(view, backend)
 
 
 def test_matrices_of_one_shape_go_as_one_batch_of_a_bounded_size(monkeypatch):
-    monkeypatch.setattr(calls, "_BATCH_ON_CPU", 100)
+    monkeypatch.setattr(executor, "_BATCH_ON_CPU", 100)
     spy = mock.Mock(side_effect=torch.neg)
     params = weights([(4, 5)] * 12 + [(5, 4), (30, 4, 5), (0, 3)])
     train(define(lambda w, g, state, h: w + R.call(spy, g))(params, {}), params, 1)

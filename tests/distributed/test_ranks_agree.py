@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fusestep
-from fusestep.rule import NewtonSchulz, Slot, amax, ema, total
+from fusestep.rule import NewtonSchulz, Opaque, Slot, amax, call, ema, total
 from fusestep.runtime.ranks import collectives as transport
 from fusestep.runtime.step.agreement import SENT_BYTES
 from fusestep.runtime.traffic import traffic
@@ -443,3 +443,28 @@ def replaced(mesh):
 
 def test_state_may_be_replaced_by_any_split_and_autograd_sees_the_step(ranks):
     ranks.run(replaced, "2")
+
+
+class Whitening(fusestep.Optimizer):
+    """Two stops, of which the first has no tensor for an argument, and bf16 beside fp32 in one message."""
+
+    slots = {"gram": Opaque(lambda shape, group: torch.eye(shape[0]))}
+
+    @staticmethod
+    def rule(w, g, state, h):
+        ramp = call(lambda step: torch.arange(15.0).view(1, 3, 5) * step, state.step)
+        state.gram = call(lambda old, x: old + x @ x.mT, state.gram, g * ramp)
+        flipped = call(lambda x: x.flip(1), g * ramp, dtype=torch.bfloat16)
+        return w - 1e-3 * (flipped + call(torch.matmul, state.gram, g * ramp))
+
+
+def with_a_users_calls(mesh):
+    for case in every_placement(mesh, [(3, 5)]):
+        twins = Twins(mesh, "SGD", [case])
+        twins.ours, twins.alone = (Whitening(each, {}) for each in (twins.params, twins.wholes))
+        twins.train(3).assert_same_bits()
+
+
+@pytest.mark.parametrize("mesh", ["2", "2x2"])
+def test_a_users_calls_give_the_bits_of_one_process(ranks, mesh):
+    ranks.run(with_a_users_calls, mesh)

@@ -47,7 +47,7 @@ class Result(Value):
 
 
 @dataclass(frozen=True)
-class Reading:
+class GroupArgument:
     """An argument that comes from the group, afresh at each step."""
 
     source: Callable[[Group], Any] | Node
@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Operand:
+class TensorArgument:
     """An argument that is a tensor: its place among the arguments of the call's node."""
 
     place: int
@@ -74,7 +74,7 @@ class StepCount:
     """An argument that is `state.step`."""
 
 
-Argument = Reading | Operand | Constant | StepCount | tuple["Argument", ...]
+Argument = GroupArgument | TensorArgument | Constant | StepCount | tuple["Argument", ...]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Argument, ...]
     results: int | None
-    every: Reading | Constant | None
+    every: GroupArgument | Constant | None
 
     @property
     def name(self) -> str:
@@ -122,7 +122,7 @@ def _is_of_options(x: Node) -> bool:
 
 def from_group(read: Callable[[Group], Any]) -> Any:
     """An argument for `call`: `read(group)`, which runs at each step before anything is written."""
-    return Reading(read)
+    return GroupArgument(read)
 
 
 def _bf16_codes(x: Value) -> Node:
@@ -137,15 +137,15 @@ class _Arguments:
         self.nodes: list[Node] = []
         self.real: DType = "f32"
 
-    def _operand(self, x: Node, real: DType) -> Operand:
+    def _operand(self, x: Node, real: DType) -> TensorArgument:
         self.nodes.append(x)
         self.real = "f64" if real == "f64" else self.real
-        return Operand(len(self.nodes) - 1)
+        return TensorArgument(len(self.nodes) - 1)
 
     def describe(self, x: Any) -> Argument:
         if isinstance(x, tuple | list):
             return tuple(map(self.describe, x))
-        if isinstance(x, Reading):
+        if isinstance(x, GroupArgument):
             return x
         if isinstance(x, _CONSTANTS):
             return Constant(x, type(x))
@@ -157,7 +157,7 @@ class _Arguments:
             if x._node.op == "input" and x._node.attr == ("state", "step"):
                 return StepCount()
             if _is_of_options(x._node):
-                return Reading(x._node)
+                return GroupArgument(x._node)
         raise RuleError(
             "call() takes values with an entry for each element of the weight, Opaque slots, state.step, "
             "options and arithmetic on them, from_group(), plain constants, and lists of those."
@@ -205,7 +205,7 @@ def call(
     taken = _Arguments(narrow=dtype is not None)
     arguments = tuple(map(taken.describe, args))
     period = None if every is None else taken.describe(every)
-    if not (period is None or isinstance(period, Reading | Constant)):
+    if not (period is None or isinstance(period, GroupArgument | Constant)):
         raise RuleError("`every` is a whole number, or an option that holds one.")
     if period is not None and sum(x.op == "kept" for x in taken.nodes[: results or 1]) < (results or 1):
         raise RuleError(

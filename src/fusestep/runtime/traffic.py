@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ..backends.job import size_at
-from ..rule.stops import Idle, Stop
-from .launch.owners import Route
+from ..rule.stops import Skipped, Stop
+from .launch.executor import plan_exchange
 from .params import Param
 from .ranks import collectives, rows
 from .ranks.all_reduces import AllReduce, all_reduces_of
@@ -42,8 +42,10 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     if opt.settings.max_grad_norm is not None or opt.settings.skip_nonfinite:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
     trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]
-    joins: Counter[tuple[str, AllReduce]] = Counter()
-    matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Idle, torch.dtype]]] = defaultdict(list)
+    reduced_bytes: Counter[tuple[str, AllReduce]] = Counter()
+    matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Skipped, torch.dtype]]] = defaultdict(
+        list
+    )
     for trace in [plan.trace for _, plan in trainable if plan.trace.spans_weights][:1]:
         # With the count of weights, and the verdict on skipping.
         calls += [Call("all-reduce", (len(trace.global_sums) + 2) * _NUMBER_BYTES) for _ in groups]
@@ -52,18 +54,19 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     ]
     for purpose, param, plan in runs:
         program, geometry = plan.program(param.tensor.dtype, GradTransform(), purpose), plan.geometry
-        for join, result in all_reduces_of(program, geometry):
-            joins[purpose, join] += (
-                size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if join.op == "max" else 1)
+        for all_reduce, result in all_reduces_of(program, geometry):
+            reduced_bytes[purpose, all_reduce] += (
+                size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if all_reduce.op == "max" else 1)
             )
-        if geometry.shard.mesh is not None:
-            idle = frozenset(x for x in program.calls if x.attr.every is not None)
-            wide = torch.promote_types(param.tensor.dtype, torch.float32)
+        if geometry.shard.mesh is not None and all(geometry.shard.shape):
+            skipped = frozenset(x for x in program.calls if x.attr.every is not None)
             for stop in program.stops:
-                matrices[stop.phase, geometry.shard.mesh].append((geometry, stop, idle, wide))
-    calls += [Call("all-reduce", size) for size in joins.values()]
+                matrices[stop.phase, geometry.shard.mesh].append(
+                    (geometry, stop, skipped, param.tensor.dtype)
+                )
+    calls += [Call("all-reduce", size) for size in reduced_bytes.values()]
     for (_, mesh), weights in matrices.items():
-        calls += [Call("all-to-all", sum(hop.sizes()[0])) for hop in Route(mesh, weights).exchange.hops()]
+        calls += [Call("all-to-all", sum(x.sent_bytes)) for x in plan_exchange(mesh, weights).all_to_alls()]
     gathered = [param.tensor for param, plan in trainable if plan.geometry.shard.kind == "rows"]
     if groups and gathered:
         calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]

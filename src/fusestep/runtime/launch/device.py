@@ -1,49 +1,88 @@
-"""One device's share of a launch: its jobs, and what happens between their phases."""
+"""One device's share of a launch: its jobs, and the collectives and calls between their phases."""
 
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import backends
-from ...backends.job import LAST_PHASE, Job, Launcher, Memory, matrix_starts, result_starts
+from ...backends.job import LAST_PHASE, Job, Memory, matrix_starts, result_starts
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
 from ...rule.ir import Buffer
 from ...rule.passes import Program
 from ..params import Groups, Param
 from ..ranks.all_reduces import AllReduce, all_reduces_of
-from . import counts, owners
-from .calls import Context, Site, context_of, readings_of
+from . import counts
+from .calls import Context, GroupValues, context_of, read_group
+from .executor import Bucket, Executor, Weight, batches_of
 from .numbers import Numbers
 from .pointers import Arguments
-from .rounds import Round, batches_of
 from .task import Task
 
-SHARED_TENSORS = 3  # numbers, results and matrices
+SHARED_TENSORS = 3  # the options' vector, the reductions' results, and the calls' scratch
 
 
 class Write(NamedTuple):
-    """A run that writes weights and state: its weights in order, and its `Memory.progress`."""
+    """An entry in a step's log: the weights that a launcher was to write, and its `Memory.progress`."""
 
     params: Sequence[Param]
     progress: "array[int]"
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     """What one run of a device's jobs holds between their phases."""
 
     memory: Memory
-    contexts: dict[Param, Context] = field(default_factory=dict)  # of the weights that have calls
-    renewed: owners.Renewed = field(default_factory=dict)
+    contexts: dict[Param, Context]  # of the weights that have calls
+    buckets: list[Bucket]  # of the main round
+
+
+class _Round:
+    """Weights that go through their phases together. Their calls use the scratch from `start` to `end`."""
+
+    def __init__(
+        self, weights: list[Weight], start: int, backend: str, device: torch.device, pauses: bool = True
+    ) -> None:
+        """`pauses` is whether anything happens between the phases. If not, all of them are one launch."""
+        self.params = [each.task.param for each in weights]
+        self._jobs: list[Job] = []
+        calling, self.end = [], start
+        for task, job in weights:
+            if task.program.stops:
+                job = job._replace(matrix=(job.matrix[0], self.end))
+                self.end += matrix_starts(task.program, job.extents)[-1]
+                calling.append(Weight(task, job))
+            self._jobs.append(job)
+        self._calling = [each.task.param for each in calling]
+        self.executor = Executor(calling)
+        self.launcher = backends.prepare(backend, self._jobs, device)
+        self.reading_phases = max(len(job.program.phases) - 1 for job in self._jobs) if pauses else 0
+
+    def is_absent(self, memory: Memory) -> bool:
+        return all(job.is_absent(memory) for job in self._jobs)
+
+    def write(self, memory: Memory, buckets: list[Bucket], log: list[Write]) -> None:
+        """Stores new opaque state, and runs the phases that are left."""
+        if buckets and any(bucket.new_state for bucket in buckets):
+            log.append(Write(self._calling, array("q", [len(self._calling), 0])))  # all begun, none finished
+            for bucket in buckets:
+                bucket.commit()
+        progress = array("q", [0, 0])
+        log.append(Write(self.params, progress))
+        self.launcher.run(memory._replace(progress=progress), LAST_PHASE if self.reading_phases else None)
 
 
 class Device:
+    """Runs its weights in rounds.
+
+    Whole weights with calls get a round for each batch, and those rounds reuse one scratch, which bounds it.
+    All other weights are the main round, so that sharded ones share their collectives.
+    """
+
     def __init__(
         self, device: torch.device, tasks: list[tuple[Task, int]], shared: int, wanted: backends.Backend
     ) -> None:
@@ -52,32 +91,26 @@ class Device:
         self.params = [task.param for task, _ in tasks]
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
-        self._result_size = self._shard_size = 0
-        sites = [Site(task, self._job(task, first)) for task, first in tasks]
+        self._result_size = 0
+        weights = [Weight(task, self._job(task, first)) for task, first in tasks]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
-        self._calling = [site for site in sites if site.task.program.stops]
+        self._calling = [each for each in weights if each.task.program.stops]
         self._callers = list(dict.fromkeys((task.param.group, task.program) for task, _ in self._calling))
-        self._counting = [site for site in self._calling if site.task.program.counts]
-        self._readings: dict[tuple[int, Program], Any] = {}
+        self._counting = [each for each in self._calling if each.task.program.counts]
+        self._group_values: dict[tuple[int, Program], GroupValues] = {}
+        self._all_reduces = self._find_all_reduces([each for each in weights if each.task.sharded])
+        self.communicates = bool(self._all_reduces) or any(each.task.sharded for each in self._calling)
 
-        self._joins = self._find_joins([site for site in sites if site.task.sharded])
-        self._sharded = [site for site in self._calling if site.task.sharded]
-        self._meetings = owners.meetings_of(self._sharded)
-        backend = backends.settle(wanted, [job for _, job in sites], device)
-        whole = [site for site in self._calling if not site.task.sharded]
-        rounds = [Round(batch, self._shard_size, backend, device) for batch in batches_of(whole, device)]
-        # Largest first, so that a lack of memory shows before anything has moved.
+        backend = backends.settle(wanted, [job for _, job in weights], device)
+        main = [each for each in weights if each.task.sharded or not each.task.program.stops]
+        self._main = _Round(main, 0, backend, device, pauses=self.communicates)
+        batches = batches_of([each for each in self._calling if not each.task.sharded], device)
+        rounds = [_Round(batch, self._main.end, backend, device) for batch in batches]
+        # Largest first, so that running out of memory happens before any weight has moved.
         self._rounds = sorted(rounds, key=lambda each: -each.end)
-        together = [site for site in sites if site.task.sharded or not site.task.program.stops]
-        self._together = [task.param for task, _ in together]
-        self._launcher = backends.prepare(backend, [job for _, job in together], device)
-        self.communicates = bool(self._joins or self._meetings)
-        # The phases that only read, if the runtime has work between them.
-        self.reading_phases = (
-            max(len(job.program.phases) - 1 for _, job in together) if self.communicates else 0
-        )
-        self.atomic = self._launcher.atomic and not self._calling
+        self.reading_phases = self._main.reading_phases  # for each, the caller runs `read` and `communicate`
+        self.atomic = self._main.launcher.atomic and not self._calling
 
     def _job(self, task: Task, first: int) -> Job:
         program, signature, group = task.program, task.signature, task.param.group
@@ -92,28 +125,28 @@ class Device:
             first,
             numbers=(self._shared, self._number_starts[group, program]),
             results=(self._shared + 1, self._result_size),
-            matrix=(self._shared + 2, self._shard_size),
+            matrix=(self._shared + 2, 0),  # its round sets the offset
         )
         self._result_size += result_starts(program, job.extents)[-1]
-        if task.sharded:  # the rounds' matrices come after these
-            self._shard_size += matrix_starts(program, job.extents)[-1]
         return job
 
-    def _find_joins(self, sharded: list[Site]) -> dict[AllReduce, Tensor]:
-        """Each all-reduce, with the places of the results that it completes."""
-        places = defaultdict(list)
+    def _find_all_reduces(self, sharded: list[Weight]) -> dict[AllReduce, Tensor]:
+        """Each all-reduce, with the indices of the results that it completes."""
+        indices = defaultdict(list)
         for task, job in sharded:
             starts = result_starts(job.program, job.extents)
-            for join, result in all_reduces_of(job.program, task.geometry):
+            for all_reduce, result in all_reduces_of(job.program, task.geometry):
                 start = job.results[1] + starts[job.program.results.index(result)]
-                places[join].append(torch.arange(start, start + job.size(result.level), device="cpu"))
-        return {join: upload(torch.cat(parts), self.device) for join, parts in places.items()}
+                indices[all_reduce].append(torch.arange(start, start + job.size(result.level), device="cpu"))
+        return {all_reduce: upload(torch.cat(parts), self.device) for all_reduce, parts in indices.items()}
 
     def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
         """Reads the options. A bad one raises."""
         self.numbers.refresh(groups, settings)
         if self._calling:
-            self._readings = {(i, program): readings_of(program, groups[i]) for i, program in self._callers}
+            self._group_values = {
+                (i, program): read_group(program, groups[i]) for i, program in self._callers
+            }
         if self._counting and capturing(self.device):
             raise RuntimeError(
                 f"the step of {self._counting[0].task.param.label} differs with its count, as a call() with "
@@ -122,11 +155,11 @@ class Device:
 
     @property
     def counts(self) -> bool:
-        """Whether the host has to know which steps are taken."""
+        """Whether a call depends on the step count, so that the host has to know if a step is skipped."""
         return bool(self._counting)
 
     def begin(self, arguments: Arguments, skip: Tensor | None) -> Run:
-        """Adds the shared tensors to the arguments. Whatever else a run allocates is torch's own."""
+        """Allocates the scratch, and adds the shared tensors to the arguments."""
         if skip is not None:
             skip = skip.to(self.device, non_blocking=self.device.type != "cpu")
         memory = Memory(
@@ -134,67 +167,54 @@ class Device:
         )
         shared = [self.numbers.tensor, self.results]
         if self._calling:
-            size = next((each.end for each in self._rounds if not each.is_absent(memory)), self._shard_size)
-            # Kernels that skip a step fill in nothing, and its calls run all the same.
+            size = next((each.end for each in self._rounds if not each.is_absent(memory)), self._main.end)
+            # In a step that the device skips, the kernels leave the scratch unwritten, but the calls read it.
             allocate = torch.empty if skip is None or skip.is_cpu else torch.zeros
             shared.append(allocate(size, dtype=torch.uint8, device=self.device))
         for place, tensor in enumerate(shared, self._shared):
             memory.tensors[place], memory.addresses[place] = tensor, tensor.data_ptr()
-        if self._joins and capturing(self.device):
-            keep_for_replays(*self._joins.values())
-        return Run(memory, self._contexts(memory) if self._calling else {})
+        if self._all_reduces and capturing(self.device):
+            keep_for_replays(*self._all_reduces.values())
+        if not self._calling:
+            return Run(memory, {}, [])
+        contexts = self._contexts(memory)
+        return Run(memory, contexts, self._main.executor.buckets(memory, contexts))
 
     def _contexts(self, memory: Memory) -> dict[Param, Context]:
-        """Weights that have equal ones share one."""
         contexts, made = {}, {}
-        for site in self._calling:
-            if not site.job.is_absent(memory):
-                param, program = site.task.param, site.task.program
-                step = counts.read(site.state("step", memory)) + 1 if program.counts else 0
+        for weight in self._calling:
+            if not weight.job.is_absent(memory):
+                param, program = weight.task.param, weight.task.program
+                step = counts.read(weight.state("step", memory)) + 1 if program.counts else 0
                 if (key := (param.group, program, step)) not in made:
-                    made[key] = context_of(program, self._readings[param.group, program], step)
+                    made[key] = context_of(program, self._group_values[param.group, program], step)
                 contexts[param] = made[key]
         return contexts
 
     def read(self, run: Run, phase: int) -> None:
+        """Runs a phase of the main round that writes no weight and no state."""
         if phase < self.reading_phases:
-            self._launcher.run(run.memory, phase)
+            self._main.launcher.run(run.memory, phase)
 
     def communicate(self, run: Run, phase: int) -> None:
-        for join, places in self._joins.items():
-            if join.phase == phase:
-                partial = self.results.index_select(0, places)
-                self.results.index_copy_(0, places, join.ranks.all_reduce(partial, join.op))
-        for when, meeting in self._meetings:
-            if when == phase:
-                meeting.run(run.memory, run.contexts, run.renewed)
+        """Runs the all-reduces and the calls that follow that phase."""
+        for each, indices in self._all_reduces.items():
+            if each.phase == phase:
+                partial = self.results.index_select(0, indices)
+                self.results.index_copy_(0, indices, each.ranks.all_reduce(partial, each.op))
+        self._main.executor.run(run.buckets, phase)
 
     def write(self, run: Run, log: list[Write]) -> None:
-        """Runs what is left of every job, and notes in `log` how far that gets."""
+        """Runs the other rounds and the rest of the main one, and notes in `log` how far that gets."""
         memory = run.memory
         for each in self._rounds:
             if not each.is_absent(memory):
-                if batches := each.read(memory, run.contexts):
-                    _log_begun(each.params, log)
-                for batch in batches:
-                    batch.keep()
-                _run_logged(each.launcher, each.params, memory, LAST_PHASE, log)
-        if run.renewed:
-            _log_begun([site.task.param for site in self._sharded], log)
-            owners.keep(self._sharded, memory, run.contexts, run.renewed)
-        _run_logged(self._launcher, self._together, memory, LAST_PHASE if self.communicates else None, log)
-        for site in self._counting:
-            if site.task.param in run.contexts:
-                counts.note(site.state("step", memory), run.contexts[site.task.param].step)
-
-
-def _log_begun(params: list[Param], log: list[Write]) -> None:
-    log.append(Write(params, array("q", [len(params), 0])))
-
-
-def _run_logged(
-    launcher: Launcher, params: list[Param], memory: Memory, phase: int | None, log: list[Write]
-) -> None:
-    progress = array("q", [0, 0])
-    log.append(Write(params, progress))
-    launcher.run(memory._replace(progress=progress), phase)
+                buckets = each.executor.buckets(memory, run.contexts)
+                for phase in range(each.reading_phases):
+                    each.launcher.run(memory, phase)
+                    each.executor.run(buckets, phase)
+                each.write(memory, buckets, log)
+        self._main.write(memory, run.buckets, log)
+        for weight in self._counting:
+            if weight.task.param in run.contexts:
+                counts.note(weight.state("step", memory), run.contexts[weight.task.param].step)

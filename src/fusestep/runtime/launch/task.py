@@ -83,6 +83,9 @@ class KernelSignature:
             for name, spec, *_ in self.operands:
                 self.record.fromlist(checks.operand(*name, spec, dispatch_keys[name]))
 
+    def spec(self, name: Name) -> TensorSpec:
+        return self.operands[self.places[name]].spec
+
 
 def _fault(operand: Operand) -> str | None:
     spec = operand.spec

@@ -1,6 +1,6 @@
-"""Brings the pieces of each matrix that a call needs whole to one rank, and takes the results back.
+"""Gathers each sharded matrix on one rank, its owner, and scatters the owner's results back.
 
-Pieces travel along one dimension of the mesh at a time, so the mesh's own process groups are enough.
+Pieces move by all-to-all along one mesh dimension at a time, so the mesh's own process groups are enough.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,76 +25,77 @@ from .shards import Shape, Shard
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+Key = TypeVar("Key")
+Tensors = dict[int, dict[Key, Tensor]]  # by weight, then by key
 
-class Cargo(NamedTuple):
-    """A tensor that goes to a weight's owner, or comes back from it."""
+
+class Transfer(NamedTuple, Generic[Key]):
+    """A sharded tensor that is gathered on a weight's owner, or scattered from it."""
 
     weight: int
+    key: Key  # the caller's name for it
     shard: Shard
     dtype: torch.dtype
 
 
 class Piece(NamedTuple):
-    cargo: int
+    """One rank's part of a transfer."""
+
+    transfer: int
     offset: Shape
     shape: Shape
-    size: int  # in bytes
-
-
-Wholes = dict[int, Tensor]  # by cargo
+    nbytes: int
 
 
 @dataclass(frozen=True)
-class Hop:
-    """One all-to-all: the pieces for each rank of a group, and those from each."""
+class AllToAll:
+    """One collective: the pieces that this rank sends to each rank of a group, and receives from each."""
 
     ranks: RankGroup
     sent: list[list[Piece]]
     received: list[list[Piece]]
 
     @classmethod
-    def empty(cls, ranks: RankGroup) -> Hop:
+    def empty(cls, ranks: RankGroup) -> AllToAll:
         return cls(ranks, [[] for _ in range(ranks.size)], [[] for _ in range(ranks.size)])
 
-    def sizes(self) -> list[list[int]]:
-        """The bytes for each rank, and from each."""
-        return [[sum(x.size for x in pieces) for pieces in side] for side in (self.sent, self.received)]
+    @property
+    def sent_bytes(self) -> list[int]:
+        return [sum(x.nbytes for x in pieces) for pieces in self.sent]
 
-    def run(self, held: dict[Piece, Tensor], like: Tensor) -> None:
-        sent_sizes, received_sizes = self.sizes()
-        sent = torch.cat([like[:0], *(held[piece] for piece in itertools.chain(*self.sent))])
-        received = like.new_empty(sum(received_sizes))
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.ranks.process_group)
+    def run(self, held: dict[Piece, Tensor], device: torch.device) -> None:
+        """Sends from `held`, which has each piece's bytes, and adds to it what arrives."""
+        received_bytes = [sum(x.nbytes for x in pieces) for pieces in self.received]
+        received = torch.empty(sum(received_bytes), dtype=torch.uint8, device=device)
+        sent = torch.cat([received[:0], *(held[piece] for piece in itertools.chain(*self.sent))])
+        dist.all_to_all_single(received, sent, received_bytes, self.sent_bytes, self.ranks.process_group)
         if pieces := list(itertools.chain(*self.received)):
-            held.update(zip(pieces, received.split([x.size for x in pieces]), strict=True))
+            held.update(zip(pieces, received.split([x.nbytes for x in pieces]), strict=True))
 
 
 @dataclass
-class _Way:
-    """How some cargo travels in one direction."""
+class _Direction:
+    """This rank's part in a gather or in a scatter."""
 
-    by_axis: dict[int, Hop] = field(default_factory=dict)
-    mine: list[Piece] = field(default_factory=list)
-    owned: list[list[Piece]] = field(default_factory=list)
+    scatters: bool
+    by_axis: dict[int, AllToAll] = field(default_factory=dict)
+    local: list[Piece] = field(default_factory=list)  # this rank's own pieces
+    owned: dict[int, list[Piece]] = field(default_factory=dict)  # all pieces of the transfers that it owns
+
+    def all_to_alls(self) -> list[AllToAll]:
+        # A mesh's last dimension has the fastest links, so a gather starts there and a scatter ends there.
+        return [self.by_axis[axis] for axis in sorted(self.by_axis, reverse=not self.scatters)]
 
 
-@dataclass
-class _Round:
-    """Weights that travel together. It gives no rank more than a bucket of them, or else only one."""
+class _Round(NamedTuple):
+    """Weights that travel together. No rank owns more than `BUCKET_BYTES` of them, unless it owns one."""
 
-    inward: _Way = field(default_factory=_Way)
-    outward: _Way = field(default_factory=_Way)
-
-    def hops(self) -> list[list[Hop]]:
-        # A mesh's last dimension has the fastest links.
-        return [
-            [self.inward.by_axis[axis] for axis in sorted(self.inward.by_axis, reverse=True)],
-            [self.outward.by_axis[axis] for axis in sorted(self.outward.by_axis)],
-        ]
+    gather: _Direction
+    scatter: _Direction
 
 
 def _shared_axes(geometry: Geometry, mesh: DeviceMesh) -> tuple[int, ...]:
-    """The mesh's dimensions, last first, but for those that split a stack between whole matrices."""
+    """The mesh dimensions, last first, along which ranks hold parts or replicas of the same matrices."""
     shard = geometry.shard
     axes = axes_of(len(shard.shape), geometry.matrix_view)
     return tuple(
@@ -107,7 +108,7 @@ def _shared_axes(geometry: Geometry, mesh: DeviceMesh) -> tuple[int, ...]:
 def _assign(
     geometries: dict[int, Geometry], sizes: Mapping[int, int], ranks: int
 ) -> Iterator[tuple[int, int, int]]:
-    """Each matrix, its owner and its round. The costliest one left goes to the rank with the least work."""
+    """Each weight, its owner and its round. The costliest one left goes to the rank with the least work."""
     extents = {i: extents_of(each.shard.shape, each.matrix_view) for i, each in geometries.items()}
     costs = {i: math.prod(each) * min(each[1:]) for i, each in extents.items()}
     loads, rounds, filled = [0] * ranks, [0] * ranks, [0] * ranks
@@ -120,105 +121,124 @@ def _assign(
         yield i, owner, rounds[owner]
 
 
-def _moved(place: Shape, axis: int, to: int) -> Shape:
-    return (*place[:axis], to, *place[axis + 1 :])
+def _moved(coordinate: Shape, axis: int, to: int) -> Shape:
+    return (*coordinate[:axis], to, *coordinate[axis + 1 :])
 
 
-class Exchange:
-    """The routes of some weights' cargo on one mesh. Every rank works out the same owners by itself."""
+class Exchange(Generic[Key]):
+    """The all-to-alls for some weights on one mesh. Every rank works out the same owners by itself."""
 
     def __init__(
         self,
         geometries: Sequence[Geometry],
         mesh: DeviceMesh,
-        inward: Sequence[Cargo],
-        outward: Sequence[Cargo],
+        gathered: Sequence[Transfer[Key]],
+        scattered: Sequence[Transfer[Key]],
     ) -> None:
         self._here = tuple(mesh.get_coordinate() or ())
         self._groups = [RankGroup.of(mesh, axis) for axis in range(mesh.ndim)]
-        self.inward, self.outward = inward, outward
+        self._transfers = [*gathered, *scattered]
         sizes: Counter[int] = Counter()
-        for cargo in inward:
-            sizes[cargo.weight] += math.prod(cargo.shard.shape) * cargo.dtype.itemsize
+        for each in gathered:
+            sizes[each.weight] += math.prod(each.shard.shape) * each.dtype.itemsize
         alike: dict[tuple[int, ...], dict[int, Geometry]] = defaultdict(dict)
         for i, geometry in enumerate(geometries):
             alike[_shared_axes(geometry, mesh)][i] = geometry
-        rounds: dict[tuple[tuple[int, ...], int], _Round] = defaultdict(_Round)
+        rounds: dict[object, _Round] = defaultdict(lambda: _Round(_Direction(False), _Direction(True)))
         routes = {}
-        for axes, params in alike.items():
-            # The first dimension varies fastest, so that few matrices still spread over all nodes.
-            places = list(itertools.product(*(range(mesh.size(axis)) for axis in axes)))
-            for i, owner, number in _assign(params, sizes, len(places)):
-                routes[i] = rounds[axes, number], axes, places[owner]
-        for back, cargoes in ((False, inward), (True, outward)):
-            for i, cargo in enumerate(cargoes):
-                turn, axes, place = routes[cargo.weight]
-                self._route(turn.outward if back else turn.inward, back, i, cargo, axes, place)
+        for axes, weights in alike.items():
+            # The first dimension varies fastest, so that a few matrices already reach all nodes.
+            owners = list(itertools.product(*(range(mesh.size(axis)) for axis in axes)))
+            for i, owner, number in _assign(weights, sizes, len(owners)):
+                routes[i] = rounds[axes, number], axes, owners[owner]
+        for i, each in enumerate(self._transfers):
+            round_, axes, coordinate = routes[each.weight]
+            self._route(round_.gather if i < len(gathered) else round_.scatter, i, axes, coordinate)
         self._rounds = list(rounds.values())
 
-    def _pieces(self, i: int, cargo: Cargo, axes: Sequence[int], place: Shape) -> list[Piece]:
-        """What the rank at `place` holds once it has gathered along `axes`."""
-        places = [place]
+    def _pieces(self, i: int, axes: Sequence[int], coordinate: Shape) -> list[Piece]:
+        """What the rank at `coordinate` holds of a transfer, once it has gathered along `axes`."""
+        _, _, shard, dtype = self._transfers[i]
+        holders = [coordinate]
         for axis in axes:
-            if cargo.shard.splits[axis].dim is not None:
-                places = [_moved(at, axis, to) for at in places for to in range(self._groups[axis].size)]
-        pieces = map(cargo.shard.piece, places)
-        return [
-            Piece(i, at, shape, math.prod(shape) * cargo.dtype.itemsize) for at, shape in pieces if all(shape)
-        ]
+            if shard.splits[axis].dim is not None:
+                holders = [_moved(at, axis, to) for at in holders for to in range(self._groups[axis].size)]
+        pieces = map(shard.piece, holders)
+        return [Piece(i, at, shape, math.prod(shape) * dtype.itemsize) for at, shape in pieces if all(shape)]
 
-    def _route(
-        self, way: _Way, back: bool, i: int, cargo: Cargo, axes: tuple[int, ...], owner: Shape
-    ) -> None:
-        here, holds = self._here, True
-        way.mine += self._pieces(i, cargo, (), here)
+    def _route(self, direction: _Direction, i: int, axes: tuple[int, ...], owner: Shape) -> None:
+        """Follows a transfer to its owner, one mesh dimension at a time. A scatter is a gather reversed."""
+        here, splits = self._here, self._transfers[i].shard.splits
+        direction.local += self._pieces(i, (), here)
+        holds = True  # whether the transfer still passes through this rank
         for depth, (axis, target) in enumerate(zip(axes, owner, strict=True)):
             ranks, gathers = self._groups[axis], holds and here[axis] == target
-            if back or cargo.shard.splits[axis].dim is not None:  # a replica has nothing to send in
-                if axis not in way.by_axis:
-                    way.by_axis[axis] = Hop.empty(ranks)
-                hop = way.by_axis[axis]
-                with_owner, with_others = (hop.received, hop.sent) if back else (hop.sent, hop.received)
+            if direction.scatters or splits[axis].dim is not None:  # replicas have nothing to gather
+                if axis not in direction.by_axis:
+                    direction.by_axis[axis] = AllToAll.empty(ranks)
+                with_owner, with_others = direction.by_axis[axis].sent, direction.by_axis[axis].received
+                if direction.scatters:
+                    with_owner, with_others = with_others, with_owner
                 if holds:
-                    with_owner[target] += self._pieces(i, cargo, axes[:depth], here)
+                    with_owner[target] += self._pieces(i, axes[:depth], here)
                 if gathers:
                     for rank in range(ranks.size):
-                        with_others[rank] += self._pieces(i, cargo, axes[:depth], _moved(here, axis, rank))
+                        with_others[rank] += self._pieces(i, axes[:depth], _moved(here, axis, rank))
             holds = gathers
-        if holds and (pieces := self._pieces(i, cargo, axes, here)):
-            way.owned.append(pieces)
+        if holds and (pieces := self._pieces(i, axes, here)):
+            direction.owned[i] = pieces
 
-    def hops(self) -> list[Hop]:
-        return [hop for turn in self._rounds for hop in itertools.chain(*turn.hops())]
+    def all_to_alls(self) -> list[AllToAll]:
+        return [each for round_ in self._rounds for direction in round_ for each in direction.all_to_alls()]
+
+    def device_for(self, device: torch.device) -> torch.device:
+        return self._groups[0].device_for(device)
 
     def run(
-        self, sources: Sequence[Tensor], targets: Sequence[Tensor], transform: Callable[[Wholes], Wholes]
-    ) -> None:
-        """Takes this rank's contiguous piece of each inward cargo, and fills in that of each outward one.
+        self,
+        read: Callable[[int, Key], Tensor],
+        compute: Callable[[Tensors[Key]], Tensors[Key]],
+        device: torch.device,
+    ) -> Iterator[tuple[int, Key, Tensor]]:
+        """Yields this rank's piece of each scattered tensor, with its weight and key.
 
-        `transform` makes the one from the other, for the weights that this rank owns in a round.
+        `read` gives this rank's piece of a gathered tensor. `compute` turns the gathered tensors into the
+        scattered ones, for the weights that this rank owns in a round.
         """
-        device = self._groups[0].device_for([*sources, *targets][0].device)
-        like = torch.empty(0, dtype=torch.uint8, device=device)
-        for turn in self._rounds:
-            inward, outward = turn.hops()
-            held = {piece: _bytes(sources[piece.cargo]).to(device) for piece in turn.inward.mine}
-            for hop in inward:
-                hop.run(held, like)
-            wholes = {}
-            for pieces in turn.inward.owned:
-                dtype = self.inward[pieces[0].cargo].dtype
-                whole = wholes[pieces[0].cargo] = like.new_empty(_bounds(pieces)[1], dtype=dtype)
-                for piece, part in zip(pieces, _parts(pieces, whole), strict=True):
-                    part.copy_(_typed(held[piece], dtype).view(piece.shape))
-            results, held = transform(wholes), {}
-            for pieces in turn.outward.owned:
-                whole = results[pieces[0].cargo].reshape(_bounds(pieces)[1])
-                held.update(zip(pieces, map(_bytes, _parts(pieces, whole)), strict=True))
-            for hop in outward:
-                hop.run(held, like)
-            for piece in turn.outward.mine:
-                _bytes(targets[piece.cargo]).copy_(held[piece])
+        for gather, scatter in self._rounds:
+            wholes: Tensors[Key] = {self._transfers[i].weight: {} for i in (*gather.owned, *scatter.owned)}
+            for (weight, key, *_), whole in self._gather(gather, read, device):
+                wholes[weight][key] = whole
+            yield from self._scatter(scatter, compute(wholes), device)
+
+    def _gather(
+        self, gather: _Direction, read: Callable[[int, Key], Tensor], device: torch.device
+    ) -> Iterator[tuple[Transfer[Key], Tensor]]:
+        held = {}
+        for piece in gather.local:
+            weight, key, *_ = self._transfers[piece.transfer]
+            held[piece] = _bytes(read(weight, key)).to(device)
+        for each in gather.all_to_alls():
+            each.run(held, device)
+        for i, pieces in gather.owned.items():
+            whole = torch.empty(_bounds(pieces)[1], dtype=self._transfers[i].dtype, device=device)
+            for piece, part in zip(pieces, _parts(pieces, whole), strict=True):
+                part.copy_(_typed(held[piece], whole.dtype, piece.shape))
+            yield self._transfers[i], whole
+
+    def _scatter(
+        self, scatter: _Direction, results: Tensors[Key], device: torch.device
+    ) -> Iterator[tuple[int, Key, Tensor]]:
+        held: dict[Piece, Tensor] = {}
+        for i, pieces in scatter.owned.items():
+            weight, key, *_ = self._transfers[i]
+            whole = results[weight][key].reshape(_bounds(pieces)[1])
+            held.update(zip(pieces, map(_bytes, _parts(pieces, whole)), strict=True))
+        for each in scatter.all_to_alls():
+            each.run(held, device)
+        for piece in scatter.local:
+            weight, key, _, dtype = self._transfers[piece.transfer]
+            yield weight, key, _typed(held[piece], dtype, piece.shape)
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -226,8 +246,9 @@ def _bytes(x: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
-def _typed(raw: Tensor, dtype: torch.dtype) -> Tensor:
-    return (raw.clone() if raw.storage_offset() % dtype.itemsize else raw).view(dtype)
+def _typed(raw: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
+    aligned = raw.clone() if raw.storage_offset() % dtype.itemsize else raw
+    return aligned.view(dtype).view(shape)
 
 
 def _bounds(pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
@@ -238,6 +259,7 @@ def _bounds(pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
 
 
 def _parts(pieces: Sequence[Piece], whole: Tensor) -> list[Tensor]:
+    """Each piece's view of the tensor that they fill."""
     starts = _bounds(pieces)[0]
     corners = ([at - start for at, start in zip(x.offset, starts, strict=True)] for x in pieces)
     return [
