@@ -12,21 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import amp
-from ..extend import (
-    CommonOptions,
-    Optimizer,
-    Params,
-)
+from ..extend import CommonOptions, Optimizer, Params
 from ..optimizers.adam import Adam, AdamW
 from ..optimizers.adaptive import Adadelta, RMSprop, RMSpropTF
 from ..optimizers.bert_adam import BertAdam
 from ..optimizers.lamb import Lamb
 from ..optimizers.projected import AdamP
 from ..optimizers.sgd import SGD
-from ..optimizers.signatures import (
-    Betas,
-    OptionsAfterClipping,
-)
+from ..optimizers.signatures import Betas, OptionsAfterClipping
 
 __all__ = [
     "GradScaler",

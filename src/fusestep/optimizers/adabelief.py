@@ -40,7 +40,7 @@ class AdaBelief(AdamLike, family="AdaBelief"):
     """
 
     slots = {
-        "exp_avg": Slot("signed", narrowest="int8", flush=True),  # its error goes into v
+        "exp_avg": Slot("signed", narrowest="int8", flush=True),  # v would take its rounding for variance
         "exp_avg_var": Slot("square"),
         "max_exp_avg_var": _FINE_SQUARE,
     }

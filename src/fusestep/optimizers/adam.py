@@ -5,12 +5,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    CommonOptions,
-    Optimizer,
-    Params,
-    check_betas,
-)
+from ..extend import CommonOptions, Optimizer, Params, check_betas
 from ..rule import (
     MOMENTS,
     Options,
@@ -29,10 +24,7 @@ from ..rule import (
     sqrt,
     where,
 )
-from .signatures import (
-    Betas,
-    OptionsAfterForeach,
-)
+from .signatures import Betas, OptionsAfterForeach
 
 _FINE_SQUARE = Slot("square", narrowest="bf16", flush="eps")
 _NOISE = 0.25  # the share of a full step that one rounding of m may add

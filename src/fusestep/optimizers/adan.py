@@ -40,7 +40,7 @@ class Adan(Optimizer, family="Adan", non_negative=("eps", "weight_decay")):
     slots = {
         **MOMENTS,
         "exp_avg_diff": Slot("signed", flush="eps"),
-        "neg_pre_grad": Slot("signed", narrowest="int8"),  # its error goes into v as if g had changed
+        "neg_pre_grad": Slot("signed", narrowest="int8"),  # v would take its rounding for a change in g
     }
 
     def __init__(
@@ -77,7 +77,8 @@ class Adan(Optimizer, family="Adan", non_negative=("eps", "weight_decay")):
             return descend(w, g, h, by_momentum, by_trend, shrink=h.lr * h.weight_decay)
         _, shrink = masked(w, None, h, by_momentum + by_trend, h.lr * h.weight_decay)
         moved = descend(w, g, h, by_momentum, by_trend)
-        # A divisor for each element is rounded as the peer's is. One for the tensor would be inverted first.
+        # `where` makes the divisor vary by element, so that this stays a division and rounds as timm's does.
+        # A divisor for the whole tensor would be turned into a product with its reciprocal.
         return moved / where(moved == 0, 1, 1 + shrink)
 
     def restart_opt(self) -> None:

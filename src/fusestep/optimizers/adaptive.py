@@ -7,10 +7,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-)
+from ..extend import Optimizer, Params
 from ..rule import (
     Options,
     Slot,
@@ -28,11 +25,7 @@ from ..rule import (
     where,
 )
 from .corrected_decay import decay_rate, peak_lr
-from .signatures import (
-    OptionsAfterAllModes,
-    OptionsAfterCautionAndForeach,
-    OptionsAfterForeach,
-)
+from .signatures import OptionsAfterAllModes, OptionsAfterCautionAndForeach, OptionsAfterForeach
 
 
 class AdagradLike(Optimizer, non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps")):

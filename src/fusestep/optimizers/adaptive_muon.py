@@ -126,7 +126,7 @@ class NorMuon(
             m, v = moments(g, state, *h.betas)
             return descend(w, g, h, adam_update(m, v, state, h.lr, h.betas, h.eps), shrink=shrink)
         o = call(_flattened, _momentum(g, state, h), from_group(NorMuon.iteration), dtype=torch.bfloat16)
-        # Both norms follow from the rows' means, which spares a pass.
+        # The norms of O and U both follow from the rows' means, which saves a pass over the matrix.
         rows, columns, squares = count(w, "column"), count(w, "row"), mean(o * o, "row")
         v = state.second_momentum_buffer = lerp(state.second_momentum_buffer, squares, 1 - h.beta2)
         rate = 1 / (sqrt(v) + h.eps)
@@ -143,10 +143,10 @@ class NorMuon(
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. One for AdamW takes the options that it lacks from the `adamw_` ones."""
-        if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):
-            for name, default in _ADAMW_OPTIONS.items():
-                param_group.setdefault(name, self.defaults[default])
         if isinstance(param_group, dict):
+            if not param_group.get("use_muon", self.defaults["use_muon"]):
+                for name, default in _ADAMW_OPTIONS.items():
+                    param_group.setdefault(name, self.defaults[default])
             param_group.setdefault("betas", self.defaults["adamw_betas"])
         super().add_param_group(param_group)
 
@@ -206,7 +206,7 @@ class AdaMuon(MuonLike, family="AdaMuon", non_negative=("weight_decay", "eps", "
     """
 
     slots = {
-        # Orthogonalising blows rounding noise up, and with int8 that costs 0.4% of the loss here.
+        # Orthogonalising amplifies rounding noise: int8 costs 0.4% of the loss in benchmarks/quality.py.
         "momentum_buffer": Slot("signed", narrowest="bf16", flush="eps"),
         **MOMENTS,
         "exp_avg_sq": replace(MOMENTS["exp_avg_sq"], narrowest="int8"),

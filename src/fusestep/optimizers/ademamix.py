@@ -5,12 +5,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-    check_betas,
-    count_in_group,
-)
+from ..extend import Optimizer, Params, check_betas, count_in_group
 from ..rule import (
     MOMENTS,
     Options,
@@ -33,9 +28,7 @@ from ..rule import (
     total,
     where,
 )
-from .signatures import (
-    OptionsAfterForeach,
-)
+from .signatures import OptionsAfterForeach
 
 
 class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay", "alpha")):

@@ -4,26 +4,10 @@ from typing import Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-)
-from ..rule import (
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    decay,
-    descend,
-    lerp,
-    maximum,
-    where,
-)
-from .schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW  # older pickles name it here
-from .signatures import (
-    OptionsAfterAllModes,
-)
+from ..extend import Optimizer, Params
+from ..rule import Options, Slot, State, Value, Weight, decay, descend, lerp, maximum, where
+from .schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW  # released pickles look it up here
+from .signatures import OptionsAfterAllModes
 
 
 class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",)):

@@ -8,28 +8,9 @@ from typing import Any, Literal, Unpack, get_args
 
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-    one_of,
-)
-from ..rule import (
-    MOMENTS,
-    Options,
-    State,
-    Value,
-    Weight,
-    cos,
-    masked,
-    maximum,
-    moments,
-    scaled,
-    sqrt,
-    where,
-)
-from .signatures import (
-    OptionsAfterClipping,
-)
+from ..extend import Optimizer, Params, one_of
+from ..rule import MOMENTS, Options, State, Value, Weight, cos, masked, maximum, moments, scaled, sqrt, where
+from .signatures import OptionsAfterClipping
 
 Schedule = Literal["warmup_linear", "warmup_constant", "warmup_cosine", "warmup_poly"]
 

@@ -6,27 +6,8 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    CommonOptions,
-    Optimizer,
-    Params,
-    check_betas,
-    check_pair,
-)
-from ..rule import (
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    descend,
-    ema,
-    maximum,
-    mean,
-    minimum,
-    rms,
-    sqrt,
-)
+from ..extend import CommonOptions, Optimizer, Params, check_betas, check_pair
+from ..rule import Options, Slot, State, Value, Weight, descend, ema, maximum, mean, minimum, rms, sqrt
 
 _TRANSFORMERS_OPTIONS = {
     "clip_threshold",
@@ -181,7 +162,7 @@ class TransformersAdafactor(Optimizer, family="TransformersAdafactor", non_negat
         warmup_init: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
-        # Only here, because `AdafactorSchedule` writes an lr into the groups.
+        # Not in `check_group`, because transformers' `AdafactorSchedule` writes an lr into the groups.
         if lr is not None and relative_step:
             raise ValueError("Cannot combine manual `lr` and `relative_step=True` options")
         if warmup_init and not relative_step:

@@ -5,10 +5,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    Params,
-    count_in_group,
-)
+from ..extend import Params, count_in_group
 from ..rule import (
     Options,
     State,
@@ -27,10 +24,7 @@ from ..rule import (
 )
 from .adam import AdamLike
 from .corrected_decay import decay_rate, peak_lr
-from .signatures import (
-    Betas,
-    OptionsAfterCautionClippingAndForeach,
-)
+from .signatures import Betas, OptionsAfterCautionClippingAndForeach
 
 
 class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
@@ -88,7 +82,7 @@ class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
         beta1, beta2 = h.betas
         m = state.exp_avg = beta1 * state.exp_avg + ((1 - beta1) * g if h.grad_averaging else g)
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
-        # After a spike, the trust ratio would scale up whatever noise its block is left with.
+        # A spike coarsens its whole quantization block, and the trust ratio would amplify that noise.
         limit_rounding(state, "exp_avg", 2 * abs(m) + 0.25 * abs(g))
         if h.bias_correction:
             update = m / debias(beta1, state) / (sqrt(v) / sqrt(debias(beta2, state)) + h.eps)

@@ -5,28 +5,10 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-    check_betas,
-)
-from ..rule import (
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    cautious,
-    decay,
-    descend,
-    ema,
-    sign,
-)
+from ..extend import Optimizer, Params, check_betas
+from ..rule import Options, Slot, State, Value, Weight, cautious, decay, descend, ema, sign
 from .corrected_decay import decay_rate, peak_lr
-from .signatures import (
-    Betas,
-    OptionsAfterCautionAndForeach,
-)
+from .signatures import Betas, OptionsAfterCautionAndForeach
 
 
 class Lion(Optimizer, family="Lion", counts_steps=False, non_negative=("weight_decay",)):

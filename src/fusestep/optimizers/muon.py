@@ -7,14 +7,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor
 
-from ..extend import (
-    CommonOptions,
-    Optimizer,
-    Params,
-    check_betas,
-    is_stack,
-    labelled,
-)
+from ..extend import CommonOptions, Optimizer, Params, check_betas, is_stack, labelled
 from ..rule import (
     MOMENTS,
     NewtonSchulz,
@@ -35,7 +28,6 @@ from ..rule import (
     optional,
     orthogonalize,
 )
-from .routing import muon_groups as muon_groups  # where it has been imported from
 
 Coefficients = tuple[float, float, float] | Sequence[tuple[float, float, float]] | str
 Method = Literal["plain", "gram"]
@@ -74,7 +66,7 @@ class MuonLike(Optimizer):
             self.check_weight(param, self.param_groups[group], label)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group. The constructor's `matrix_view="stack"` goes before that of `muon_groups`."""
+        """Adds a group. The constructor's `matrix_view="stack"` overrides the one from `muon_groups`."""
         view = param_group.get("matrix_view") if isinstance(param_group, dict) else None
         if self.defaults["matrix_view"] == "stack" and str(view).startswith("stack:"):
             param_group["matrix_view"] = "stack"
@@ -85,14 +77,14 @@ class MuonLike(Optimizer):
 
 
 def _scale(rows: Any, columns: Any, adjust_lr_fn: Any, larger: Callable[[Any, Any], Any]) -> Any:
-    """Of a rule's values, or of Python's numbers."""
+    """The update's scale s. With `larger` as `maximum` it takes a rule's values; with `max`, numbers."""
     if adjust_lr_fn == "match_rms_adamw":
         return 0.2 * larger(rows, columns) ** 0.5
     return (rows / columns if adjust_lr_fn == "spectral_unclamped" else larger(1, rows / columns)) ** 0.5
 
 
 def _in_pieces(x: Tensor, iteration: NewtonSchulz, split: int | list[int], adjust_lr_fn: Any) -> Tensor:
-    """Each piece's scale is applied here, since they may differ."""
+    """Orthogonalises each piece of `split_rows`, and applies its scale, which differs between pieces."""
     matrices = x.flatten(2).bfloat16()
     _, rows, columns = matrices.shape
     pieces = (
@@ -163,7 +155,7 @@ class Muon(MuonLike, family="Muon", counts_steps=False):
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
         )
-        # Distributed Checkpoint could not load older files into groups that have more keys.
+        # Only if set: Distributed Checkpoint raises for a key of the group that the saved files lack.
         if ns_method != "plain":
             defaults["ns_method"] = ns_method
         if split_rows is not None:
@@ -205,9 +197,6 @@ class Muon(MuonLike, family="Muon", counts_steps=False):
             rows = param.shape[-2 if is_stack(group["matrix_view"], param.shape) else 0]
             if rows % split if isinstance(split, int) else rows != sum(split):
                 raise ValueError(f"split_rows={split} does not fit the {rows} rows of {label}")
-
-    def rule_name(self, group: Mapping[str, Any]) -> str:
-        return "Muon" if group["use_muon"] else "AdamW"
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
         return {"use_muon": True, **super().group_from_peer(group)}

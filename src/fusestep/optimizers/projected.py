@@ -5,10 +5,7 @@ from typing import Any, Literal, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    Optimizer,
-    Params,
-)
+from ..extend import Optimizer, Params
 from ..rule import (
     Options,
     Slot,
@@ -28,10 +25,7 @@ from ..rule import (
     where,
 )
 from .adam import AdamLike
-from .signatures import (
-    Betas,
-    OptionsAfterCaution,
-)
+from .signatures import Betas, OptionsAfterCaution
 
 
 def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Value | float]:

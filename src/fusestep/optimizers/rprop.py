@@ -5,24 +5,8 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    CommonOptions,
-    Optimizer,
-    Params,
-    check_pair,
-)
-from ..rule import (
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    descend,
-    maximum,
-    minimum,
-    sign,
-    where,
-)
+from ..extend import CommonOptions, Optimizer, Params, check_pair
+from ..rule import Options, Slot, State, Value, Weight, descend, maximum, minimum, sign, where
 
 
 class Rprop(Optimizer, family="Rprop"):

@@ -5,27 +5,9 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import (
-    CommonOptions,
-    MicroBatchRules,
-    Optimizer,
-    Params,
-)
-from ..rule import (
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    decay,
-    descend,
-    minimum,
-    norm,
-    where,
-)
-from .signatures import (
-    OptionsAfterForeach,
-)
+from ..extend import CommonOptions, MicroBatchRules, Optimizer, Params
+from ..rule import Options, Slot, State, Value, Weight, decay, descend, minimum, norm, where
+from .signatures import OptionsAfterForeach
 
 
 def _share(state: State, h: Options, dampen_first_step: bool, ends_step: bool = True) -> Value:
@@ -47,7 +29,8 @@ def heavy_ball(g: Value, state: State, h: Options, dampen_first_step: bool) -> V
     return g + h.momentum * v if h.nesterov else v
 
 
-# PopART's SGD1: the velocity is linear in the gradient, so it can take the micro-batches one by one.
+# Gradient accumulation without `.grad` (PopART's SGD1): the velocity is linear in the gradient, so
+# micro-batches can be added to it one by one.
 
 
 def _first_batch(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -91,9 +74,8 @@ class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         started = any(key.startswith("momentum_buffer") and x is not None for key, x in state.items())
-        if (
-            not started or state.get("momentum_buffer", 0) is None
-        ):  # as in torch, the next step starts it anew
+        # As in torch, a missing or None buffer makes the next step a first step.
+        if not started or state.get("momentum_buffer", 0) is None:
             return {key: x for key, x in state.items() if key != "first_step"}
         return {"first_step": 0.0, **state} if group.get("dampening") else state
 

@@ -1,4 +1,8 @@
-"""Types for constructors. A peer may take some common options by position; these are the rest."""
+"""Types for constructors.
+
+A constructor names the common options that the class it replaces takes by position. Its `**options` are the
+others, and `Unpack` needs a type for each such remainder: `OptionsAfterCaution` is all but `caution`.
+"""
 
 from typing import TypedDict
 

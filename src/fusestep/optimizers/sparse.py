@@ -5,27 +5,14 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from ..extend import CommonOptions, Optimizer, Params, check_betas
-from ..rule import (
-    MOMENTS,
-    Options,
-    Slot,
-    State,
-    Value,
-    Weight,
-    debias,
-    decay,
-    descend,
-    mean,
-    moments,
-    sqrt,
-    where,
-)
+from ..extend import CommonOptions, Params
+from ..rule import Options, Slot, State, Value, Weight, debias, decay, descend, mean, moments, sqrt, where
+from .adam import AdamLike
 from .adaptive import AdagradLike
 from .signatures import Betas
 
 
-class SparseAdam(Optimizer, family="SparseAdam", non_negative=("eps",)):
+class SparseAdam(AdamLike, family="SparseAdam", non_negative=("eps",)):
     """Adam on the entries that a gradient names, as `torch.optim.SparseAdam`.
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·√(1 − β2^t) / (1 − β1^t) · m / (√v + ε)
@@ -33,8 +20,6 @@ class SparseAdam(Optimizer, family="SparseAdam", non_negative=("eps",)):
     Duplicates are summed first. The other entries keep their weights and moments, and t counts every step.
     A dense gradient, which torch refuses, names all entries.
     """
-
-    slots = MOMENTS
 
     def __init__(
         self,
@@ -55,10 +40,6 @@ class SparseAdam(Optimizer, family="SparseAdam", non_negative=("eps",)):
         m, v = moments(g, state, beta1, beta2)
         size = h.lr * sqrt(debias(beta2, state)) / debias(beta1, state)
         return descend(w, g, h, size * (m / (sqrt(v) + h.eps)))
-
-    def check_group(self, group: Mapping[str, Any]) -> None:
-        super().check_group(group)
-        check_betas(group)
 
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
         """Takes sparse gradients."""
