@@ -13,7 +13,6 @@ from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, master
 
 import fusestep
 from fusestep import rule
-from fusestep.backends import reference
 
 
 @pytest.mark.parametrize("name", fusestep.names())
@@ -64,15 +63,11 @@ def test_reductions_span_tiles(name, shape, device):
 
 
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
-def test_every_format_has_the_bits_of_the_cpu_kernels(
-    dtype, weight_format, state_format, device, monkeypatch
-):
+def test_every_format_has_the_bits_of_the_cpu_kernels(dtype, weight_format, state_format, device):
     # Rows of whole blocks, which run as one; and rows that end in a part of a block.
     shapes = [(33, 128), (16, 272)] if state_format != "fp32" else [(4, 272)]
     options = dict(dtype=dtype, weight_format=weight_format, state_format=state_format)
     ours = snapshot(trained("AdamW", shapes, device, **options))
-    # torch's fp32 square root is not always the nearest value on the CPU.
-    monkeypatch.setitem(reference._OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))
     for backend in ("reference", "llvm") if importlib.util.find_spec("llvmlite") else ("reference",):
         assert ours == snapshot(trained("AdamW", shapes, "cpu", backend, **options)), backend
 

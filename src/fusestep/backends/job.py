@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level
+from ..rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node, Storage
 from ..rule.passes import Program
+from .torch_ops import DTYPES
 
 ABSENT = -1
 LAST_PHASE = -1
@@ -18,18 +19,7 @@ BEGUN, FINISHED = range(2)
 _SHORT_ROW = 8
 _MATRIX_ALIGNMENT = 16
 MATRIX_DTYPES = {"u16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
-ITEM_BYTES = {
-    "f32": 4,
-    "f64": 8,
-    "i32": 4,
-    "i64": 8,
-    "bool": 1,
-    "i16": 2,
-    "u16": 2,
-    "i8": 1,
-    "u8": 1,
-    "u4": 1,
-}
+ITEM_BYTES = {storage: dtype.itemsize for storage, dtype in DTYPES.items()}
 
 
 def shape_at(level: Level, extents: tuple[int, int, int]) -> tuple[int, ...]:
@@ -59,6 +49,13 @@ def matrix_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
 def is_strided(buffer: Buffer) -> bool:
     """Whether the buffer has the weight's shape, and so may have any layout."""
     return buffer.level == Level.ELEMENT and buffer.storage != "u4"
+
+
+def stored_bytes(code: Node, storage: Storage) -> tuple[Node, int]:
+    """The i32 that a narrow store takes its bytes from, and the first of them. Packing them saves a shift."""
+    count = code.args[1].attr if code.op in ("shr", "sar") else 0
+    whole_bytes = count and count % 8 == 0 and count + 8 * ITEM_BYTES[storage] <= 32
+    return (code.args[0], count // 8) if whole_bytes else (code, 0)
 
 
 def stride_fact(buffer: Buffer, dim: int) -> str:

@@ -12,40 +12,15 @@ from ..rule.ir import AXES, BLOCK_SIZE, PICKED, Buffer, Level, Node
 from ..rule.lowering import lowered
 from ..rule.passes import Pass, Reduction
 from .job import BEGUN, FINISHED, Job, Memory, passes_of
+from .torch_ops import DTYPES, FUNCTIONS, dtype_of
 
-_OPS: dict[str, Callable[..., Tensor]] = {
-    "neg": torch.neg,
-    "abs": torch.abs,
-    # torch's fp32 root on the CPU can be off in the last bit, and the kernels' is exact.
+_OPS: dict[str, Callable[..., Tensor]] = FUNCTIONS | {
+    # On the CPU, torch's fp32 square root can be off in the last bit, and the kernels' is exact.
     "sqrt": lambda x: x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt(),
-    "exp": torch.exp,
-    "log": torch.log,
-    "cos": torch.cos,
-    "tanh": torch.tanh,
-    "atan2": torch.atan2,
-    "floor": torch.floor,
-    # In fp32, torch's is NaN on the CPU where the quotient overflows.
+    # On the CPU, torch's fp32 remainder is NaN where the quotient overflows.
     "fmod": lambda x, y: x.double().fmod(y.double()).to(x.dtype) if x.is_cpu else x.fmod(y),
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
     "div": lambda x, y: x / y if x.is_floating_point() else x // y,
-    "pow": torch.pow,
-    "rem": torch.remainder,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
-    "shl": torch.bitwise_left_shift,
-    "sar": torch.bitwise_right_shift,
-    "lt": torch.lt,
-    "le": torch.le,
-    "eq": torch.eq,
-    "ne": torch.ne,
-    "select": torch.where,
 }
-_RAW = {"i16": torch.int16, "u16": torch.int16, "i8": torch.int8, "u8": torch.uint8, "u4": torch.uint8}
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -66,13 +41,7 @@ class _Interpreter:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job = job
         self.device = device
-        self.dtypes = {
-            "f32": torch.float32,
-            "f64": widest_float(device),
-            "i32": torch.int32,
-            "i64": torch.int64,
-            "bool": torch.bool,
-        }
+        self.widest = widest_float(device)
         self.scratch: dict[Buffer, Tensor] = {}
 
     def run(self, pass_: Pass, tensors: list[Tensor], before_writing: Callable[[], None]) -> None:
@@ -94,17 +63,15 @@ class _Interpreter:
             self.store(buffer, values[node], tensors)
 
     def compute(self, node: Node, args: list[Tensor]) -> Tensor:
-        dtype = self.dtypes[node.dtype]
+        dtype = dtype_of(node.dtype, self.widest)
         match node.op:
             case "const" | "fact":
                 number = node.attr if node.op == "const" else self.job.facts[node.attr]
                 exact = torch.tensor(number, dtype=torch.float64 if dtype.is_floating_point else dtype)
                 return exact.to(dtype).to(self.device).view(1, 1, 1)
             case "lane":
-                return (
-                    torch.arange(self.job.extents[2], dtype=dtype, device=self.device)[None, None]
-                    % BLOCK_SIZE
-                )
+                columns = torch.arange(self.job.extents[2], dtype=dtype, device=self.device)
+                return columns[None, None] % BLOCK_SIZE
             case "start":
                 index = torch.arange(self.job.size(Level.ELEMENT), device=self.device).view(self.job.extents)
                 return index - index[:1, :1] % BLOCK_SIZE
@@ -126,14 +93,14 @@ class _Interpreter:
         x = x.expand(self.job.shape(pass_.level))
         dims = [i for i, axis in enumerate(AXES) if not axis & reduction.result.level]
         if reduction.op == "sum":
-            return x.sum(dims, keepdim=True, dtype=self.dtypes["f64"])
+            return x.sum(dims, keepdim=True, dtype=self.widest)
         return x.amax(dims, keepdim=True) if x.numel() else x.new_full((1, 1, 1), -torch.inf)
 
     def operand(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
         tensor = self.job.tensor(buffer, tensors).data  # the runtime counts versions itself
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
-        return tensor.view(_RAW[buffer.storage]) if buffer.storage in _RAW else tensor
+        return tensor.view(DTYPES[buffer.storage]) if buffer.storage != buffer.dtype else tensor
 
     def load(self, buffer: Buffer, tensors: list[Tensor]) -> Tensor:
         if buffer.role == "scratch":
@@ -142,7 +109,7 @@ class _Interpreter:
         if self.job.program.is_picked(buffer):
             index = self.operand(PICKED, tensors)
             x = self.job.rows_of(buffer, x)[index.clamp(min=0)].masked_fill(index[:, None] < 0, 0)
-        x = x.to(self.dtypes[buffer.dtype], copy=True)
+        x = x.to(dtype_of(buffer.dtype, self.widest), copy=True)
         if buffer.storage == "u4":
             x = x.reshape(*self.job.shape(Level.BLOCK), BLOCK_SIZE // 2)
             return torch.cat([x & 15, x >> 4], 3).flatten(2)[..., : self.job.extents[2]]

@@ -13,20 +13,10 @@ from ..rule.passes import Program
 from ..rule.reductions import SIZE_FACTS
 from .job import Job, Memory, is_strided, matrix_starts, result_starts, size_at, stride_fact
 from .table import Extents
+from .torch_ops import DTYPES
 
 _GAP = 256  # bytes
 _FILLING = 0x3C  # a small positive number in every floating format
-_DTYPES = {
-    "f32": torch.float32,
-    "f64": torch.float64,
-    "i32": torch.int32,
-    "i64": torch.int64,
-    "i16": torch.int16,
-    "u16": torch.int16,
-    "i8": torch.int8,
-    "u8": torch.uint8,
-    "u4": torch.uint8,
-}
 
 
 class _Place(NamedTuple):
@@ -69,7 +59,7 @@ def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch
         return 0x3D00 + (0x280 * uniform).long() - 0x8000 * negative
     if buffer.storage in ("i32", "i64"):  # a count
         return (9 * uniform).floor()
-    limits = torch.iinfo(_DTYPES[buffer.storage])
+    limits = torch.iinfo(DTYPES[buffer.storage])
     return (limits.min + uniform * (limits.max - limits.min + 1)).floor()
 
 
@@ -112,7 +102,7 @@ class Samples:
             shape, strides = _layout(buffer, extents, ndim, turn)
             facts |= {stride_fact(buffer, dim): stride for dim, stride in enumerate(strides)}
             if buffer.role != "matrix":
-                self._add(_DTYPES[buffer.storage], shape, strides, shift)
+                self._add(DTYPES[buffer.storage], shape, strides, shift)
         numbers = self._add(torch.float64, [len(program.numbers)], [1])
         results = self._add(torch.float64, [result_starts(program, extents)[-1]], [1])
         matrix = self._add(torch.uint8, [matrix_starts(program, extents)[-1]], [1])

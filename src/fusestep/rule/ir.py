@@ -194,6 +194,14 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
     return order
 
 
+def squared_f32(x: Node) -> Node | None:
+    """The f32 whose square in f64 is `x`, if there is one. That product is exact, so a sum may fuse it."""
+    match x:
+        case Node(op="mul", dtype="f64", args=(Node(op="cast", args=(Node(dtype="f32") as real,)), other)):
+            return real if other is x.args[0] else None
+    return None
+
+
 def depths(nodes: Iterable[Node], op: str) -> dict[Node, int]:
     """For nodes with their arguments first: the most nodes of `op` on a way to each, itself included."""
     found: dict[Node, int] = {}

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...rule.ir import Buffer, Level, Node
+from ..torch_ops import FUNCTIONS, dtype_of
 
 # Beside the axes of `Level`: the jobs of a tile, and the bytes of a block of "u4", which replace its lanes.
 JOB_AXIS, BYTE_AXIS = 16, 32
@@ -78,54 +79,13 @@ def _pack(codes: Tensor, out: Tensor) -> None:
 
 
 _FUNCTIONS: dict[str, Callable[..., object]] = {
-    "neg": torch.neg,
-    "abs": torch.abs,
-    "sqrt": torch.sqrt,
-    "exp": torch.exp,
-    "expm1": torch.expm1,
-    "log": torch.log,
-    "cos": torch.cos,
-    "tanh": torch.tanh,
-    "atan2": torch.atan2,
-    "floor": torch.floor,
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "pow": torch.pow,
-    "rem": torch.remainder,
-    "max": torch.maximum,
-    "min": torch.minimum,
+    **FUNCTIONS,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
-    "shl": torch.bitwise_left_shift,
-    "sar": torch.bitwise_right_shift,
-    "lt": torch.lt,
-    "le": torch.le,
-    "eq": torch.eq,
-    "ne": torch.ne,
-    "select": torch.where,
+    "expm1": torch.expm1,
     "finite": functools.partial(torch.nan_to_num, nan=0.0, posinf=0.0, neginf=0.0),
     "canonical_nan": functools.partial(torch.nan_to_num, nan=math.nan, posinf=math.inf, neginf=-math.inf),
 }
-_DTYPES = {
-    "f32": torch.float32,
-    "i32": torch.int32,
-    "i64": torch.int64,
-    "bool": torch.bool,
-    "i16": torch.int16,
-    "u16": torch.int16,  # torch's own uint16 has hardly any operations
-    "i8": torch.int8,
-    "u8": torch.uint8,
-    "u4": torch.uint8,
-}
-
-
-def dtype_of(storage: str, widest: torch.dtype) -> torch.dtype:
-    return widest if storage == "f64" else _DTYPES[storage]
 
 
 def axes_of(buffer: Buffer) -> int:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ...rule.ir import BLOCK_SIZE, Buffer
 from ..job import Job, Memory, shape_at
+from ..torch_ops import dtype_of
 from ..transfer import upload
-from .calls import axes_of, dtype_of
+from .calls import axes_of
 from .narrow import residue_of
 from .stages import COMMON_LEVELS, EXTENT_FACTS, Stage, fact_buffer
 from .tiles import Bucket, Tile

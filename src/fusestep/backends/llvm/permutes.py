@@ -35,13 +35,6 @@ def high_halves(f: Function, codes: str) -> str:
     return f.shuffle("i32", _LANES, halves[0], halves[1], range(BLOCK_SIZE))
 
 
-def source_of(node: Node, buffer: Buffer) -> tuple[Node, int]:
-    """What a stored code is some bytes of, and the first of them."""
-    count = node.args[1].attr if node.op in ("shr", "sar") else 0
-    whole_bytes = count and count % 8 == 0 and count + 8 * ITEM_BYTES[buffer.storage] <= 32
-    return (node.args[0], count // 8) if whole_bytes else (node, 0)
-
-
 def store(f: Function, buffer: Buffer, pointer: str, x: str, width: int, byte: int) -> None:
     """Stores some bytes of each word, from `byte` up."""
     size = ITEM_BYTES[buffer.storage]

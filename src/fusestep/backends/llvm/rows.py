@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores
 from ...rule.passes import Reduction
-from ..job import ITEM_BYTES, is_strided
+from ..job import ITEM_BYTES, is_strided, stored_bytes
 from ..table import partial_buffer
 from . import fp16, permutes, storage
 from .kernel import Kernel, Scope
@@ -213,7 +213,7 @@ class Rows(Kernel):
     def store(self, scope: Scope, stores: Stores, valid: str | None) -> None:
         for buffer, node in stores:
             width, place = self.lanes(buffer.level), self.place(buffer, valid)
-            source, byte = permutes.source_of(node, buffer)
+            source, byte = stored_bytes(node, buffer.storage)
             narrow = width > 1 and buffer.storage in ("i8", "u8", "i16", "u16") and node.op != "to_fp16"
             if self.permutes and narrow and (not byte or (source, width) in scope):
                 permutes.store(self.f, buffer, place, self.get(scope, source, width), width, byte)

@@ -8,7 +8,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ...rule.ir import DType, Node
+from ...rule.ir import DType, Node, squared_f32
 
 TYPES = {
     "f32": "float",
@@ -323,12 +323,7 @@ class Function:
             return self.let(f"zext {vector('i16', width)} {codes} to {vector('i32', width)}")
         if node.op == "select":
             return self.let(f"select {vector('i1', width)} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
-        if (
-            node.op == "mul"
-            and all(x.op == "cast" and x.args[0].dtype == "f32" for x in node.args)
-            and source == "f64"
-        ):
-            # This product is exact, so fusing it with a reduction's add changes no bit.
+        if squared_f32(node):  # LLVM may fuse it with a reduction's add, which changes no bit
             return self.let(f"fmul contract {kind} {', '.join(args)}")
         if node.op in _LIBRARY_CALLS:
             return self._library_call(node.op, source, args, width)

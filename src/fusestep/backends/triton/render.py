@@ -18,7 +18,7 @@ from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
 from . import words
-from .rewrite import magnitude_of, rewritten, root_of
+from .rewrite import magnitude_of, rewritten
 from .text import (
     RUNS,
     STORED,
@@ -136,7 +136,7 @@ class _Kernel:
         f, pass_ = self.f, self.pass_
         self.define(pass_.nodes)
         for each in pass_.reductions:
-            if each in self.totals and each.op == "sum" and (root := root_of(each.value)):
+            if each in self.totals and each.op == "sum" and (root := ir.squared_f32(each.value)):
                 # The square of an f32 is exact in f64, so here a fused multiply-add changes no bit.
                 x = f.let(f"wide_size({self.spread(self.values[root], f.let(constant(0, 'f32')))})")
                 f.do(f"{self.totals[each]} = tl.fma({x}, {x}, {self.totals[each]})")

@@ -27,16 +27,6 @@ def magnitude_of(x: Node) -> Node | None:
     return None
 
 
-def root_of(x: Node) -> Node | None:
-    """The f32 whose square in f64 is `x`, if there is one."""
-    match x:
-        case Node(op="mul", dtype="f64", args=(Node(op="cast", args=(real,)) as wide, other)) if (
-            other is wide
-        ):
-            return real if real.dtype == "f32" else None
-    return None
-
-
 def _bit_width(x: Node) -> int:
     """How many of an i32's low bits may be set."""
     if x.op in ("and", "xor"):

@@ -86,11 +86,14 @@ def _numbered(heads: list[tuple[int, ...]], counts: list[int], stride: int = 1) 
     return torch.cat([_words(heads)[owners], stride * numbers[:, None]], 1)
 
 
+def _parts(kind: Kind, pass_: Pass, reduction: Reduction, extents: Extents) -> int:
+    return parts(extents, pass_, reduction, tiling(kind, pass_).tile)
+
+
 def _combiner(kind: Kind, pass_: Pass, reduction: Reduction, extents: Extents) -> Source | None:
-    partial = partial_buffer(reduction)
-    size, count = size_at(partial.level, extents), parts(extents, pass_, reduction, tiling(kind, pass_).tile)
-    if not size or (count == 1 and partial.storage == "f64"):  # the one part is the result
-        return None
+    partial, size = partial_buffer(reduction), size_at(reduction.result.level, extents)
+    if not size or (_parts(kind, pass_, reduction, extents) == 1 and partial.storage == "f64"):
+        return None  # there is no result, or the only part is written straight to it
     return combine(reduction.op, partial.dtype, entries_per_item(size))
 
 
@@ -110,10 +113,7 @@ def _combinations(kind: Kind, pass_: Pass, rows: _Rows) -> dict[Source, Tensor]:
         partial = partial_buffer(each)
         for job, row in rows:
             if source := _combiner(kind, pass_, each, job.extents):
-                size, count = (
-                    job.size(partial.level),
-                    parts(job.extents, pass_, each, tiling(kind, pass_).tile),
-                )
+                size, count = job.size(partial.level), _parts(kind, pass_, each, job.extents)
                 head = row, places[partial], places[each.result], size, count
                 work[source, entries_per_item(size)].append(head)
     return {

@@ -9,7 +9,7 @@ import ctypes
 from typing import NamedTuple
 
 from ...rule.ir import BLOCK_SIZE, Node, Storage
-from ..job import ITEM_BYTES
+from ..job import ITEM_BYTES, stored_bytes
 from .text import Function
 
 _NIBBLES = "0x0F0F0F0F"
@@ -60,14 +60,11 @@ class Field(NamedTuple):
 
 
 def field_of(code: Node, storage: Storage) -> Field:
-    """Packing does a last shift by whole bytes for nothing, and an xor before it once for each word."""
-    width = 8 * ITEM_BYTES[storage]
-    if code.op not in ("shr", "sar") or (count := code.args[1].attr) % 8 or count + width > 32:
-        return Field(code)
-    x = code.args[0]
-    if x.op == "xor" and x.args[1].op == "const":
-        return Field(x.args[0], count // 8, (x.args[1].attr >> count) % 2**width)
-    return Field(x, count // 8)
+    """An xor with a constant is moved after the packing, where it takes one instruction for each word."""
+    x, byte = stored_bytes(code, storage)
+    if byte and x.op == "xor" and x.args[1].op == "const":
+        return Field(x.args[0], byte, (x.args[1].attr >> 8 * byte) % 256 ** ITEM_BYTES[storage])
+    return Field(x, byte)
 
 
 def store(f: Function, place: str, x: str, field: Field, storage: Storage, blocks: int) -> None:
