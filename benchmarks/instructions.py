@@ -2,7 +2,7 @@
 
     python benchmarks/instructions.py [--arch 90] [--opcodes] [--listing] [--only REGEX]
 
-The main loop is the one that loads 128 bits at a time, with no mask. The count is of one turn along its
+The main loop is the one that loads 128 bits at a time, with no mask. The count is of one iteration along its
 usual path, which leaves out the calls that division and square root make for extreme arguments.
 """
 
@@ -55,8 +55,8 @@ class Instruction(NamedTuple):
 
 
 class Count(NamedTuple):
-    turn: list[Instruction]
-    elements: int  # of one thread, in one turn
+    iteration: list[Instruction]
+    elements: int  # of one thread, in one iteration
     moved: float  # bytes for each element
     registers: int
     spilled: int  # bytes, anywhere in the kernel
@@ -87,7 +87,7 @@ def dump(kernel, flag):
 
 
 def main_loop(kernel):
-    """The instructions of one turn."""
+    """The instructions of one iteration."""
     lines = re.findall(r"/\*(\w{4,})\*/\s+(@\S+ )?(\S+)(.*?);", dump(kernel, "-sass"))
     code = [Instruction(int(at, 16), bool(guard), op, guard + op + rest) for at, guard, op, rest in lines]
 
@@ -96,14 +96,14 @@ def main_loop(kernel):
 
     loops = [between(x.target, x.address + 1) for x in code if x.target is not None and x.target < x.address]
     wide = [loop for loop in loops if any(re.match(r"LDG.*\.128", x.opcode) and not x.guarded for x in loop)]
-    turn, resume = [], 0
+    iteration, resume = [], 0
     for each in min(wide, key=len):
         if each.address >= resume:
-            turn.append(each)
+            iteration.append(each)
             skipped = between(each.address + 1, each.target or 0)
             if skipped and (not each.guarded or any(x.opcode.startswith("CALL") for x in skipped)):
                 resume = each.target
-    return turn
+    return iteration
 
 
 def uses_fp64(opcode):
@@ -132,16 +132,24 @@ def main():
     parser.add_argument("--listing", action="store_true", help="also print each loop")
     args, rows = parser.parse_args(), []
     for name in filter(re.compile(args.only).search, CASES):
-        turn, elements, moved, registers, stack = count(name, args.arch)
-        fp64 = sum(uses_fp64(each.opcode) for each in turn)
-        rows.append((name, len(turn) / elements, fp64 / elements, moved, elements, registers, stack))
+        iteration, elements, moved, registers, stack = count(name, args.arch)
+        fp64 = sum(uses_fp64(each.opcode) for each in iteration)
+        rows.append((name, len(iteration) / elements, fp64 / elements, moved, elements, registers, stack))
         if args.listing:
-            print(name, *(each.text for each in turn), sep="\n    ")
+            print(name, *(each.text for each in iteration), sep="\n    ")
         if args.opcodes:
-            opcodes = Counter(each.opcode.split(".")[0] for each in turn).most_common()
+            opcodes = Counter(each.opcode.split(".")[0] for each in iteration).most_common()
             print(f"{name}:", ", ".join(f"{opcode} {n / elements:.2f}" for opcode, n in opcodes))
     print(f"sm_{args.arch}, Triton {triton.__version__}")
-    headers = ["case", "instructions", "in fp64", "bytes", "elements a turn", "registers", "spilled bytes"]
+    headers = [
+        "case",
+        "instructions",
+        "in fp64",
+        "bytes",
+        "elements an iteration",
+        "registers",
+        "spilled bytes",
+    ]
     print(tabulate(rows, headers, floatfmt=".2f"))
 
 

@@ -36,7 +36,9 @@ def test_a_reduction_over_no_axis_is_its_value(source, op, backend, monkeypatch)
     for job in samples.jobs:
         for place, _ in (job.numbers, job.results):
             memory.tensors[place] = memory.tensors[place].to(widest)
-    backends.prepare(backends.settle(backend, samples.jobs, CPU), samples.jobs, CPU).run(memory, None)
+    backends.prepare(backends.choose_validated(backend, samples.jobs, CPU), samples.jobs, CPU).run(
+        memory, None
+    )
     (result,) = (r.result for each in program.passes if each.level == Level.TENSOR for r in each.reductions)
     (summed,) = set(program.results) - {result}
     for job in samples.jobs:

@@ -82,7 +82,7 @@ FAR_APART = """
 import ctypes, mmap, os, sys, torch, fusestep
 from fusestep.backends.llvm import jit
 if sys.argv[1] == "as on Windows":
-    jit._links_in_one_piece = lambda target: False
+    jit._has_jitlink = lambda target: False
 torch.set_num_threads(1)
 def step(cls, dtype):
     w = torch.ones(64, 128, dtype=dtype)

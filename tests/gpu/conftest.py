@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusestep.backends.triton import admission
+from fusestep.backends.triton import validation
 
 # Imported with TRITON_INTERPRET set, Triton could not compile in this process.
 with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
@@ -19,7 +19,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
 def device(device_with_trials, monkeypatch):
     """In the interpreter a trial would double a test's time, to make the comparison that the test makes."""
     if device_with_trials == "cpu":
-        monkeypatch.setattr(admission, "_admit", lambda jobs, device: None)
+        monkeypatch.setattr(validation, "_validate", lambda jobs, device: None)
     return device_with_trials
 
 

@@ -34,7 +34,7 @@ def sources(name, shape=(64, 512), dtype=FP32, gaps=False, **options):
     params = weights([shape], dtype)
     if gaps:
         params[0].data = params[0].data[:, ::2]
-    return [stage.source for each in schedules(name, params, **options) for stage in each.grids]
+    return [grid.source for each in schedules(name, params, **options) for grid in each.grids]
 
 
 def compiled(target, *args, **options):
@@ -125,13 +125,15 @@ def instructions():
 @pytest.mark.parametrize(("case", "most"), [("master24 + int8", 70), ("stochastic + int4", 75)])
 def test_block_formats_keep_to_their_instructions(case, most, instructions):
     count = instructions.count(case, 90)
-    assert 40 < len(count.turn) / count.elements <= most and not count.spilled
-    assert sum(each.opcode == "MUFU.RSQ" for each in count.turn) == count.elements  # one root for each
+    assert 40 < len(count.iteration) / count.elements <= most and not count.spilled
+    assert sum(each.opcode == "MUFU.RSQ" for each in count.iteration) == count.elements  # one root for each
 
 
 def test_a_norm_takes_one_fp64_instruction_an_element_where_those_are_slow(instructions):
     count = instructions.count("norm of bf16", 89)
-    assert [x.opcode for x in count.turn if instructions.uses_fp64(x.opcode)] == ["DFMA"] * count.elements
+    assert [x.opcode for x in count.iteration if instructions.uses_fp64(x.opcode)] == [
+        "DFMA"
+    ] * count.elements
 
 
 def test_no_products_come_in_pairs_on_sm_100(instructions):

@@ -153,7 +153,7 @@ def test_no_exception_serves_as_control_flow():
     """Every handler ends by raising, except where `check` reports failures, and where Triton's are caught."""
     for name in FILES.keys() - {"cli.check", "cli.workers"}:
         assert "suppress" not in {node.attr for node in attributes(name)}, name
-        exempt = "_failure" if name == "backends.triton.admission" else ""
+        exempt = "_failure" if name == "backends.triton.validation" else ""
         parts = [part for part in TREES[name].body if getattr(part, "name", None) != exempt]
         for node in (each for part in parts for each in ast.walk(part)):
             if isinstance(node, ast.ExceptHandler):

@@ -16,7 +16,7 @@ Backend = Literal["auto", "llvm", "triton", "torch", "reference"]
 _MODULES = {"torch": "batched"}  # a module named `torch` would hide the real one here
 _COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
-_failures: dict[torch.device, str] = {}  # why "auto" has given Triton up there
+_failures: dict[torch.device, str] = {}  # for each device, why "auto" no longer uses Triton
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def choose(wanted: Backend, device: torch.device) -> tuple[str, str | None]:
 
 
 def has_failed(device: torch.device) -> bool:
-    """Whether Triton's kernels have been given up there."""
+    """Whether Triton's kernels have failed on this device."""
     return _indexed(device) in _failures
 
 
@@ -63,12 +63,12 @@ def _indexed(device: torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if bare else device
 
 
-def settle(wanted: Backend, jobs: Sequence[Job], device: torch.device) -> str:
+def choose_validated(wanted: Backend, jobs: Sequence[Job], device: torch.device) -> str:
     """The backend for some jobs. It is Triton only once their kernels are built and have passed a trial."""
     backend, _ = choose(wanted, device)
     if backend != "triton":
         return backend
-    failure = importlib.import_module(f"{__name__}.triton").objection(jobs, device)
+    failure = importlib.import_module(f"{__name__}.triton").validate(jobs, device)
     if failure is None:
         return backend
     cause = f"Triton's kernels failed on {device} ({type(failure).__name__}: {str(failure).strip()})"

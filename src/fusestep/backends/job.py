@@ -63,31 +63,31 @@ def stride_fact(buffer: Buffer, dim: int) -> str:
 
 
 def has_short_rows(program: Program, extents: tuple[int, int, int]) -> bool:
-    """Whether it goes by many rows that do not fill a vector, as in a convolution's kernel."""
+    """Whether the program loops over many rows that are shorter than a vector, as in a convolution."""
     return not (program.flat or program.lanes) and extents[2] < _SHORT_ROW < size_at(Level.ROW, extents)
 
 
 def residues_of(numbers: "array[float]") -> "array[float]":
-    """What rounding to fp32 takes from each number. It takes a part in 6,000 from 1 - 0.9999."""
+    """The error of rounding each number to fp32. Without it, 1 - 0.9999 is off by a part in 6,000."""
     pairs = zip(numbers, array("f", numbers), strict=True)
     return array("d", [exact - rounded if math.isfinite(rounded) else 0.0 for exact, rounded in pairs])
 
 
 class Memory(NamedTuple):
-    """The live tensors of one run, already checked."""
+    """The tensors of one run, already checked."""
 
     tensors: list[torch.Tensor]
     addresses: "array[int]"
     skip: torch.Tensor | None  # a 0-dim bool on the launcher's device; if true, nothing may be written
-    # The launcher keeps this true at every moment: how many of its jobs, from the first on, have `BEGUN`
-    # to write and how many have `FINISHED`. After an exception, it tells what has moved.
+    # How many jobs, from the first on, have `BEGUN` to write and how many have `FINISHED`. The launcher keeps
+    # it up to date, so that after an exception the runtime can tell which weights have moved.
     progress: "array[int]"
     # On a device without float64: the `residues_of` the numbers. None is all zeros.
     residues: torch.Tensor | None = None
 
 
 class Job(NamedTuple):
-    """One program over one weight's tensors. It holds no tensor and no address, so it outlives both.
+    """One program over one weight's tensors. It holds no tensor or address, so both may change.
 
     With `ndim` 0, each buffer is dense, in the order of its level's axes. Otherwise the buffers that
     `is_strided` are laid out by the facts `size{d}` and `stride_fact(buffer, d)`, for d below `ndim`.
@@ -98,10 +98,10 @@ class Job(NamedTuple):
     extents: tuple[int, int, int]  # batches, rows, columns
     facts: Mapping[str, int]
     ndim: int
-    # The place in `Memory` from which `program.tensors` follow one another. While the address there is
-    # `ABSENT`, the job reads and writes nothing, its results included.
+    # The index in `Memory` of the first of `program.tensors`; the others follow it. While that address is
+    # `ABSENT`, the job is skipped, and does not write even its results.
     first: int
-    # These are in flat tensors that jobs share: that tensor's place, and this job's first element in it.
+    # Slices of flat tensors that jobs share: the tensor's index in `Memory`, and this job's offset in it.
     numbers: tuple[int, int]
     results: tuple[int, int]
     matrix: tuple[int, int]  # a tensor of bytes
@@ -113,7 +113,7 @@ class Job(NamedTuple):
         return size_at(level, self.extents)
 
     def rows_of(self, buffer: Buffer, tensor: torch.Tensor) -> torch.Tensor:
-        """The contiguous tensor behind a buffer as a matrix, of which `PICKED` numbers the rows."""
+        """A buffer's contiguous tensor, viewed as the matrix whose rows `PICKED` indexes."""
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         packed = self.shape(Level.BLOCK)[2] * BLOCK_SIZE // 2
         return real.view(-1, packed if buffer.storage == "u4" else self.shape(buffer.level)[2])
@@ -141,7 +141,7 @@ class Job(NamedTuple):
 
 
 def passes_of(program: Program, phase: int | None) -> range:
-    """Which passes a phase runs; None runs them all. Every program waits for `LAST_PHASE` to write."""
+    """The passes of a phase, or all for None. A program's last passes run only in `LAST_PHASE`."""
     if phase is None or not program.passes:
         return range(len(program.passes))
     return program.phases[phase] if phase < len(program.phases) - 1 else range(0)

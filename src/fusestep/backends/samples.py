@@ -35,19 +35,19 @@ def _factors(count: int, ndim: int) -> list[int]:
     return [count, *shape]
 
 
-def _layout(buffer: Buffer, extents: Extents, ndim: int, turn: int) -> tuple[list[int], list[int]]:
-    """Strided tensors take turns at being transposed and at having gaps."""
+def _layout(buffer: Buffer, extents: Extents, ndim: int, index: int) -> tuple[list[int], list[int]]:
+    """A buffer's shape and strides. Strided buffers are alternately transposed and given gaps."""
     if buffer.storage == "u4":
         return [size_at(Level.BLOCK, extents) * BLOCK_SIZE // 2], [1]
     shape = _factors(size_at(buffer.level, extents), ndim if is_strided(buffer) else 1)
     dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     if not ndim or not is_strided(buffer) or buffer.role == "matrix":
         return shape, dense
-    return shape, [math.prod(shape[:dim]) for dim in range(ndim)] if turn % 2 else [2 * n for n in dense]
+    return shape, [math.prod(shape[:dim]) for dim in range(ndim)] if index % 2 else [2 * n for n in dense]
 
 
 def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch.Generator) -> Tensor:
-    """Of a size near 1, options included, so that no term of a rule hides behind another."""
+    """Random values near 1 in size, also for options, so that no term of a rule is negligible."""
     uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
     negative = (torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") < 0.5) & signed
     if buffer == PICKED:  # a shuffle, with every fourth row left out
@@ -64,7 +64,7 @@ def _values(buffer: Buffer, shape: Sequence[int], signed: bool, generator: torch
 
 
 class Samples:
-    """One job for each of `extents`. The second is off the alignment of vectors, and has no negative input.
+    """One job for each of `extents`. The second job's tensors are misaligned, and never negative.
 
     State is never negative, since any of it may be a second moment.
     """
@@ -77,7 +77,7 @@ class Samples:
             self._add_job(program, ndim, each, shift=int(i == 1))
 
     def contents(self) -> Iterator[Tensor]:
-        """The memory, filled. At first every option is positive; then one after another is negative."""
+        """Contents for the memory: first with all options positive, then with each one negative in index."""
         program = self.jobs[0].program
         content = torch.full((self._bytes,), _FILLING, dtype=torch.uint8, device="cpu")
         tensors, generator = self.memory(content).tensors, torch.Generator().manual_seed(0)
@@ -98,8 +98,8 @@ class Samples:
         facts |= dict(zip(SIZE_FACTS, extents, strict=True))
         elements, first = math.prod(extents), len(self._places)
         facts |= {f"size{dim}": size for dim, size in enumerate(_factors(elements, ndim))}
-        for turn, buffer in enumerate([*program.tensors, *program.matrices]):
-            shape, strides = _layout(buffer, extents, ndim, turn)
+        for index, buffer in enumerate([*program.tensors, *program.matrices]):
+            shape, strides = _layout(buffer, extents, ndim, index)
             facts |= {stride_fact(buffer, dim): stride for dim, stride in enumerate(strides)}
             if buffer.role != "matrix":
                 self._add(DTYPES[buffer.storage], shape, strides, shift)

@@ -2,7 +2,7 @@
 
 A row holds no address. For each buffer it has an index into a separate list of addresses, and a byte
 offset, so a moved tensor changes only that list. The first address is that of the backend's scratch.
-A row's first word is its gate: the index of the address that is `ABSENT` while the job sits a run out.
+A row's first word, its *gate*, is the index of an address. The job is skipped while that one is `ABSENT`.
 """
 
 import functools
@@ -61,7 +61,7 @@ def tile_counts(extents: Extents, level: Level, tile: Tile) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """Where each thing is in the rows of one kind of job."""
+    """The column of each extent, fact and buffer, in the rows of one program's jobs."""
 
     facts: Sequence[str]
     numbers: Mapping[str, int]
@@ -138,7 +138,7 @@ class Table:
         self.address_count = 1 + len(shared) + self._stop - self._start
 
     def add(self, job: Job, tile: Tile, tiles: tuple[Tile, ...]) -> int:
-        """Appends a job's row and returns where it starts. `tile` goes into it; `tiles` are each pass's."""
+        """Appends a job's row, which records `tile`, and returns its start. `tiles` has each pass's tile."""
         places, scratch_bytes = _places(job.program, job.extents, tiles)
         gate = 1 + len(self._shared) + job.first - self._start
         starts = {
@@ -157,6 +157,6 @@ class Table:
         return len(self.words) - len(row)
 
     def addresses(self, memory: Memory, scratch: int) -> "array[int]":
-        """The list that the rows index."""
+        """The list of addresses that the rows index."""
         shared = [memory.addresses[place] for place in self._shared]
         return array("q", [scratch, *shared]) + memory.addresses[self._start : self._stop]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _SPARES = 8  # different contents that may be captured with no ordinary step between them
 
-# A graph holds addresses, not tensors, and does not say when it is destroyed.
+# Never freed, because a CUDA graph holds only addresses and does not say when it is destroyed.
 _replayed: dict[int, Tensor] = {}
 
 
@@ -22,7 +22,7 @@ def keep_for_replays(*tensors: Tensor) -> None:
 
 
 def _pinned(host: Tensor) -> Tensor:
-    """A fresh copy each time: torch does not reuse its memory until a lagging device has read it."""
+    """A fresh pinned copy. torch reuses that memory only after the device has read it."""
     return host.pin_memory()
 
 
@@ -32,7 +32,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 class Mirror:
-    """A device tensor that follows a host array."""
+    """A copy of a host array on a device, uploaded again when the array changes."""
 
     def __init__(self, length: int, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.zeros(length, dtype=dtype, device=device)
@@ -46,7 +46,7 @@ class Mirror:
             return
         content = words.tobytes()
         if capturing(self._device):
-            self.tensor.copy_(self._lasting(words, content), non_blocking=True)
+            self.tensor.copy_(self._constant_copy(words, content), non_blocking=True)
         elif content != self._sent or self._captured:  # a replay may have overwritten what was sent
             self._sent = None  # in case of an exception before it is set again
             if self._device.type == "cuda":
@@ -63,7 +63,7 @@ class Mirror:
                 rows = torch.empty(_SPARES, *self.tensor.shape, dtype=self.tensor.dtype, device="cpu")
                 self._spares += _pinned(rows).unbind()
 
-    def _lasting(self, words: "array[Any]", content: bytes) -> Tensor:
+    def _constant_copy(self, words: "array[Any]", content: bytes) -> Tensor:
         """Pinned memory that never changes again, for every replay to copy from."""
         if content not in self._captured:
             if not self._spares:

@@ -1,4 +1,4 @@
-"""Runs a program on made-up tensors, on a backend and on the oracle, and raises where they differ."""
+"""Runs a program on made-up tensors, on a backend and on the reference, and raises where they differ."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from torch import Tensor
 from ..rule.ir import Buffer
 from ..rule.passes import Program
 from . import reference
+from .error_bounds import error_bounds, is_approximate
 from .job import LAST_PHASE, Job, Launcher
-from .leeway import is_approximate, leeway
 from .samples import Samples
 
 _CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ class WrongResult(RuntimeError):
 
 
 class _Phase(NamedTuple):
-    """The oracle's memory around one phase, and what `leeway` leaves in it."""
+    """The reference's memory before and after one phase, and the results of `error_bounds`."""
 
     number: int
     before: Tensor
@@ -34,8 +34,8 @@ class _Phase(NamedTuple):
 def trial(
     backend: Callable[[Sequence[Job], torch.device], Launcher], samples: Samples, device: torch.device
 ) -> None:
-    """Each phase starts from the oracle's memory, so the last place of a sum excuses nothing after it."""
-    launcher, phases = backend(samples.jobs, device), _telling_run(samples)
+    """Each phase starts from the reference's memory, so a sum's rounding error never reaches the next."""
+    launcher, phases = backend(samples.jobs, device), _best_reference_run(samples)
     content = phases[0].before.to(device, copy=True)
     launcher.run(samples.memory(content, skip=torch.ones((), dtype=torch.bool, device=device)), None)
     if not torch.equal(content.cpu(), phases[0].before):
@@ -55,43 +55,43 @@ def trial(
             raise WrongResult("a kernel wrote outside its results")
 
 
-def _telling_run(samples: Samples) -> list[_Phase]:
-    """Made-up options may give NaN, as a positive `beta2_decay` does, or a rate of 0. That shows nothing."""
+def _best_reference_run(samples: Samples) -> list[_Phase]:
+    """Tries samples until the results are worth comparing. Made-up options can give all NaN, or no step."""
     best, least = [], math.inf
     for content in samples.contents():
-        phases = _oracle(samples, content)
-        if (share := _blindness(samples, phases[-1])) < least:
+        phases = _reference_run(samples, content)
+        if (share := _untested_share(samples, phases[-1])) < least:
             best, least = phases, share
         if least < 0.5:
             break
     return best
 
 
-def _oracle(samples: Samples, content: Tensor) -> list[_Phase]:
+def _reference_run(samples: Samples, content: Tensor) -> list[_Phase]:
     program, phases = samples.jobs[0].program, []
-    bounding = leeway(program)
-    oracle = reference.Launcher(samples.jobs, _CPU)
-    bounder = reference.Launcher([job._replace(program=bounding) for job in samples.jobs], _CPU)
+    bounds = error_bounds(program)
+    launcher = reference.Launcher(samples.jobs, _CPU)
+    bounds_launcher = reference.Launcher([job._replace(program=bounds) for job in samples.jobs], _CPU)
     for number in [*range(len(program.phases) - 1), LAST_PHASE]:
         phases.append(_Phase(number, content, content.clone(), content.clone()))
         content = phases[-1].after
         with _CPU:  # whatever the default device is
-            oracle.run(samples.memory(content), number)
-            bounder.run(samples.memory(phases[-1].bounds), number)
+            launcher.run(samples.memory(content), number)
+            bounds_launcher.run(samples.memory(phases[-1].bounds), number)
     return phases
 
 
-def _blindness(samples: Samples, phase: _Phase) -> float:
-    """The shares of each of the first job's outputs that any kernel might get right, added up."""
+def _untested_share(samples: Samples, phase: _Phase) -> float:
+    """The share of entries that a wrong kernel could match too, summed over the first job's outputs."""
     job, total = samples.jobs[0], 0.0
     for buffer in _outputs(job.program, phase.number):
         before, after, bound = (job.tensor(buffer, samples.memory(each).tensors) for each in phase[1:])
-        blind = ~after.isfinite()
+        untested = ~after.isfinite()
         if buffer.role != "result":
-            blind |= bound != 0
+            untested |= bound != 0
         if buffer.role == "weight":
-            blind |= after == before
-        total += blind.double().mean().item()
+            untested |= after == before
+        total += untested.double().mean().item()
     return total
 
 
@@ -104,20 +104,20 @@ def _outputs(program: Program, phase: int) -> list[Buffer]:
 def _compare(job: Job, buffer: Buffer, found: Tensor, expected: Tensor, bound: Tensor) -> None:
     x, y = found.double(), expected.double()
     approximate = is_approximate(job.program)
-    excused = 0.0  # the share of the entries that may be off
+    allowed = 0.0  # the share of the entries that may be off
     if buffer.role == "result":
         close = (x - y).abs() <= _TOLERANCE["f32"] * bound.nan_to_num(0, 0, 0)
     elif buffer.storage in _TOLERANCE:
         size = y.abs().nan_to_num(0, 0, 0)
         close = ((x - y).abs() <= _TOLERANCE[buffer.storage] * (size + size.median())) | (bound != 0)
-        excused = approximate / 1000
+        allowed = approximate / 1000
     else:
-        # Codes must be equal: a rounding that is biased by one code spoils a run. After an approximation
-        # some round the other way, and the lowest bits of a master weight show every last place.
+        # Codes must be equal, because rounding that is biased by one code spoils training. After an
+        # approximate function, some codes round the other way and a master weight's low bits differ.
         close = ((x - y).abs() <= (64 if approximate and buffer.storage == "i16" else 0)) | (bound != 0)
-        excused = approximate / 8
+        allowed = approximate / 8
     wrong = ~(close | (x == y) | (x.isnan() & y.isnan()))
-    if (count := int(wrong.sum())) > excused * wrong.numel():
+    if (count := int(wrong.sum())) > allowed * wrong.numel():
         name = f"{buffer.role} {buffer.name}".strip()
         raise WrongResult(
             f"a kernel got {count} of {wrong.numel()} entries of {name} wrong, "

@@ -34,7 +34,7 @@ def _fact(name: str) -> Value:
 
 @dataclass(frozen=True)
 class Indexing:
-    """How a shard's elements lie in the whole tensor."""
+    """Maps the index of an element in a shard to its index in the whole tensor."""
 
     ndim: int = 1  # dimensions left once those that are contiguous in the whole tensor are merged
     aligned: bool = True  # whether each block of the kernel is one block of the whole tensor
@@ -65,7 +65,7 @@ class Rounding(Protocol):
 
 
 class Nearest:
-    """For a conversion, whose error does not add up. It never rounds a value to more than twice its size."""
+    """Rounds to nearest. It serves a one-time conversion, whose error does not add up over steps."""
 
     def bits(self, slot: str, count: int) -> Value:
         return integer(1 << count - 1)
@@ -82,7 +82,7 @@ class Noise:
     grad: Value | None = None
 
     def _hashes(self, slot: str) -> tuple[Value, Value]:
-        """Of each element's block, and of its lane."""
+        """The hash of each element's block, and that of its lane."""
         key = integer(zlib.crc32(self.purpose.encode()))
         for part in (setting("seed"), _fact("parameter"), self.step):
             key = _mix(key + convert(convert(part, "i64"), "i32"))

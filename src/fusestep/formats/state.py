@@ -54,11 +54,11 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
-        """Where a block's codes lie further apart than `limit`, `x` is rounded towards zero."""
+        """The stores for `x`. Where a block's step between codes exceeds `limit`, it rounds towards zero."""
 
     @property
     def least(self) -> float:
-        """The smallest second moment that random rounding never turns into zero, if it may turn any."""
+        """The smallest second moment that is never rounded to zero, or 0 if the format needs no floor."""
         return 0.0
 
 
@@ -174,14 +174,15 @@ class Linear(Blocked):
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         step = from_bits(block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
-        # Rounded up, so no code overflows; kept from 2**-102 to NaN, so the reciprocal is finite.
+        # The scale is rounded up, so that no code overflows, and is at least 2**-102, so that its
+        # reciprocal is finite.
         scale = _clamp((bits_of(step) >> 16) + 1, 25 << 7, 0x7FC0)
         fixed_point = convert(x * (65536 / BF16.decode(scale)), "i32")
-        nudge = noise.bits(self.name, 16)
+        offset = noise.bits(self.name, 16)
         if limit is not None:
-            # The high half is nearly all ones for a negative value, and nearly all zeros for a positive one.
-            nudge = where(BF16.decode(scale) > limit, fixed_point >> 16, nudge)
-        return bitwise("sar", fixed_point + nudge, 16) + self._zero, scale
+            # To round towards zero, add the high half: nearly 0xFFFF if negative, and nearly 0 if not.
+            offset = where(BF16.decode(scale) > limit, fixed_point >> 16, offset)
+        return bitwise("sar", fixed_point + offset, 16) + self._zero, scale
 
 
 class Logarithmic(Blocked):

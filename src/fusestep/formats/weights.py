@@ -17,7 +17,7 @@ WeightFormat = Literal["master32", "master24", "stochastic", "nearest"]
 
 @dataclass(frozen=True)
 class Remainder:
-    """The bits of a word below the weight, as a signed offset from it."""
+    """The low bits of a master weight, stored as a signed offset from the 16-bit weight."""
 
     buffer: Buffer
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class WeightCodec:
             return read_float("weight", self.dtype)
         word = read(float_buffer("weight", self.dtype)) << 16
         exact = word + (read(self.remainder.buffer) << self.remainder.dropped)
-        # Users prune and mask weights, and know nothing of the remainder that they leave behind.
+        # A weight that the user has set to zero or infinity, to prune or mask it, ignores its old remainder.
         half = HALVES[self.dtype]
         return half.value(where(half.is_zero_or_infinite(word), word, exact))
 
@@ -64,5 +64,5 @@ class WeightCodec:
 
 
 def convert_remainder(values: torch.Tensor, old: Remainder, new: Remainder) -> torch.Tensor:
-    """It does not look at the weight, so the model may be loaded before or after the optimizer."""
+    """Needs no weight, so the model may be loaded before or after the optimizer."""
     return ((values.to(torch.int16) << old.dropped) >> new.dropped).to(new.dtype)

@@ -34,7 +34,7 @@ def shared_input(name: str) -> Node:
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[Node]]:
-    """Gives the sums that a rule asks for, in that order, which is what matches them across weights."""
+    """Collects the sums that a rule asks for. Their order is what matches them across weights."""
     token = _asked.set([])
     try:
         yield _asked.get()

@@ -23,7 +23,7 @@ subexpressions are shared and a graph can be a cache key.
 | block_max | x | the largest non-negative i32 of a block |
 | reduce | x, "sum" or "max" | to the node's level, in f64; max passes NaN on |
 | global_sum | x, a number | this weight's part of a sum over the optimizer; to a backend, a reduce |
-| call | elements and `kept` values, a `Call` | torch code; no backend sees it, or the next two |
+| call | elements and `kept` values, a `Call` | torch code; backends never see it, `output` or `kept` |
 | output | a call, a number | one of its results |
 | kept | an output or nothing, a slot's name | an opaque slot, renewed by that or as it is stored |
 
@@ -49,7 +49,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 BLOCK_SIZE = 32
-IDENTITY = {"sum": 0.0, "max": -math.inf}  # what a reduce starts from
+IDENTITY = {"sum": 0.0, "max": -math.inf}  # the starting value of each kind of reduction
 
 DType = Literal["f32", "f64", "i32", "i64", "bool"]
 # Narrow integers load as i32 and are truncated by a store. "u4" packs a block into 16 bytes: byte j
@@ -74,7 +74,8 @@ class Level(enum.IntFlag):
 
 
 AXES = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.COLUMN_AXIS)
-# Finest first: a pass over one of these may read the later ones, so they are written in this order.
+# The order of the small passes. One may read the old state of a later level, so it must run before that
+# state is overwritten.
 SMALL_LEVELS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR)
 
 
@@ -109,8 +110,8 @@ class Buffer(NamedTuple):
                 return "i32"
 
 
-# A program that picks rows has one batch. Its row r is row PICKED[r] of the weight and the state, and row r
-# of every other buffer. No row is picked twice. Where the number is negative, nothing of those is written.
+# The row indices of a sparse gradient. A program that *picks* rows has one batch, and its row r is row
+# PICKED[r] of the weight and the state. No index occurs twice. A negative one is padding, and writes nothing.
 PICKED = Buffer("index", "", "i64", Level.ROW)
 
 
@@ -133,11 +134,11 @@ _interned: dict[Hashable, Node] = {}
 def node(
     op: str, *args: Node, dtype: DType | None = None, level: Level | None = None, attr: Any = None
 ) -> Node:
-    """The one node with these fields. It has its last argument's dtype and varies wherever one does."""
+    """The interned node. By default it has its last argument's dtype, and varies over all of their axes."""
     if level is None:
         level = joint_level(args)
     dtype = dtype or args[-1].dtype
-    # By text, because 0.0 == -0.0 and NaN != NaN.
+    # Constants are compared as text, because 0.0 == -0.0 and NaN != NaN.
     key = (op, args, dtype, level, repr(attr) if op == "const" else attr)
     return _interned.get(key) or _interned.setdefault(key, Node(op, args, dtype, level, attr))
 
@@ -178,7 +179,7 @@ def fact(name: str) -> Node:
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """Every node under `roots`, arguments first. Nodes that `stop` it are in; their arguments are not."""
+    """Every node under `roots`, arguments first. It does not go below a node for which `stop` is true."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -203,7 +204,7 @@ def squared_f32(x: Node) -> Node | None:
 
 
 def depths(nodes: Iterable[Node], op: str) -> dict[Node, int]:
-    """For nodes with their arguments first: the most nodes of `op` on a way to each, itself included."""
+    """For each node, the longest chain of `op` that ends in it. `nodes` are in the order of `walk`."""
     found: dict[Node, int] = {}
     for each in nodes:
         before = max((found[arg] for arg in each.args), default=0)

@@ -102,22 +102,22 @@ class NewtonSchulz:
         self._gram = method == "gram"
 
     def __call__(self, x: Tensor, norms: Tensor | None = None) -> Tensor:
-        """Of a batch of bf16 or fp64 matrices. `norms` are what to divide them by first, if not their own."""
+        """Iterates on a batch of bf16 or fp64 matrices, divided by `norms` or else by their own norms."""
         if norms is None:
             norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=self.eps)
         if self._gram and x.shape[1] != x.shape[2]:
-            return _through_gram(x / norms, self._rows).to(x.dtype)
-        return _plainly(x / norms, self._rows).to(x.dtype)
+            return _iterate_on_gram(x / norms, self._rows).to(x.dtype)
+        return _iterate_on_x(x / norms, self._rows).to(x.dtype)
 
 
 def _gram_of(x: Tensor) -> Tensor:
-    """Of the shorter side. A tall matrix stays as it lies, since transposing a copy of it is slow."""
+    """XXᵀ or XᵀX, whichever is smaller. It makes no transposed copy of a tall matrix, which is slow."""
     rows = x.mT if x.shape[1] > x.shape[2] else x
     if not x.is_cpu or (len(x) > 1 and rows.shape[1] < 2 * _STRIP):
         return rows @ rows.mT
     if rows.shape[1] < 2 * _STRIP:  # `mm` takes a transposed view as it is, where `bmm` may copy it
         return (rows[0] @ rows[0].T)[None]
-    # One triangle is enough.
+    # The product is symmetric, so one triangle is computed and then mirrored.
     grams = x.new_empty(len(x), rows.shape[1], rows.shape[1])
     for gram, each in zip(grams, rows, strict=True):
         for start in range(0, len(each), _STRIP):
@@ -136,7 +136,7 @@ def _quadratic(r: Tensor, b: Any, c: Any) -> Tensor:
     return torch.baddbmm(r, r, r, beta=b, alpha=c) if c else r * b
 
 
-def _plainly(x: Tensor, rows: list[Triple]) -> Tensor:
+def _iterate_on_x(x: Tensor, rows: list[Triple]) -> Tensor:
     """Every product is rounded to the matrices' own type, on any processor."""
     dtype = matmul_dtype(x.device) if x.dtype == torch.bfloat16 else x.dtype
     y = x.to(dtype)
@@ -148,7 +148,7 @@ def _plainly(x: Tensor, rows: list[Triple]) -> Tensor:
 
 
 def _gram_dtype(x: Tensor, rows: list[Triple]) -> torch.dtype:
-    """Only the original coefficients have room for bf16's error in R. The steeper ones diverge with it."""
+    """bf16 only for the original coefficients. With its error in XXᵀ, the steeper ones diverge."""
     if x.dtype != torch.bfloat16:
         return x.dtype
     if x.device.type != "cpu":
@@ -156,7 +156,7 @@ def _gram_dtype(x: Tensor, rows: list[Triple]) -> torch.dtype:
     return matmul_dtype(x.device) if set(rows) == set(_TABLES["original"]) else torch.float32
 
 
-def _through_gram(x: Tensor, rows: list[Triple]) -> Tensor:
+def _iterate_on_gram(x: Tensor, rows: list[Triple]) -> Tensor:
     """With R = XXᵀ and P = aI + bR + cR²: Q ← PQ and R ← PRP, and at the end QX.
 
     Each iteration multiplies R's rounding error by a², so R is formed anew after the second. In 16 bits that

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PYTHONS = (type(None), bool, int, float, str)
+_PYTHON_TYPES = (type(None), bool, int, float, str)
 
 
 def plain(option: Any) -> Any:
     """The same value in Python's own types. Tensors, and objects that are no option, stay as they are."""
-    if type(option) in _PYTHONS or isinstance(option, Tensor):
+    if type(option) in _PYTHON_TYPES or isinstance(option, Tensor):
         return option
     if type(option) in (tuple, list):
         return type(option)(map(plain, option))
@@ -31,14 +31,14 @@ def stand_in(option: Any) -> Any:
         return tuple(map(stand_in, option))
     if not isinstance(option, Tensor):
         return option
-    # Reading a device's tensor waits for the device. A flag must be read; a number counts as set.
+    # Reading a tensor waits for its device. So a float there counts as nonzero, and only flags are read.
     if option.numel() != 1 or (option.is_floating_point() and not option.is_cpu):
         return 1.0
     return bool(option) if option.dtype == torch.bool else float(bool(option))
 
 
 def shape_of(option: Any, tested: bool) -> Hashable:
-    """All that compiled code can depend on: a flag's value, and whether a tested number is zero."""
+    """The part of an option that selects code: a flag's value, or whether a tested number is zero."""
     if type(option) is float:  # the usual case, at every step
         return (float, bool(option)) if tested else float
     option = option if type(option) is tuple else stand_in(option)

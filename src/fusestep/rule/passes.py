@@ -1,6 +1,6 @@
 """Splits a graph at its reductions and calls into passes, each one loop over one level.
 
-Only the last round of passes writes weights and state; earlier ones recompute from the old values.
+Only the last phase of passes writes weights and state; earlier ones recompute from the old values.
 Whatever an element pass needs of a coarser level is computed beforehand by a small pass, into scratch.
 """
 
@@ -14,6 +14,7 @@ from . import ir
 from .ir import PICKED, SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
 from .stops import Stop
 
+# Zeros for a call that takes no elements, because only a pass can end a phase.
 _NO_MATRIX = ir.node("select", ir.const(True, "bool"), *[ir.const(0, "i32")] * 2, level=Level.ELEMENT)
 _REDUCING = ("reduce", "global_sum")
 
@@ -35,7 +36,7 @@ class Pass:
 
     @property
     def roots(self) -> list[Node]:
-        """What it stores, and then what it reduces."""
+        """The values that it stores, followed by those that it reduces."""
         return [*(value for _, value in self.stores), *(each.value for each in self.reductions)]
 
     def with_roots(self, roots: Iterable[Node]) -> Pass:
@@ -66,12 +67,8 @@ class Pass:
         return bool(levels & {Level.BLOCK, Level.LANE_AXIS})
 
     @property
-    def hands_over_matrix(self) -> bool:
-        return any(buffer.role == "matrix" for buffer, _ in self.stores)
-
-    @property
     def ends_phase(self) -> bool:
-        return bool(self.reductions) or self.hands_over_matrix
+        return bool(self.reductions) or any(buffer.role == "matrix" for buffer, _ in self.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +78,8 @@ class Program:
     stops: tuple[Stop, ...] = ()
     kept: tuple[Node, ...] = ()  # the new values of opaque slots
     picks: bool = False  # whether it runs on the rows that `PICKED` lists
-    stores: Stores = ()  # that it was split from
-    lanes: Level = Level.TENSOR  # the axis that holds tiny matrices, in a program from `stacks.py`
+    stores: Stores = ()  # the graph that the passes were split from
+    lanes: Level = Level.TENSOR  # the axis that holds tiny matrices, in a program from `tiny_matrices.py`
 
     def is_picked(self, buffer: Buffer) -> bool:
         return self.picks and buffer.role in ("weight", "state") and bool(buffer.level & Level.ROW_AXIS)
@@ -93,7 +90,7 @@ class Program:
 
     @functools.cached_property
     def counts(self) -> bool:
-        """Whether the host has to know the weight's count of steps."""
+        """Whether a call needs the weight's step count on the host."""
         return any(each.attr.counts for each in self.calls)
 
     @functools.cached_property
@@ -110,7 +107,7 @@ class Program:
 
     @functools.cached_property
     def tensors(self) -> list[Buffer]:
-        """The buffers that are tensors in their own right."""
+        """The buffers that are separate torch tensors, and not slices of memory that jobs share."""
         return [each for each in self.buffers if each.role in ("weight", "grad", "state", "index")]
 
     @functools.cached_property
@@ -164,11 +161,11 @@ class Splitter:
         users = [*roots, *(arg for x in nodes if x.op != "kept" for arg in x.args)]
         self._outputs = list(dict.fromkeys(x for x in users if x.op == "output"))
         self._reductions = self._matrices = 0
-        self._free: list[Buffer] = []  # matrices that a stop has read, and no pass will
+        self._free: list[Buffer] = []  # matrix buffers that are no longer read, and can be reused
         self.stops: list[Stop] = []
         self.passes: list[Pass] = []
         self.results: dict[Node, Node] = {}  # finished reductions and outputs, and the loads for them
-        self.scratch: dict[Node, Node] = {}  # likewise, coarse values computed for element passes
+        self.scratch: dict[Node, Node] = {}  # coarse values already in scratch, and the loads for them
 
     def emit(self, level: Level, stores: Stores, reductions: Iterable[Reduction] = ()) -> None:
         reductions = tuple(reductions)
@@ -219,7 +216,6 @@ class Splitter:
         return Buffer("matrix", str(self._matrices), storage, Level.ELEMENT)
 
     def _stop(self, calls: list[Node]) -> Stop:
-        # Even a stop that takes no elements needs a pass to end its phase.
         handed = dict.fromkeys(x for each in calls for x in each.args if x.op != "kept") or [_NO_MATRIX]
         inputs = {x: self._matrix_for(x) for x in handed}
         self._free += inputs.values()

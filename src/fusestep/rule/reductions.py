@@ -64,7 +64,7 @@ def amax(x: Value, per: Per = "tensor") -> Value:
 def mean(x: Value, per: Per = "tensor") -> Value:
     """The mean over the tensor, or over each matrix, row or column. That of no entries is 0."""
     entries = maximum(count(x, per), 1)
-    # A tiny matrix would spend most of its time on one division for each row.
+    # Rows and columns take the reciprocal, because a tiny matrix would spend most of its time dividing.
     return total(x, per) / entries if _level(per) == Level.TENSOR else total(x, per) * (1 / entries)
 
 

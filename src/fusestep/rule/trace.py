@@ -24,9 +24,10 @@ StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
 # The optimizer itself gives these keys of a group a meaning, so they cannot be a rule's options.
 _TAKEN_OPTIONS = ("params", "param_names", "seed", "max_grad_norm")
 MASKS = ("caution", "cautious_weight_decay")  # options of every class, which `common.masked` serves
-_COMMON = "common "  # before such a name; no attribute can be spelt so
-_OPTIONAL = "optional "
-_HIDES_SUBNORMALS = 1e-10  # beside it, the root of even 1e5 flushed values is lost in rounding
+# Prefixes with which `is_on` and `optional` read through `Options`. The space keeps them from any real name.
+_COMMON, _OPTIONAL = "common ", "optional "
+# With an epsilon of this size, flushing changes no result: even sqrt(1e5 * subnormal) + eps rounds to eps.
+_HIDES_SUBNORMALS = 1e-10
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Weight(Value):
 
 
 class _Attributes:
-    """Whoever has written a torch optimizer will try square brackets first."""
+    """Answers `state["name"]`, which torch's optimizers use, with an error that shows the right spelling."""
 
     if not TYPE_CHECKING:
 
@@ -177,7 +178,7 @@ class State(_Attributes):
                 f"state.{name} holds one value per {self._slot(name).per}, but this value has more. "
                 f"Reduce it first, as in mean(x, per={self._slot(name).per!r})."
             )
-        # Reading the slot back gives a value of the slot's level, whatever was assigned.
+        # A coarser value is broadcast, so that reading the slot back gives the slot's own level.
         wide = ir.cast(new, old.dtype)
         if wide.level != old.level:
             wide = ir.node("select", ir.const(True, "bool"), wide, wide, level=old.level)
@@ -232,7 +233,7 @@ class Options(_Attributes):
 
 
 def is_on(h: Options, mask: str) -> bool:
-    """Whether one of `MASKS` is set. An option of that name that is the class's own does not count."""
+    """Whether one of `MASKS` is set. False if the class uses that name for an option of its own."""
     return bool(getattr(h, _COMMON + mask))
 
 
@@ -242,7 +243,7 @@ def optional(h: Options, name: str) -> AnyOption:
 
 
 class _OptionReader:
-    """Hands a rule its options, and notes which it has read and which of those it has tested for zero."""
+    """Gives a rule its options, and records which it has read and which it has tested for zero."""
 
     def __init__(
         self, group: Mapping[str, Any], real: DType, own: frozenset[str], fixed: Mapping[str, Any]
@@ -274,7 +275,7 @@ class _OptionReader:
         return self._wrap(self._group[name], name, ())
 
     def describe(self) -> str:
-        """For an error's message, since the fault may lie in an option and not in the rule."""
+        """The options read so far, for an error message: the fault may lie in one of them."""
         read = ", ".join(f"{name}={self._group[name]!r}" for name in self.tested if name in self._group)
         return f"\nThe options that the rule had read: {read}" if read else ""
 
@@ -309,8 +310,8 @@ class Trace:
     state: Mapping[str, Node]  # the final value of each slot that was read or written
     options: Mapping[str, bool]  # each option read, and whether the rule asked if it is zero
     limits: Mapping[str, Node]  # from `limit_rounding`
-    flushes: Mapping[str, Value | bool]  # for each slot that may be flushed, when
-    unguarded: frozenset[str]  # second moments that no epsilon keeps a rule from dividing by
+    flushes: Mapping[str, Value | bool]  # for each slot that asks for flushing, the condition for it
+    unguarded: frozenset[str]  # second moments with no epsilon, which must never be rounded to zero
     global_sums: tuple[Node, ...]  # the weight's part of each sum over the optimizer
     shared: Mapping[str, Node]  # as `state`, for the optimizer's slots
     kept: Mapping[str, Node]  # as `state`, for opaque slots
@@ -341,9 +342,10 @@ def trace(
     own: frozenset[str],
     fixed: Mapping[str, Any],
 ) -> Trace:
-    """`own` are the names of common options that the class has for options of its own.
+    """Traces a rule for one parameter group.
 
-    `fixed` are further options, which the rule gets as they are.
+    `own` are the names of common options that the class uses for options of its own. `fixed` are further
+    options, which the rule gets as Python values.
     """
     if inspect.ismethod(rule) and not isinstance(rule.__self__, type):
         # Whatever it read from `self` would be frozen into the kernel.
@@ -382,7 +384,7 @@ def trace(
 
 
 def _check_periodic_calls(rule: Rule, result: Trace) -> None:
-    """In the steps that such a call sits out, its results are the slots as they were."""
+    """A call with `every` has no results in the steps that it skips, so a rule may read only its slots."""
     uses = [(None, x) for x in result.roots] + [(x, arg) for x in ir.walk(result.roots) for arg in x.args]
     for user, x in uses:
         if x.op == "output" and x.args[0].attr.every is not None:
@@ -401,7 +403,7 @@ def _refuse(rule: Rule, reason: str) -> NoReturn:
 
 def _point_at_rule(error: RuleError, options: str) -> NoReturn:
     frames = traceback.extract_tb(error.__traceback__)
-    # The user's innermost line, not ours or that of a library function that the rule called.
+    # Report the innermost line of the user's code, and not one in fusestep or torch.
     foreign = (Path(__file__).parent, Path(torch.__file__).parent)
     own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, foreign))]
     if not own:

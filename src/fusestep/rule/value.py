@@ -226,7 +226,10 @@ def lift(x: Operand) -> Value:
 
 
 def unify(*operands: Operand, beside: Value | None = None) -> tuple[list[Node], DType]:
-    """The operands in the dtype of a result that also varies with `beside`; and that of element maths."""
+    """Casts the operands to their result's dtype. Returns them, and the dtype of element maths.
+
+    The result also varies over the axes of `beside`, such as the condition of a `where`.
+    """
     values = [x for x in (*operands, beside) if isinstance(x, Value)]
     real: DType = "f64" if any(x._real == "f64" for x in values) else "f32"
     dtypes = {x._node.dtype for x in operands if isinstance(x, Value)}
@@ -255,7 +258,7 @@ def _divmod(dividend: Operand, divisor: Operand) -> tuple[Value, Value]:
 
     rest = arithmetic("fmod", x, y)
     opposite = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
-    # x / y may be rounded up to a whole number, as 1 / 0.1 is. This quotient is whole but for its rounding.
+    # floor(x / y) can be 1 too large, as for 1 / 0.1. (x - rest) / y is whole, up to a rounding error.
     near = arithmetic("div", x - rest, y)
     near = select(opposite, near - 1, near)
     whole = arithmetic("floor", near)

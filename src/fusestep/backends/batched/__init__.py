@@ -1,7 +1,7 @@
 """The backend of batched torch operations, for devices without kernels.
 
-`stages` rewrites a program's passes, `code` turns each into torch calls on one tile, `tiles` packs and cuts
-the jobs, `sweep` runs the calls on a job's tensors, and `launch` puts all that in order.
+`passes` rewrites a program's passes, `emitter` and `code` turn each into torch calls on one tile, `tiles`
+packs and cuts the jobs, `runner` runs the calls on a tile, and `launch` puts all that in order.
 """
 
 from .launch import Launcher

@@ -1,4 +1,4 @@
-"""A stage's code: its calls, each writing straight to a buffer or to one of a few reused registers."""
+"""The code of a pass: torch calls, each writing straight to a buffer or to one of a few reused registers."""
 
 import functools
 import itertools
@@ -10,8 +10,8 @@ import torch
 
 from ...rule import ir
 from ...rule.ir import Buffer
-from .calls import Call, Emitter, Operand, Place, Register, copy
-from .stages import Stage, Variant
+from .emitter import Call, Emitter, Operand, Place, Register, copy
+from .passes import TiledPass, Variant
 
 USERS_ROLES = ("weight", "grad", "state")
 
@@ -45,14 +45,14 @@ def _moved(call: Call, places: dict[Place, Place]) -> Call:
 
 
 def _may_share(stored: Buffer, loaded: Place) -> bool:
-    """A weight may be its own gradient."""
+    """Whether a store may overwrite what is loaded. A user may pass a weight as its own gradient."""
     return stored == loaded or (
         stored.role == "weight" and isinstance(loaded, Buffer) and loaded.role == "grad"
     )
 
 
 def _with_stores(calls: list[Call], stores: dict[Buffer, Operand]) -> list[Call]:
-    """A value is made in its buffer if no later call needs the old one. Otherwise it is copied at the end."""
+    """Writes each result straight to its buffer, or copies it at the end if a later call reads that."""
     last_reads = _last_reads(calls)
     made_at = {call.out.place: i for i, call in enumerate(calls)}
     places: dict[Place, Place] = {}
@@ -74,7 +74,7 @@ def _with_few_registers(calls: list[Call]) -> list[Call]:
     for i, call in enumerate(calls):
         out = call.out
         dying = {x.place: x for x in call.args if isinstance(x.place, Register) and last_reads[x.place] == i}
-        # In place only for one dtype: a device may convert between two in any order.
+        # A conversion never runs in place, because a device may process the elements in any order.
         alike = [place for place, x in dying.items() if (x.dtype, x.axes) == (out.dtype, out.axes)]
         if isinstance(out.place, Register) and alike:
             places[out.place] = places[alike[0]]
@@ -88,17 +88,17 @@ def _with_few_registers(calls: list[Call]) -> list[Call]:
 
 
 @functools.cache
-def code_of(stage: Stage, variant: Variant, guarded: bool, widest: torch.dtype) -> Code:
-    """If `guarded`, it takes a flag that keeps the user's tensors as they are."""
-    emitter = Emitter(stage.pass_.level, widest)
+def code_of(tiled: TiledPass, variant: Variant, skippable: bool, widest: torch.dtype) -> Code:
+    """If `skippable`, it takes a flag that keeps the user's tensors as they are."""
+    emitter = Emitter(tiled.pass_.level, widest)
     results: dict[Buffer, Operand] = {}
     done: set[ir.Node] = set()
-    for buffer, value in stage.stores(variant):
+    for buffer, value in tiled.stores(variant):
         for node in ir.walk([value], done.__contains__):
             if node not in done:
                 emitter.add(node)
                 done.add(node)
-        results[buffer] = emitter.stored(buffer, value, guarded and buffer.role in USERS_ROLES)
+        results[buffer] = emitter.stored(buffer, value, skippable and buffer.role in USERS_ROLES)
     calls = _used(emitter.calls, list(results.values()))
     loads = frozenset(arg.place for call in calls for arg in call.args if isinstance(arg.place, Buffer))
     calls = _with_few_registers(_with_stores(calls, results))

@@ -1,4 +1,4 @@
-"""Runs the jobs of each program together, stage by stage."""
+"""Runs the jobs of each program together, pass by pass."""
 
 import functools
 from collections import defaultdict
@@ -13,24 +13,24 @@ from .. import reference
 from ..job import BEGUN, FINISHED, Job, Memory, passes_of
 from ..transfer import capturing, keep_for_replays
 from .code import USERS_ROLES
-from .picked import Picked
-from .stages import COMMON_LEVELS, Stage, stages_of
-from .sweep import Sweep
+from .gather import GatheredRows
+from .passes import COMMON_LEVELS, TiledPass, tiled_passes
+from .runner import TileRunner
 from .tables import Tables
 from .tiles import Bucket, buckets_of, tile_size, tiles_of
 from .workspace import Workspace, current_workspace
 
 
 class _Work(NamedTuple):
-    """One stage on one bucket."""
+    """One pass on one bucket."""
 
     jobs: range
-    sweeps: list[Sweep]
-    writes: bool  # to the user's tensors
-    last: bool  # of its jobs in this run
+    runners: list[TileRunner]
+    writes: bool  # whether it writes the user's tensors
+    last: bool  # whether it is its jobs' last pass in this run
 
 
-def _likeness(job: Job) -> tuple[int, ...]:
+def _size_order(job: Job) -> tuple[int, ...]:
     return *(size.bit_length() for size in job.extents), *job.extents
 
 
@@ -38,7 +38,7 @@ class _Batch:
     """The jobs of one program."""
 
     def __init__(self, numbered: list[tuple[int, Job]], device: torch.device) -> None:
-        numbered = sorted(numbered, key=lambda each: _likeness(each[1]))
+        numbered = sorted(numbered, key=lambda each: _size_order(each[1]))
         self._numbers = [number for number, _ in numbered]  # their places among the launcher's jobs
         self._jobs = [job for _, job in numbered]
         self._program = self._jobs[0].program
@@ -46,37 +46,42 @@ class _Batch:
         self._blocks = any(each.uses_blocks for each in self._program.passes)
         self._limit = tile_size(device)
         widest = reference.widest_float(device)
-        self._stages = stages_of(self._program, widest == torch.float64)
+        self._passes = tiled_passes(self._program, widest == torch.float64)
         # A row that is shorter than a block gets no more lanes than it needs, unless its codes are packed.
         least = BLOCK_SIZE if any(buffer.storage == "u4" for buffer in self._program.tensors) else 1
         extents = [(*job.extents[:2], max(least, job.extents[2])) for job in self._jobs]
         self._buckets = list(buckets_of(extents, self._blocks, self._limit))
-        self.tables = Tables(self._jobs, self._buckets, self._stages, widest, device)
-        self._results: dict[tuple[int, Buffer], tuple[Tensor, Tensor]] = {}  # views, each after its base
+        self.tables = Tables(self._jobs, self._buckets, self._passes, widest, device)
+        self._results: dict[
+            tuple[int, Buffer], tuple[Tensor, Tensor]
+        ] = {}  # each with its base: (base, view)
         self._plans: dict[tuple[int | None, bool], list[_Work]] = {}
 
     def forget_workspace(self) -> None:
         self._plans.clear()
 
-    def plan(self, phase: int | None, guarded: bool, workspace: Workspace) -> list[_Work]:
-        if (phase, guarded) not in self._plans:
-            stages = [each for each in self._stages if each.source in passes_of(self._program, phase)]
+    def plan(self, phase: int | None, skippable: bool, workspace: Workspace) -> list[_Work]:
+        if (phase, skippable) not in self._plans:
+            passes = [each for each in self._passes if each.source in passes_of(self._program, phase)]
             everything = Bucket(range(len(self._jobs)), (1, 1, BLOCK_SIZE))
-            self._plans[phase, guarded] = [
-                self._work(stage, bucket, stage is stages[-1], guarded, workspace)
-                for stage in stages
-                for bucket in ([everything] if stage.pass_.level in COMMON_LEVELS else self._buckets)
+            self._plans[phase, skippable] = [
+                self._work(tiled, bucket, tiled is passes[-1], skippable, workspace)
+                for tiled in passes
+                for bucket in ([everything] if tiled.pass_.level in COMMON_LEVELS else self._buckets)
             ]
-        return self._plans[phase, guarded]
+        return self._plans[phase, skippable]
 
-    def _work(self, stage: Stage, bucket: Bucket, last: bool, guarded: bool, workspace: Workspace) -> _Work:
+    def _work(
+        self, tiled: TiledPass, bucket: Bucket, last: bool, skippable: bool, workspace: Workspace
+    ) -> _Work:
         jobs = self._jobs[bucket.jobs.start : bucket.jobs.stop]
-        writes = any(buffer.role in USERS_ROLES for buffer, _ in stage.pass_.stores)
-        tiles = tiles_of(len(jobs), bucket.extents, stage.pass_.level, self._blocks, self._limit)
-        sweeps = [
-            Sweep(stage, guarded and writes, bucket, tile, jobs, self.tables, workspace) for tile in tiles
+        writes = any(buffer.role in USERS_ROLES for buffer, _ in tiled.pass_.stores)
+        tiles = tiles_of(len(jobs), bucket.extents, tiled.pass_.level, self._blocks, self._limit)
+        runners = [
+            TileRunner(tiled, skippable and writes, bucket, tile, jobs, self.tables, workspace)
+            for tile in tiles
         ]
-        return _Work(bucket.jobs, sweeps, writes, last)
+        return _Work(bucket.jobs, runners, writes, last)
 
     def run(self, plan: list[_Work], memory: Memory, progress: "_Progress") -> None:
         absent = [job.is_absent(memory) for job in self._jobs]
@@ -87,7 +92,7 @@ class _Batch:
         if not self._program.picks:
             self._run(plan, memory, progress, absent)
             return
-        picked = [Picked(job, memory) for job, away in zip(self._jobs, absent, strict=True) if not away]
+        picked = [GatheredRows(job, memory) for job, away in zip(self._jobs, absent, strict=True) if not away]
         copies = memory._replace(tensors=list(memory.tensors), progress=memory.progress[:])
         for each in picked:
             each.gather(copies.tensors)
@@ -107,8 +112,8 @@ class _Batch:
                     progress.begin(max(self._numbers[i] for i in present))
                 tensors_of = functools.partial(self._tensors, memory, present)
                 within = [i - work.jobs.start for i in present]
-                for sweep in work.sweeps:
-                    sweep.run(within, tensors_of, memory.skip)
+                for runner in work.runners:
+                    runner.run(within, tensors_of, memory.skip)
             if work.last:
                 progress.finish(self._numbers[work.jobs.start : work.jobs.stop])
 
@@ -133,7 +138,7 @@ class _Batch:
 
 
 class _Progress:
-    """Jobs run out of order, so all that lie between a finished one and a begun one count as begun."""
+    """Updates `Memory.progress`. Jobs run out of order, so all before a begun one count as begun too."""
 
     def __init__(self, memory: Memory, count: int) -> None:
         self._counts = memory.progress
@@ -160,8 +165,8 @@ class Launcher:
         self._workspace: Workspace | None = None
 
     def run(self, memory: Memory, phase: int | None) -> None:
-        # The one mode that may write both a weight that requires a gradient and an inference tensor.
-        # Autocast leaves alone every call that is given its output.
+        # Only inference mode may write both to weights that require gradients and to inference tensors.
+        # Autocast needs no care, because it ignores calls with `out=`.
         with torch.inference_mode():
             workspace = current_workspace(self._device)
             if workspace is not self._workspace:

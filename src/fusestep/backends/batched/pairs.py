@@ -16,7 +16,7 @@ from ...rule.value import Value, reinterpret
 
 class Pair(NamedTuple):
     high: Value
-    low: Value | None = None  # None is known to be zero, which saves its calls
+    low: Value | None = None  # None stands for zero, and needs no calls
 
 
 def _number(x: float) -> Value:
@@ -122,7 +122,7 @@ def expm1(x: Value) -> Value:
     return Value(ir.node("expm1", x._node))
 
 
-# These three have a low part only near 1, which is where a rule's subtractions cancel.
+# log, exp and power have a low part only near 1, which is where a rule's subtractions cancel.
 
 
 def log(x: Pair) -> Pair:

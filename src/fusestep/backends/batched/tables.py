@@ -9,9 +9,9 @@ from ...rule.ir import BLOCK_SIZE, Buffer
 from ..job import Job, Memory, shape_at
 from ..torch_ops import dtype_of
 from ..transfer import upload
-from .calls import axes_of
-from .narrow import residue_of
-from .stages import COMMON_LEVELS, EXTENT_FACTS, Stage, fact_buffer
+from .emitter import axes_of
+from .no_float64 import residue_of
+from .passes import COMMON_LEVELS, EXTENT_FACTS, TiledPass, fact_buffer
 from .tiles import Bucket, Tile
 
 
@@ -20,7 +20,7 @@ class Tables:
         self,
         jobs: Sequence[Job],
         buckets: Sequence[Bucket],
-        stages: Sequence[Stage],
+        passes: Sequence[TiledPass],
         widest: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -40,7 +40,7 @@ class Tables:
         if self._residues is not None:
             self._vectors |= _rows([*map(residue_of, program.numbers)], self._residues, count)
         self._by_bucket: dict[tuple[Buffer, range], Tensor] = {}
-        for buffer in (each for stage in stages for each, _ in stage.pass_.stores if each.role == "scratch"):
+        for buffer in (each for tiled in passes for each, _ in tiled.pass_.stores if each.role == "scratch"):
             dtype = dtype_of(buffer.storage, widest)
             if buffer.level in COMMON_LEVELS:
                 lanes = BLOCK_SIZE if buffer.level else 1
@@ -64,7 +64,7 @@ class Tables:
         if buffer.level in COMMON_LEVELS:
             lanes = tile.dims(axes_of(buffer))[-1]
             return self._vectors[buffer][bucket.jobs.start : bucket.jobs.stop, ..., :lanes]
-        start, (batches, rows, columns) = tile.window(axes_of(buffer), bucket.extents)
+        start, (batches, rows, columns) = tile.slice_of(axes_of(buffer), bucket.extents)
         entries = self._by_bucket[buffer, bucket.jobs].flatten(1).narrow(1, start, batches * rows * columns)
         return entries.view(tile.dims(axes_of(buffer)))
 

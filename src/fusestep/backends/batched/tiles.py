@@ -10,10 +10,10 @@ import torch
 
 from ...rule.ir import AXES, BLOCK_SIZE, Level
 from ..job import shape_at
-from .calls import BYTE_AXIS, DIMS
+from .emitter import BYTE_AXIS, DIMS
 
 Extents = tuple[int, ...]  # batches, rows, columns
-# On a CPU the registers should stay in the last cache. Elsewhere a call should outlast its launch.
+# On a CPU a tile's temporaries should fit the last cache. Elsewhere a call should outlast its launch.
 CPU_TILE, DEVICE_TILE = 2**19, 2**22
 
 
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
         starts = (0, batch, row, column // BLOCK_SIZE, 0) if self.blocks else (0, batch, row, 0, column)
         return starts[DIMS.index(axis)]
 
-    def window(self, axes: int, extents: Extents) -> tuple[int, Extents]:
+    def slice_of(self, axes: int, extents: Extents) -> tuple[int, Extents]:
         """Its share of one job's buffer: the flat index of the first entry, and the extents."""
         ends = [min(o + size, n) for o, size, n in zip(self.origin, self.extents, extents, strict=True)]
         first, last, whole = (_entries(axes, each) for each in (self.origin, ends, extents))
@@ -72,13 +72,13 @@ def _entries(axes: int, counts: Sequence[int]) -> Extents:
 
 
 def _padded(extents: Extents, blocks: bool) -> tuple[int, int, int]:
-    """Never empty, so that the reductions of an empty job need no code of their own."""
+    """Extents in whole blocks. They are never 0, so an empty job's reductions need no code of their own."""
     batches, rows, columns = (max(1, each) for each in extents)
     return batches, rows, columns + -columns % BLOCK_SIZE if blocks and columns > BLOCK_SIZE else columns
 
 
 def buckets_of(extents: Sequence[Extents], blocks: bool, limit: int) -> Iterator[Bucket]:
-    """For jobs in an order that puts like ones together."""
+    """Groups neighbouring jobs into buckets. The jobs must be sorted by size."""
     first, shared, filled = 0, (1, 1, 1), 0
     for i, each in enumerate(extents):
         own = _padded(each, blocks)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...rule.ir import Buffer
 from ..transfer import capturing
-from .calls import Constant, Operand, Place, Skip
 from .code import Code
-from .stages import TABLE_ROLES
+from .emitter import Constant, Operand, Place, Skip
+from .passes import TABLE_ROLES
 from .tiles import Tile
 
 _LEAST_BYTES = 512
@@ -28,7 +28,7 @@ class Frame(NamedTuple):
 
 
 class Workspace:
-    """Nothing in it but constants outlasts a tile, so every frame is laid over the same memory."""
+    """The temporaries of all tiles. Only constants outlast a tile, so all frames overlay the same memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -71,7 +71,7 @@ _in_use: "weakref.WeakValueDictionary[Hashable, Workspace]" = weakref.WeakValueD
 
 
 def current_workspace(device: torch.device) -> Workspace:
-    """Work that may run at the same time never shares one: that of two threads, streams or graphs."""
+    """The workspace of this thread and stream. Each CUDA graph gets its own, as it may replay on any."""
     if capturing(device):
         return Workspace(device)
     accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()

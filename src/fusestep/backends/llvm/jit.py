@@ -21,7 +21,7 @@ MATH_SYMBOLS = tuple(
 )
 
 _lock = threading.Lock()
-_libraries: list[Any] = []  # code is unloaded with its library
+_libraries: list[Any] = []  # never freed, because that would unload their code
 _names = itertools.count()
 
 if sys.platform == "win32":
@@ -34,7 +34,7 @@ else:
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _links_in_one_piece(target: Target) -> bool:
+def _has_jitlink(target: Target) -> bool:
     """LLVM's older linker may put code and its constants over 2 GB apart, and then aborts the process.
 
     JITLink keeps them together. Windows lacks it, so there the code must reach any address.
@@ -46,7 +46,7 @@ def _links_in_one_piece(target: Target) -> bool:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    reloc, model = ("pic", "small") if _links_in_one_piece(target) else ("static", "jitdefault")
+    reloc, model = ("pic", "small") if _has_jitlink(target) else ("static", "jitdefault")
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
     )
@@ -54,7 +54,7 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _linker(target: Target) -> Any:
-    return llvm.create_lljit_compiler(_machine(target), use_jit_link=_links_in_one_piece(target))
+    return llvm.create_lljit_compiler(_machine(target), use_jit_link=_has_jitlink(target))
 
 
 def _parse(text: str, target: Target) -> Any:

@@ -1,6 +1,6 @@
-"""What all functions of a program share: `void f(i64* row, i64* addresses, i64 tile, i8* spare)`.
+"""What all functions of a program share: `void f(i64* row, i64* addresses, i64 tile, i8* staging)`.
 
-`spare` is the calling thread's own memory, for `layouts.py`.
+`staging` is the calling thread's own memory, for `layouts.py`.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
     target: Target
     ndim: int = 0
-    reordered: frozenset[Buffer] = frozenset()  # those that do not lie in the order of their elements
+    reordered: frozenset[Buffer] = frozenset()  # the buffers that are not contiguous
     line: int = 0  # their last dimension, if it is short
     short_rows: bool = False  # asks for scalar loops, which beat vectors that are mostly empty
     matrix: tuple[int, int] = (0, 0)  # the rows and columns that one lane holds, if the program has `lanes`
@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
 class Kernel:
     def __init__(self, name: str, program: Program, pass_: Pass, variant: Variant) -> None:
-        self.f = Function(f"@{name}(i64* noalias %row, i64* noalias %addresses, i64 %tile, i8* %spare)")
+        self.f = Function(f"@{name}(i64* noalias %row, i64* noalias %addresses, i64 %tile, i8* %staging)")
         self.program, self.pass_, self.variant = program, pass_, variant
         self.layout = columns(program, variant.ndim)
         axes = pass_.level & (Level.COLUMN_AXIS if program.flat else Level.ELEMENT)
@@ -101,8 +101,8 @@ class Kernel:
 
     @contextlib.contextmanager
     def _in_order(self) -> Iterator[None]:
-        """Swaps reordered buffers for copies in `spare`. Their tile is one stretch of the elements."""
-        f, spare = self.f, "%spare"
+        """Swaps each reordered buffer for a contiguous copy of its tile in `staging`, and writes it back."""
+        f, staging = self.f, "%staging"
         copies: dict[Buffer, str] = {}
         first = self.flatten(self.starts, self.extents, Level.ELEMENT)
         sizes = [f.index("sub", *bounds) for bounds in zip(self.stops, self.starts, strict=True)]
@@ -116,15 +116,21 @@ class Kernel:
             )
             numbers = (("i64", str(x)) for x in (first, self.count, self.variant.ndim))
             name = layouts.function_name(ITEM_BYTES[buffer.storage], inward)
-            f.call_outside(name, "void", ("i8*", copies[buffer]), ("i8*", original), *numbers, shape, strides)
+            f.call_external(
+                name, "void", ("i8*", copies[buffer]), ("i8*", original), *numbers, shape, strides
+            )
 
         for buffer in self.originals:
-            scalar, copies[buffer] = STORED[buffer.storage], spare
+            scalar, copies[buffer] = STORED[buffer.storage], staging
             self.bases[buffer] = f.at(
-                scalar, f.let(f"bitcast i8* {spare} to {scalar}*"), f.index("sub", 0, first)
+                scalar, f.let(f"bitcast i8* {staging} to {scalar}*"), f.index("sub", 0, first)
             )
             size = f.index("mul", self.count, ITEM_BYTES[buffer.storage])
-            spare = f.at("i8", spare, f.index("and", f.index("add", size, layouts.LINE - 1), -layouts.LINE))
+            staging = f.at(
+                "i8",
+                staging,
+                f.index("and", f.index("add", size, layouts.CACHE_LINE - 1), -layouts.CACHE_LINE),
+            )
             if buffer in self.pass_.loads:
                 copy(buffer, inward=True)
         yield

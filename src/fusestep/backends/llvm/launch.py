@@ -20,9 +20,9 @@ from .target import host
 from .tiling import line_of, tile_of, variant_of
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
-_HANDOVER = 1024  # elements' worth of time that a tensor loses on another core than the checks' (Zen 3)
+_HANDOVER_COST = 1024  # what moving a tensor's work to another core costs, in elements (Zen 3)
 _WAVE_TILES_PER_THREAD = 4
-_WHOLE = (1 << 62,) * 3
+_UNTILED = (1 << 62,) * 3
 
 
 @functools.cache
@@ -35,8 +35,8 @@ def _compile(program: Program, variant: Variant) -> "array[int]":
     return array("q", jit.link(render(program, variant), names, variant.target, copies).values())
 
 
-class _Turn(NamedTuple):
-    """Functions that run back to back on each tile. A job's next turn waits for all of these tiles."""
+class _Segment(NamedTuple):
+    """Functions that run back to back on each tile. A job's next segment waits for all of its tiles."""
 
     first: int  # where the first function's address is kept
     end: int
@@ -50,28 +50,28 @@ class _Work:
         self._program = program
         self._functions = _compile(program, variant)
         self.tile = tile_of(program, extents, variant, line)
-        self.tiles = tuple(self.tile if each.level == Level.ELEMENT else _WHOLE for each in program.passes)
+        self.tiles = tuple(self.tile if each.level == Level.ELEMENT else _UNTILED for each in program.passes)
         self.count = math.prod(tile_counts(extents, Level.ELEMENT, self.tile))
         self.cost = 1 + math.prod(extents) // self.count  # of one tile
         size = math.prod(map(min, self.tile, extents))
-        self.spare = sum(size * ITEM_BYTES[each.storage] + layouts.LINE for each in variant.reordered)
-        self._turns: dict[int | None, list[_Turn]] = {}
+        self.staging = sum(size * ITEM_BYTES[each.storage] + layouts.CACHE_LINE for each in variant.reordered)
+        self._segments: dict[int | None, list[_Segment]] = {}
 
-    def turns(self, phase: int | None) -> list[_Turn]:
-        """A tensor of one tile takes one turn, on one thread."""
-        if phase not in self._turns:
+    def segments(self, phase: int | None) -> list[_Segment]:
+        """A phase's segments. Neighbours with one tile merge, so a small tensor stays on one thread."""
+        if phase not in self._segments:
             starts = [0, *itertools.accumulate(map(len, function_names(self._program)))]
-            turns: list[_Turn] = []
+            segments: list[_Segment] = []
             for i in passes_of(self._program, phase):
                 for function in range(starts[i], starts[i + 1]):
                     tiled = function == starts[i] and self._program.passes[i].level == Level.ELEMENT
                     tiles = self.count if tiled else 1
                     first = pool.address_of(self._functions, function)
-                    if turns and turns[-1].tiles == tiles == 1:
-                        first = turns.pop().first
-                    turns.append(_Turn(first, pool.address_of(self._functions, function + 1), tiles))
-            self._turns[phase] = turns
-        return self._turns[phase]
+                    if segments and segments[-1].tiles == tiles == 1:
+                        first = segments.pop().first
+                    segments.append(_Segment(first, pool.address_of(self._functions, function + 1), tiles))
+            self._segments[phase] = segments
+        return self._segments[phase]
 
 
 _work = functools.lru_cache(maxsize=4096)(_Work)
@@ -88,15 +88,15 @@ class Launcher:
             self._table.add(job, work.tile, work.tiles) for job, work in zip(jobs, self._work, strict=True)
         ]
         self._scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
-        self._spare = max((work.spare for work in self._work), default=0)
+        self._staging = max((work.staging for work in self._work), default=0)
         self._zeros = array("q", [0]) * len(jobs)
         self._counters = self._zeros[:]
-        shared = sum(max(0, math.prod(job.extents) - _HANDOVER) for job in jobs)
+        shared = sum(max(0, math.prod(job.extents) - _HANDOVER_COST) for job in jobs)
         self._useful_threads = max(1, shared // _ELEMENTS_PER_THREAD)
         self._queues: dict[tuple[int | None, int], pool.Queues] = {}
 
     def _waves(self, threads: int) -> Iterator[list[int]]:
-        """Runs of tensors that are just large enough to keep every thread busy."""
+        """Cuts the jobs into waves, each just large enough to keep every thread busy."""
         enough = _WAVE_TILES_PER_THREAD * threads
         wave: list[int] = []
         tiles = 0
@@ -108,30 +108,30 @@ class Launcher:
             tiles += work.count
         yield wave
 
-    def _homes(self, wave: list[int], threads: int) -> dict[int, list[int]]:
+    def _owners(self, wave: list[int], threads: int) -> dict[int, list[int]]:
         """The thread of each tile. Each gets one stretch of the wave, and keeps it through all passes."""
-        total, before, homes = sum(self._work[i].count * self._work[i].cost for i in wave), 0, {}
+        total, before, owners = sum(self._work[i].count * self._work[i].cost for i in wave), 0, {}
         for i in wave:
             count, cost = self._work[i].count, self._work[i].cost
-            homes[i] = [(before + tile * cost + cost // 2) * threads // total for tile in range(count)]
+            owners[i] = [(before + tile * cost + cost // 2) * threads // total for tile in range(count)]
             before += count * cost
-        return homes
+        return owners
 
     def _order(self, phase: int | None, threads: int) -> pool.Queues:
-        """All passes of a wave run back to back, each starting where the last one left the cache."""
+        """Runs a wave's passes back to back, in alternating directions, so each starts on cached data."""
         queues = [array("q") for _ in range(threads)]
         for wave in self._waves(threads):
-            turns, homes = {i: self._work[i].turns(phase) for i in wave}, self._homes(wave, threads)
+            segments, owners = {i: self._work[i].segments(phase) for i in wave}, self._owners(wave, threads)
             done = dict.fromkeys(wave, 0)
             backwards = True
-            for depth in range(max(map(len, turns.values()), default=0)):
-                now = {i: its[depth] for i, its in turns.items() if depth < len(its)}
-                backwards ^= any(turn.tiles > 1 for turn in now.values())
+            for depth in range(max(map(len, segments.values()), default=0)):
+                now = {i: its[depth] for i, its in segments.items() if depth < len(its)}
+                backwards ^= any(segment.tiles > 1 for segment in now.values())
                 for i, (first, end, tiles) in now.items():
                     row = pool.address_of(self._table.words, self._rows[i])
                     counter = pool.address_of(self._counters, i)
                     for tile in reversed(range(tiles)) if backwards else range(tiles):
-                        queues[homes[i][tile]].extend((row, tile, counter, done[i], first, end))
+                        queues[owners[i][tile]].extend((row, tile, counter, done[i], first, end))
                     done[i] += tiles
         return pool.Queues(queues)
 
@@ -143,4 +143,4 @@ class Launcher:
             self._queues[phase, threads] = self._order(phase, threads)
         self._counters[:] = self._zeros
         addresses = self._table.addresses(memory, self._scratch.data_ptr())
-        self._queues[phase, threads].run(addresses, self._spare, memory.progress, len(self._work))
+        self._queues[phase, threads].run(addresses, self._staging, memory.progress, len(self._work))

@@ -10,7 +10,7 @@ from . import jit
 from .target import Target
 from .text import Function, module, vector
 
-LINE = 64  # bytes of the cache
+CACHE_LINE = 64  # bytes
 _HALF = 16  # bytes within which every processor interleaves two vectors in one instruction
 # Measured on an Intel Xeon, Emerald Rapids:
 _MOST_ENTRIES = 8  # of each line, in one transposition
@@ -41,13 +41,13 @@ class _Copy:
         self.entry_stride = self.word("%strides", last)
         lines, self.line_stride = self.word("%sizes", before), self.word("%strides", before)
         copy, tensor = (f.let(f"bitcast i8* {name} to {item}*") for name in ("%copy", "%tensor"))
-        with f.loop_by_choice("%count") as (done, advance):
+        with f.loop_with_any_stride("%count") as (done, advance):
             index, left = f.index("add", "%first", done), f.index("sub", "%count", done)
             line, entry = (f.index(op, index, self.entries) for op in ("udiv", "urem"))
             rest = [("i64", line), ("i64", f.index("mul", entry, self.entry_stride))]
-            with f.loop(0, last, carried=rest) as turn:
+            with f.loop(0, last, carried=rest) as depth:
                 (_, outer), (_, offset) = rest
-                dim = f.index("sub", before, turn)
+                dim = f.index("sub", before, depth)
                 size = self.word("%sizes", dim)
                 step = f.index("mul", f.index("urem", outer, size), self.word("%strides", dim))
                 rest[:] = ("i64", f.index("udiv", outer, size)), ("i64", f.index("add", offset, step))
@@ -63,7 +63,7 @@ class _Copy:
         return f
 
     def in_vectors(self, count: str, stride: str) -> str:
-        """How many of so many lines or entries fill whole vectors, if they are side by side."""
+        """`count` rounded down to whole vectors if the stride is 1, and otherwise 0."""
         f = self.f
         rounded = f.index("and", count, -self.width)
         return f.let(f"select i1 {f.let(f'icmp eq i64 {stride}, 1')}, i64 {rounded}, i64 0")
@@ -109,8 +109,8 @@ class _Copy:
             places.append(self.f.at(self.item, places[-1], stride))
         return places
 
-    def zipped(self, vectors: list[str], turns: int) -> list[str]:
-        """Each turn rotates the bits of (vector, place within its half) by one."""
+    def interleaved(self, vectors: list[str], rounds: int) -> list[str]:
+        """Interleaves the vectors. Each round rotates the bits of (vector, index within its half) by one."""
         half, width, count = self.half, self.width, len(vectors) // 2
         if not count:
             return vectors
@@ -123,7 +123,7 @@ class _Copy:
             ]
             for part in (0, half // 2)
         )
-        for _ in range(turns):
+        for _ in range(rounds):
             pairs = zip(vectors[:count], vectors[count:], strict=True)
             vectors = [
                 self.f.shuffle(self.item, width, *pair, lanes) for pair in pairs for lanes in (low, high)
@@ -145,7 +145,7 @@ class _Copy:
         f = self.f
         word, words, places = self.pieces(line, entry, some)
         sources = self.places(self.in_tensor(line, entry), self.entry_stride, some)
-        vectors = self.zipped([f.load(self.item, x, self.width) for x in sources], some.bit_length() - 1)
+        vectors = self.interleaved([f.load(self.item, x, self.width) for x in sources], some.bit_length() - 1)
         for x, its in zip(vectors, places, strict=True):
             x = f.let(f"bitcast {vector(self.item, self.width)} {x} to {vector(word, words)}")
             for i, place in enumerate(its):
@@ -166,7 +166,7 @@ class _Copy:
                 x = f.shuffle(word, 2, low, high, range(4))
             vectors.append(f.let(f"bitcast {vector(word, words)} {x} to {vector(self.item, self.width)}"))
         targets = self.places(self.in_tensor(line, entry), self.entry_stride, some)
-        for place, x in zip(targets, self.zipped(vectors, self.half.bit_length() - 1), strict=True):
+        for place, x in zip(targets, self.interleaved(vectors, self.half.bit_length() - 1), strict=True):
             f.store(self.item, place, x, self.width)
 
 

@@ -9,7 +9,7 @@ _BYTES, _WORDS = vector("i8", 4 * _LANES), vector("i32", _LANES)
 
 
 def _permuted(f: Function, x: str, places: list[int]) -> str:
-    order = f.unseen(_BYTES, elements("i8", places))
+    order = f.opaque_constant(_BYTES, elements("i8", places))
     return f.call("x86.avx512.permvar.qi.512", _BYTES, (_BYTES, x), (_BYTES, order))
 
 
@@ -22,9 +22,11 @@ def high_half_of(node: Node) -> Buffer | None:
 
 
 def high_halves(f: Function, codes: str) -> str:
-    """Of a block's codes, as they were loaded."""
+    """Moves each of a block's 16-bit codes into the high half of an i32."""
     x = f.let(f"bitcast {vector('i16', BLOCK_SIZE)} {codes} to {_BYTES}")
-    kept = f.let(f"bitcast i64 {f.unseen('i64', str(int('1100' * _LANES, 2)))} to {vector('i1', 4 * _LANES)}")
+    kept = f.let(
+        f"bitcast i64 {f.opaque_constant('i64', str(int('1100' * _LANES, 2)))} to {vector('i1', 4 * _LANES)}"
+    )
     halves = []
     for first in (0, _LANES):
         moved = _permuted(

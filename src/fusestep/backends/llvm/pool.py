@@ -12,18 +12,18 @@ import torch
 from ... import _torch
 from ..job import ABSENT
 from . import jit
-from .layouts import LINE
+from .layouts import CACHE_LINE
 from .target import host
 
-# An item runs a range of functions on one tile, and is ready once its tensor's counter shows that the
-# earlier turns are done. A thread takes the first item of its own queue if that is ready, and otherwise
-# that of another. No thread waits while it holds an item, and all queues follow one order, so any number
-# of threads finishes them. The progress is set here, and not in Python, so that no exception can come
-# between the work and the record of it.
+# An item runs a range of functions on one tile. It is ready once its job's counter shows that the job's
+# earlier items are done. A thread takes the first item of its own queue if that is ready, and otherwise
+# steals one. No thread waits while it holds an item, and all queues follow one order, so any number of
+# threads finishes them. The worker records the progress itself, so that no Python exception can come between
+# the work and its record.
 WORKER = """
 %item = type { i64*, i64, i64*, i64, i64*, i64* }  ; row, tile, counter, needed, first and end function
 %queue = type { i64, i64, %item*, [HEAD_PADDING x i64] }  ; next, length, items
-; queues, their number, addresses, spare memory, its bytes for each thread, progress, jobs
+; queues, their number, addresses, staging memory, its bytes for each thread, progress, jobs
 %run = type { %queue*, i64, i64*, i8*, i64, i64*, i64 }
 declare void @yield_thread()
 define void @work(i64 %thread, i64 %end, %run* %run) nounwind {
@@ -32,10 +32,10 @@ entry:
   %queues = extractvalue %run %header, 0
   %threads = extractvalue %run %header, 1
   %addresses = extractvalue %run %header, 2
-  %spares = extractvalue %run %header, 3
+  %all_staging = extractvalue %run %header, 3
   %bytes = extractvalue %run %header, 4
   %offset = mul i64 %bytes, %thread
-  %spare = getelementptr i8, i8* %spares, i64 %offset
+  %staging = getelementptr i8, i8* %all_staging, i64 %offset
   br label %look
 look:
   %tried = phi i64 [0, %entry], [0, %close], [0, %wait], [%tried, %take], [%tried, %won], [%tries, %pass]
@@ -80,7 +80,7 @@ call:
   %slot = phi i64* [%first, %won], [%following, %call]
   %address = load i64, i64* %slot
   %function = inttoptr i64 %address to void (i64*, i64*, i64, i8*)*
-  call void %function(i64* %row, i64* %addresses, i64 %tile, i8* %spare)
+  call void %function(i64* %row, i64* %addresses, i64 %tile, i8* %staging)
   %following = getelementptr i64, i64* %slot, i64 1
   %again = icmp ult i64* %following, %last
   br i1 %again, label %call, label %close
@@ -133,19 +133,20 @@ def address_of(words: "array[int]", index: int = 0) -> int:
 
 class Queues:
     def __init__(self, items: "list[array[int]]") -> None:
-        """`items` are each thread's."""
+        """`items` has one queue for each thread."""
         self._items, self._heads = items, array("q")
         for each in items:
             self._heads.extend((0, len(each) // _ITEM_WORDS, address_of(each), *[0] * _HEAD_PADDING))
 
-    def run(self, addresses: "array[int]", spare: int, progress: "array[int]", jobs: int) -> None:
-        """Each thread gets `spare` bytes of its own."""
+    def run(self, addresses: "array[int]", staging: int, progress: "array[int]", jobs: int) -> None:
+        """Each thread gets `staging` bytes of its own."""
         threads, heads = len(self._items), self._heads[:]
-        spare += -spare % LINE  # up to whole lines of the cache
-        memory = torch.empty(threads * spare, dtype=torch.uint8, device="cpu") if spare else None
+        staging += -staging % CACHE_LINE  # up to whole lines of the cache
+        memory = torch.empty(threads * staging, dtype=torch.uint8, device="cpu") if staging else None
         start = 0 if memory is None else memory.data_ptr()
         run = array(
-            "q", [address_of(heads), threads, address_of(addresses), start, spare, address_of(progress), jobs]
+            "q",
+            [address_of(heads), threads, address_of(addresses), start, staging, address_of(progress), jobs],
         )
         if threads == 1 or (parallel_for := _parallel_for()) is None:
             _worker()(0, 1, address_of(run))

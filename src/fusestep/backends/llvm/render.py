@@ -6,9 +6,9 @@ from ...rule.passes import Pass, Program
 from .fp16 import lower_except_fp16
 from .kernel import Combine, Variant
 from .rows import Rows
-from .stacks import Stacks
 from .strips import Strips
 from .text import module
+from .tiny_matrices import TinyMatrices
 
 
 def function_names(program: Program) -> list[list[str]]:
@@ -19,9 +19,9 @@ def function_names(program: Program) -> list[list[str]]:
     ]
 
 
-def _renderer(program: Program, pass_: Pass) -> type[Rows | Stacks]:
+def _renderer(program: Program, pass_: Pass) -> type[Rows | TinyMatrices]:
     if program.lanes and pass_.level == Level.ELEMENT:
-        return Stacks
+        return TinyMatrices
     return Strips if any(node.op == "block_max" for node in pass_.nodes) else Rows
 
 

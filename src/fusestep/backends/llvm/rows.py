@@ -1,7 +1,7 @@
 """Renders a pass as loops over batches and rows, with vectors along each row.
 
 An element pass does one tile. A small pass does its whole level, one value at a time.
-The end of a row goes through vectors on the stack.
+A row's tail, which fills no whole vector, is copied through vectors on the stack.
 """
 
 import contextlib
@@ -13,12 +13,12 @@ from ..job import ITEM_BYTES, is_strided, stored_bytes
 from ..table import partial_buffer
 from . import fp16, permutes, storage
 from .kernel import Kernel, Scope
-from .layouts import LINE
+from .layouts import CACHE_LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
 
 _WIDTH = 16
 _SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
-_RUN = 1024  # elements summed in their own dtype before the sum moves to f64
+_SUM_LENGTH = 1024  # elements summed in their own dtype before the sum moves to f64
 _ROWS_AHEAD, _COLUMNS_AHEAD = 8, 256  # how far picked rows are prefetched (Intel Xeon, Emerald Rapids)
 
 Sums = list[tuple[str, str]]  # the type and the value of each running sum
@@ -35,13 +35,14 @@ class Rows(Kernel):
         self.totals = {each: f.local("double") for each in self.running}
         wide = [each for each in pass_.buffers if each.level & Level.LANE_AXIS]
         wide += map(partial_buffer, self.columnwise)
+        # 16-bit buffers alone are moved in pairs, which reorders the lanes: see `storage.paired_order`.
         self.paired = self.width > 1 and all(ITEM_BYTES[each.storage] == 2 for each in wide)
         self.paired &= not any(node.op in fp16.CONVERSIONS for node in pass_.nodes)
-        self.paired &= all(each.value.dtype == "f64" for each in self.running)  # others show their order
+        self.paired &= all(each.value.dtype == "f64" for each in self.running)  # fp32 sums would change
         self.permutes = self.variant.target.permutes_bytes and self.width == BLOCK_SIZE and not self.paired
         self.order = storage.paired_order(self.width) if self.paired else list(range(self.width))
-        self.spread = {arg for node in pass_.nodes if self.lanes(node.level) > 1 for arg in node.args}
-        self.ends = {
+        self.broadcast = {arg for node in pass_.nodes if self.lanes(node.level) > 1 for arg in node.args}
+        self.tails = {
             buffer: f.zeros(STORED[buffer.storage], self.width)
             for buffer in wide
             if self.width > 1 and buffer.storage != "u4"
@@ -70,7 +71,7 @@ class Rows(Kernel):
 
     @contextlib.contextmanager
     def picked_row(self) -> Iterator[None]:
-        """Skips a spare row, and asks early for a later one, since no processor can guess where that is."""
+        """Skips a row of padding, and prefetches a later row, whose place the processor cannot predict."""
         f = self.f
         if not self.program.picks or 1 not in self.axes:
             yield
@@ -80,7 +81,7 @@ class Rows(Kernel):
         self.picked = f.index("smax", f.load("i64", f.at("i64", numbers, ahead)), 0)
         first = self.at[2]
         for buffer in filter(self.program.is_picked, self.pass_.loads):
-            start, line = self.starts[2], LINE // ITEM_BYTES[buffer.storage]
+            start, line = self.starts[2], CACHE_LINE // ITEM_BYTES[buffer.storage]
             stop = f.index("smin", self.stops[2], f.index("add", start, _COLUMNS_AHEAD))
             with f.loop(start, stop, line if buffer.level == Level.ELEMENT else _COLUMNS_AHEAD) as self.at[2]:
                 f.prefetch(f.let(f"bitcast {STORED[buffer.storage]}* {self.pointer(buffer)} to i8*"))
@@ -97,7 +98,7 @@ class Rows(Kernel):
             constant = node.level | level == level or node.level == Level.LANE_AXIS
             if constant and node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, None)
-                if node in self.spread and node.dtype != "bool":
+                if node in self.broadcast and node.dtype != "bool":
                     self.get(scope, node, self.width)
         ending = [each for each in self.running if each.result.level == level]
         for each in ending:
@@ -120,8 +121,8 @@ class Rows(Kernel):
         if not self.running or 2 not in self.axes:
             self.run(scope, self.starts[2], self.stops[2])
             return
-        with f.loop(self.starts[2], self.stops[2], _RUN) as start:
-            self.run(scope, start, f.index("smin", f.index("add", start, _RUN), self.stops[2]))
+        with f.loop(self.starts[2], self.stops[2], _SUM_LENGTH) as start:
+            self.run(scope, start, f.index("smin", f.index("add", start, _SUM_LENGTH), self.stops[2]))
 
     def run(self, scope: Scope, start: str, stop: str) -> None:
         f, width = self.f, self.width
@@ -138,7 +139,7 @@ class Rows(Kernel):
             self.whole_vectors(scope, sums, start, whole)
         if width > 1:
             with f.loop(whole, stop, width, sums) as self.at[2]:
-                self.end_of_row(dict(scope), sums, f.index("sub", stop, self.at[2]))
+                self.tail(dict(scope), sums, f.index("sub", stop, self.at[2]))
         for each, (_, lanes) in zip(self.running, sums, strict=True):
             total = f.load("double", self.totals[each])
             more = f.fold(each.op, each.value.dtype, narrow, lanes)
@@ -155,7 +156,7 @@ class Rows(Kernel):
             return
         for buffer in filter(is_strided, self.pass_.loads):
             size, scalar = ITEM_BYTES[buffer.storage], STORED[buffer.storage]
-            if buffer in self.originals:  # channels-last has the next tile's elements near their usual place
+            if buffer in self.originals:  # with channels-last, the next tile lies near its dense position
                 index = f.index("add", self.flatten(self.at, self.extents, Level.ELEMENT), self.count)
                 ahead = f.at(scalar, self.originals[buffer], index)
             elif distance and not self.program.is_picked(buffer):
@@ -163,10 +164,10 @@ class Rows(Kernel):
             else:
                 continue
             first = f.let(f"bitcast {scalar}* {ahead} to i8*")
-            for line in range(0, self.width * size, LINE):
+            for line in range(0, self.width * size, CACHE_LINE):
                 f.prefetch(f.at("i8", first, line), soon=buffer not in self.originals)
 
-    def end_of_row(self, scope: Scope, sums: Sums, count: str) -> None:
+    def tail(self, scope: Scope, sums: Sums, count: str) -> None:
         f, width = self.f, self.width
         partials = [partial_buffer(each) for each in self.columnwise]
         self.copy([*self.pass_.loads, *partials], count, inward=True)
@@ -179,15 +180,15 @@ class Rows(Kernel):
     def copy(self, buffers: list[Buffer], count: str, inward: bool) -> None:
         """Moves `count` elements of each buffer to or from its vector on the stack."""
         f = self.f
-        pointers = {buffer: self.pointer(buffer) for buffer in buffers if buffer in self.ends}
+        pointers = {buffer: self.pointer(buffer) for buffer in buffers if buffer in self.tails}
         with f.loop(0, count) as lane:
             for buffer, pointer in pointers.items():
                 scalar = STORED[buffer.storage]
-                outside, inside = f.at(scalar, pointer, lane), f.at(scalar, self.ends[buffer], lane)
+                outside, inside = f.at(scalar, pointer, lane), f.at(scalar, self.tails[buffer], lane)
                 f.store(scalar, inside if inward else outside, f.load(scalar, outside if inward else inside))
 
     def body(self, scope: Scope, sums: Sums, valid: str | None) -> None:
-        """`valid` are the lanes that exist, at the end of a row."""
+        """Computes and stores one vector. In a row's tail, `valid` is the mask of the lanes that exist."""
         for node in self.pass_.nodes:
             if node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, valid)
@@ -195,7 +196,7 @@ class Rows(Kernel):
         self.store(scope, self.pass_.stores, valid)
 
     def place(self, buffer: Buffer, valid: str | None) -> str:
-        return self.ends[buffer] if valid and buffer in self.ends else self.pointer(buffer)
+        return self.tails[buffer] if valid and buffer in self.tails else self.pointer(buffer)
 
     def reduce(self, scope: Scope, sums: Sums, valid: str | None) -> None:
         f, width = self.f, self.width
@@ -219,7 +220,7 @@ class Rows(Kernel):
                 permutes.store(self.f, buffer, place, self.get(scope, source, width), width, byte)
                 continue
             value = self.get(scope, node, width)
-            if buffer.storage == "u4":  # its rows have whole blocks, so the spare lanes are stored too
+            if buffer.storage == "u4":  # its rows have whole blocks, so the unused lanes are stored too
                 value = self.masked(value, "i32", valid)
             if self.paired and width > 1:
                 storage.store_paired(self.f, place, value, width)

@@ -18,7 +18,7 @@ _DIGITS = 1 << _DIGIT_BITS
 def _module_text() -> str:
     """Sorts by one digit. Each array holds `count` keys, and then their places in the input."""
     f = Function("@sort(i64* %source, i64* %target, i64 %count, i64 %shift)")
-    starts = f.shelf("i64", _DIGITS)
+    starts = f.stack_array("i64", _DIGITS)
 
     def take_place(i: str) -> str:
         key = f.load("i64", f.at("i64", "%source", i))

@@ -32,7 +32,7 @@ def _narrowed(f: Function, buffer: Buffer, x: str, width: int) -> str:
 
 
 def gather(f: Function, buffer: Buffer, places: list[str], width: int) -> str:
-    """From a place for each lane, or from one place for all of them."""
+    """Loads a vector from one address for each lane, or from a single address if they are contiguous."""
     if len(places) == 1:
         return load(f, buffer, places[0], width)
     scalar = STORED[buffer.storage]

@@ -23,11 +23,11 @@ _EARLY, _LATE = range(2)
 class Strips(Rows):
     def whole_vectors(self, scope: Scope, sums: Sums, start: str, stop: str) -> None:
         f = self.f
-        self.share_out(scope)
+        self.partition(scope)
         with f.loop(start, f.index("add", stop, _STRIP), _STRIP) as self.first:
             self.blocks = self.count_blocks(self.first, stop)
             blockwise = dict(scope)
-            self.of_blocks(blockwise, _EARLY)
+            self.compute_blocks(blockwise, _EARLY)
             before = f.index("sub", self.first, _STRIP)
             started = f.let(f"icmp sge i64 {before}, {start}")
             behind = f.let(f"select i1 {started}, i64 {self.count_blocks(before, stop)}, i64 0")
@@ -37,7 +37,7 @@ class Strips(Rows):
                 with f.when(f.let(f"icmp slt i64 {block}, {self.blocks}")):
                     self.early(dict(scope), block)
             with f.when(f.let(f"icmp sgt i64 {self.blocks}, 0")):
-                self.of_blocks(blockwise, _LATE)
+                self.compute_blocks(blockwise, _LATE)
 
     def count_blocks(self, first: str, stop: str) -> str:
         f = self.f
@@ -45,28 +45,34 @@ class Strips(Rows):
             "udiv", f.index("smin", f.index("smax", f.index("sub", stop, first), 0), _STRIP), BLOCK_SIZE
         )
 
-    def share_out(self, scope: Scope) -> None:
-        """Finds the values that early and late work compute, and those that each takes from a shelf."""
+    def partition(self, scope: Scope) -> None:
+        """Finds the values that early and late work compute, and those that each reloads from the stack."""
         f, pass_ = self.f, self.pass_
         self.depths = ir.depths(pass_.nodes, "block_max")
         self.varying = [x for x in pass_.nodes if x.op != "const" and (x, self.lanes(x.level)) not in scope]
         self.part = _BLOCKS if self.variant.target.vectors == "avx512" else _BLOCKS // 2
-        self.maxima = {x: f.shelf("i32", _BLOCKS * self.part) for x in self.varying if x.op == "block_max"}
+        self.maxima = {
+            x: f.stack_array("i32", _BLOCKS * self.part) for x in self.varying if x.op == "block_max"
+        }
         # Formats take maxima only to encode, which is the last thing that a program does.
         assert max(self.depths.values()) <= _LATE and not pass_.reductions
         self.stores = tuple(each for each in pass_.stores if each[0].level != Level.BLOCK)
         early = [x.args[0] for x in self.maxima]
         late = [x for _, x in self.stores]
-        at_hand = {x for x in pass_.nodes if x.level == Level.BLOCK or x not in self.varying}
+        available = {x for x in pass_.nodes if x.level == Level.BLOCK or x not in self.varying}
         self.work: list[list[Node]] = []
-        self.shelves: list[dict[Node, str]] = []
+        self.arrays: list[dict[Node, str]] = []
         for wanted in (early, late):
-            nodes = ir.walk(wanted, at_hand.__contains__)
+            nodes = ir.walk(wanted, available.__contains__)
             self.work.append([x for x in nodes if x in self.varying])
-            self.shelves.append(
-                {x: f.shelf(x.dtype, _BLOCKS * self.lanes(x.level)) for x in self.work[-1] if x in at_hand}
+            self.arrays.append(
+                {
+                    x: f.stack_array(x.dtype, _BLOCKS * self.lanes(x.level))
+                    for x in self.work[-1]
+                    if x in available
+                }
             )
-            at_hand.update(x for x in nodes if x.op != "load")  # nothing is stored between the two
+            available.update(x for x in nodes if x.op != "load")  # a load is simply repeated
 
     @contextlib.contextmanager
     def scales(self, buffer: Buffer, inward: bool) -> Iterator[str]:
@@ -84,7 +90,7 @@ class Strips(Rows):
         if inward:
             yield inside
 
-    def of_blocks(self, scope: Scope, when: int) -> None:
+    def compute_blocks(self, scope: Scope, when: int) -> None:
         f = self.f
         for node in (x for x in self.varying if x.level == Level.BLOCK and self.depths[x] == when):
             match node.op:
@@ -96,47 +102,47 @@ class Strips(Rows):
                     steps = elements("i64", range(0, _STRIP, BLOCK_SIZE))
                     value = f.let(f"add {vector('i64', _BLOCKS)} {f.splat('i64', first, _BLOCKS)}, {steps}")
                 case "block_max":
-                    value = self.largest_of_each(self.maxima[node])
+                    value = self.block_maxima(self.maxima[node])
                 case _:
                     value = f.operation(node, [self.get(scope, x, _BLOCKS) for x in node.args], _BLOCKS)
             scope[node, _BLOCKS] = value
-        for node, shelf in self.shelves[when].items():
+        for node, array in self.arrays[when].items():
             if node.level == Level.BLOCK:
-                f.put(node.dtype, shelf, 0, scope[node, _BLOCKS], _BLOCKS)
+                f.put(node.dtype, array, 0, scope[node, _BLOCKS], _BLOCKS)
         if when == _EARLY:
             return
         for buffer, node in (x for x in self.pass_.stores if x not in self.stores):
             with self.scales(buffer, inward=False) as place:
                 storage.store(f, buffer, place, self.get(scope, node, _BLOCKS), _BLOCKS, self.variant.target)
 
-    def of_elements(self, scope: Scope, when: int, first: str, block: str) -> None:
+    def compute_elements(self, scope: Scope, when: int, first: str, block: str) -> None:
         self.at[2] = self.f.index("add", first, self.f.index("mul", block, BLOCK_SIZE))
         for node in self.work[when]:
-            if shelf := self.shelves[when].get(node):
+            if array := self.arrays[when].get(node):
                 width = self.lanes(node.level)
-                scope[node, width] = self.f.take(node.dtype, shelf, block, width)
+                scope[node, width] = self.f.take(node.dtype, array, block, width)
             else:
                 self.define(scope, node, None)
 
     def early(self, scope: Scope, block: str) -> None:
         f = self.f
-        self.of_elements(scope, _EARLY, self.first, block)
+        self.compute_elements(scope, _EARLY, self.first, block)
         self.prefetch()
-        for node, shelf in self.shelves[_LATE].items():
+        for node, array in self.arrays[_LATE].items():
             if node.level != Level.BLOCK:
-                f.put(node.dtype, shelf, block, scope[node, BLOCK_SIZE], BLOCK_SIZE)
-        for node, shelf in self.maxima.items():
+                f.put(node.dtype, array, block, scope[node, BLOCK_SIZE], BLOCK_SIZE)
+        for node, array in self.maxima.items():
             x = self.get(scope, node.args[0], BLOCK_SIZE)
-            f.put("i32", shelf, block, f.halve("max", "i32", BLOCK_SIZE, x, self.part), self.part)
+            f.put("i32", array, block, f.halve("max", "i32", BLOCK_SIZE, x, self.part), self.part)
 
     def late(self, scope: Scope, first: str, block: str) -> None:
-        self.of_elements(scope, _LATE, first, block)
+        self.compute_elements(scope, _LATE, first, block)
         self.store(scope, self.stores, None)
 
-    def largest_of_each(self, shelf: str) -> str:
-        """Folds one vector for each block into one lane for each. Every turn joins neighbouring lanes."""
+    def block_maxima(self, array: str) -> str:
+        """Reduces each block's vector to one lane of the result, by joining neighbouring lanes in rounds."""
         f, width = self.f, self.part
-        vectors = [f.take("i32", shelf, i, width) for i in range(_BLOCKS)]
+        vectors = [f.take("i32", array, i, width) for i in range(_BLOCKS)]
 
         def joined(a: str, b: str) -> str:
             even, odd = (f.shuffle("i32", width, a, b, range(i, 2 * width, 2)) for i in (0, 1))

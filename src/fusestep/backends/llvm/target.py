@@ -27,7 +27,7 @@ class Target(NamedTuple):
         return "+avx512vbmi" in self.features.split(",")
 
     def prefetch(self, busy: bool) -> int:
-        """How many elements ahead, if any. A `busy` loop is bound by its arithmetic.
+        """How many elements ahead to prefetch, or 0. A `busy` loop is bound by its arithmetic.
 
         Prefetching gained on Zen 5, gained a little on Zen 3 in loops that are not busy, and lost on Zen 1.
         """

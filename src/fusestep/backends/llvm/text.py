@@ -73,7 +73,7 @@ class Function:
         self.declarations: set[str] = set()
         self._head = [f"define void {signature} #0 {{", "entry:"]
         self._lines: list[str] = []
-        self._unseen: dict[tuple[str, str], str] = {}
+        self._opaque_constants: dict[tuple[str, str], str] = {}
         self._names = 0
         self._block = "entry"
 
@@ -107,40 +107,40 @@ class Function:
         ]
         return register
 
-    def unseen(self, kind: str, constant: str) -> str:
-        """A constant that LLVM cannot see, and so cannot trade for slower instructions."""
-        if (kind, constant) not in self._unseen:
+    def opaque_constant(self, kind: str, constant: str) -> str:
+        """A constant that is hidden from LLVM, which would otherwise pick slower instructions for it."""
+        if (kind, constant) not in self._opaque_constants:
             local, register = self.local(kind), "%" + self._name()
             self._head += [
                 f"store {kind} {constant}, {kind}* {local}",
                 f"{register} = load volatile {kind}, {kind}* {local}",
             ]
-            self._unseen[kind, constant] = register
-        return self._unseen[kind, constant]
+            self._opaque_constants[kind, constant] = register
+        return self._opaque_constants[kind, constant]
 
-    def shelf(self, dtype: DType, count: int) -> str:
-        """Room on the stack for so many values, which `put` and `take` move in vectors."""
+    def stack_array(self, dtype: DType, count: int) -> str:
+        """Room on the stack for `count` values, which `put` and `take` store and load as vectors."""
         kind, register = f"[{count} x {STORED[dtype]}]", "%" + self._name()
         self._head.append(
             f"{register} = bitcast {kind}* {self.local(kind + ', align 64')} to {STORED[dtype]}*"
         )
         return register
 
-    def put(self, dtype: DType, shelf: str, place: str | int, x: str, width: int) -> None:
+    def put(self, dtype: DType, array: str, place: str | int, x: str, width: int) -> None:
         scalar = STORED[dtype]
         x = self.let(f"sext {vector('i1', width)} {x} to {vector(scalar, width)}") if dtype == "bool" else x
-        self.store(scalar, self.at(scalar, shelf, self.index("mul", place, width)), x, width)
+        self.store(scalar, self.at(scalar, array, self.index("mul", place, width)), x, width)
 
-    def take(self, dtype: DType, shelf: str, place: str | int, width: int) -> str:
+    def take(self, dtype: DType, array: str, place: str | int, width: int) -> str:
         scalar = STORED[dtype]
-        x = self.load(scalar, self.at(scalar, shelf, self.index("mul", place, width)), width)
+        x = self.load(scalar, self.at(scalar, array, self.index("mul", place, width)), width)
         return self.let(f"icmp slt {vector(scalar, width)} {x}, zeroinitializer") if dtype == "bool" else x
 
     def call(self, name: str, result: str, *args: tuple[str, str]) -> str:
-        """Of an intrinsic."""
-        return self.call_outside(f"llvm.{name}", result, *args)
+        """Calls one of LLVM's intrinsics."""
+        return self.call_external(f"llvm.{name}", result, *args)
 
-    def call_outside(self, name: str, result: str, *args: tuple[str, str]) -> str:
+    def call_external(self, name: str, result: str, *args: tuple[str, str]) -> str:
         self.declarations.add(f"declare {result} @{name}({', '.join(kind for kind, _ in args)})")
         instruction = f"call {result} @{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
         if result != "void":
@@ -152,7 +152,7 @@ class Function:
         """A function of the C library, lane by lane."""
         scalar, name = TYPES[dtype], op + ("f" if dtype == "f32" else "")
         if width == 1:
-            return self.call_outside(name, scalar, *((scalar, x) for x in args))
+            return self.call_external(name, scalar, *((scalar, x) for x in args))
         kind = vector(scalar, width)
         lanes = ([self.let(f"extractelement {kind} {x}, i32 {i}") for x in args] for i in range(width))
         return self.assemble(scalar, [self._library_call(op, dtype, each, 1) for each in lanes])
@@ -164,7 +164,7 @@ class Function:
         return result
 
     def prefetch(self, pointer: str, soon: bool = True) -> None:
-        """Into the L1 cache if it is needed `soon`, or else into the next."""
+        """Prefetches into the L1 cache if the data is needed `soon`, and otherwise into L2."""
         to_read, locality, of_data = ("i32", "0"), ("i32", "3" if soon else "2"), ("i32", "1")
         self.call("prefetch.p0i8", "void", ("i8*", pointer), to_read, locality, of_data)
 
@@ -227,7 +227,7 @@ class Function:
     def loop(
         self, start: str | int, stop: str | int, stride: int = 1, carried: list[tuple[str, str]] | None = None
     ) -> Iterator[str]:
-        """A counted loop. `carried` holds (type, value) pairs that the body replaces for the next turn."""
+        """A counted loop. `carried` holds (type, value) pairs that the body replaces each time."""
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + stride:
             yield str(start)
             return
@@ -250,8 +250,8 @@ class Function:
         carried[:] = current
 
     @contextlib.contextmanager
-    def loop_by_choice(self, stop: str) -> Iterator[tuple[str, Callable[[str], None]]]:
-        """A loop from 0. Its body gets the index, and a function to call with how far to go on."""
+    def loop_with_any_stride(self, stop: str) -> Iterator[tuple[str, Callable[[str], None]]]:
+        """A loop from 0. Its body gets the index, and a function that advances it by a stride."""
         head, body, done = self._name(), self._name(), self._name()
         counter = self.zeros("i64", 1)
         self.do(f"br label %{head}")

@@ -1,4 +1,4 @@
-"""Picks a job's code and its tiles. Neither depends on the number of threads, so no sum's bits do."""
+"""Picks a job's code and its tiles. Neither depends on the number of threads, so a sum's bits do not."""
 
 import math
 
@@ -6,7 +6,7 @@ from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
 from ..job import Job, has_short_rows, is_strided, stride_fact
 from ..table import Extents
-from . import layouts, stacks
+from . import layouts, tiny_matrices
 from .kernel import Variant
 from .target import Target
 
@@ -20,7 +20,7 @@ _REORDERED_TILE, _LARGEST_REORDERED_TILE = 4608, 1 << 19
 
 
 def variant_of(job: Job, target: Target) -> Variant:
-    if job.program.flat and not job.ndim:  # nearly every job, and a first step has thousands
+    if job.program.flat and not job.ndim:  # a shortcut for the usual case: a first step has thousands
         return Variant(target)
     program, sizes = job.program, [job.facts[f"size{dim}"] for dim in range(job.ndim)]
     reordered = frozenset(
@@ -45,7 +45,7 @@ def line_of(job: Job) -> int:
 def tile_of(program: Program, extents: Extents, variant: Variant, line: int) -> Extents:
     _, rows, columns = (max(1, extent) for extent in extents)
     if program.lanes:
-        count = _STACK_TILE // math.prod(variant.matrix) // stacks.WIDTH * stacks.WIDTH
+        count = _STACK_TILE // math.prod(variant.matrix) // tiny_matrices.WIDTH * tiny_matrices.WIDTH
         return (count, rows, columns) if program.lanes == Level.BATCH_AXIS else (1, count, columns)
     sums_columns = Level.COLUMN in program.levels
     if variant.reordered:

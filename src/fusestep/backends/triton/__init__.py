@@ -1,6 +1,6 @@
 """The GPU backend: Triton source rendered from the passes, one launch for all tensors of a kind."""
 
-from .admission import objection
 from .launch import Launcher
+from .validation import validate
 
-__all__ = ["Launcher", "objection"]
+__all__ = ["Launcher", "validate"]

@@ -62,7 +62,7 @@ def _loaded(source: Source, device: torch.device) -> Any:
 
 
 def runner(source: Source, count: int, device: torch.device) -> Callable[..., None]:
-    """What launches `count` programs, given the arguments and `stream`. It skips the JIT's dispatch."""
+    """A function of the arguments and `stream` that launches `count` programs, without the JIT's dispatch."""
     with torch.cuda.device(device):
         run: Callable[..., None] = _loaded(source, device)[count, 1, 1]
     return run

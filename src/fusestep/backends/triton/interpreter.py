@@ -50,7 +50,7 @@ def _interpreted(source: Source) -> Any:
 
 
 def runner(source: Source, count: int, device: torch.device) -> Callable[..., None]:
-    """As the compiler's."""
+    """Like `compiler.runner`, for CPU tensors."""
 
     def run(*args: torch.Tensor, stream: None) -> None:
         with _lock, np.errstate(all="ignore"):

@@ -36,7 +36,7 @@ def add_unsigned_min(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 def store_scale(place: tl.tensor, x: tl.tensor) -> None:
-    """The low 16 bits of an i32. Triton would first pass them between threads, with barriers."""
+    """Stores the low 16 bits of an i32. `tl.store` first passes them between threads, with barriers."""
     tl.store(place, x.to(tl.uint16))
 
 
@@ -51,7 +51,7 @@ def wide_size(x: tl.tensor) -> tl.tensor:
 
 
 def multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Of two f32, rounded before anything is added to it."""
+    """The product of two f32, rounded before anything is added to it."""
     return x * y
 
 
@@ -82,7 +82,7 @@ def _add_unsigned_min(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 def _store_scale(place: tl.tensor, x: tl.tensor) -> None:
-    """Every thread that has an entry writes it."""
+    """Every thread that holds a scale stores it, so no barrier is needed."""
     code: tl.constexpr = "st.global.u16 [$1], $2;\n\tmov.b32 $0, 0;"
     args = place.to(tl.int64), x.to(tl.uint16)
     tl.inline_asm_elementwise(code, "=r,l,h,~{memory}", args, tl.int32, is_pure=False, pack=1)

@@ -41,7 +41,7 @@ class Launcher:
             (each.phase, runner(each.source, each.count, device), self._words[each.start :])
             for each in schedule.grids
         ]
-        # The runtime's vectors of numbers and results, which last from step to step as ours do.
+        # The places in `Memory` of the runtime's numbers and results.
         self._shared = {place for job in jobs for place, _ in (job.numbers, job.results)}
         self._count = len(jobs)
         self._streams: set[int] = set()
@@ -55,13 +55,14 @@ class Launcher:
             if capturing(self._device):
                 keep_for_replays(*self._lasting(memory))
             elif stream.cuda_stream not in self._streams:
-                # If this plan is dropped, its memory must not be reused while that stream lags.
+                # So that torch does not reuse this launcher's memory before the stream is done with it.
                 for tensor in self._lasting(memory):
                     tensor.record_stream(stream)
                 self._streams.add(stream.cuda_stream)
             self._launch(memory, phase, stream.cuda_stream)
 
     def _lasting(self, memory: Memory) -> list[torch.Tensor]:
+        """The tensors, other than the user's, that the kernels use at every step."""
         own = [self._words, self._scratch, self._addresses.tensor, self._never]
         return own + [memory.tensors[index] for index in self._shared]
 

@@ -18,7 +18,7 @@ from ...rule.passes import Pass, Reduction
 from ..job import ITEM_BYTES, is_strided, stride_fact
 from ..table import EXTENTS, columns, partial_buffer
 from . import words
-from .rewrite import magnitude_of, rewritten
+from .peephole import magnitude_of, rewritten
 from .text import (
     RUNS,
     STORED,
@@ -39,7 +39,7 @@ _DIMS = (Level.BATCH_AXIS, Level.ROW_AXIS, Level.BLOCK_AXIS, Level.LANE_AXIS)
 
 
 class _Kernel:
-    registers = 128  # for four programs at once
+    registers = 128  # for each thread, so that four programs run at once
 
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         self.f = Function(f"fusestep_{str(pass_.level.name).lower().replace('batch_axis', 'matrix')}")
@@ -69,7 +69,7 @@ class _Kernel:
         self.bases = {x: f.let(address(f"row + {self.layout.buffers[x]}"), "base") for x in buffers}
         with f.block(f"if {RUNS}"):
             self.define([node for node in pass_.nodes if node.level == Level.TENSOR])
-            # These add up chunk upon chunk, and are folded once. The rest are folded in every turn.
+            # These accumulate over the loop and are folded after it. The rest are folded in each iteration.
             self.totals = {
                 each: f.variable(constant(IDENTITY[each.op], each.value.dtype, self.shape), "total")
                 for each in pass_.reductions
@@ -124,10 +124,10 @@ class _Kernel:
         with f.block(f"if {start} < {stop}"):
             self.define([node for node in self.pass_.nodes if not node.level & _DIMS[axis]])
             self.at = self.at | {axis: f.variable(start, "at")}
-            self.turns(axis, stop)
+            self.iterations(axis, stop)
         self.values, self.at = outer
 
-    def turns(self, axis: int, stop: str) -> None:
+    def iterations(self, axis: int, stop: str) -> None:
         with self.f.block(f"while {self.at[axis]} < {stop}"):
             self.body()
             self.f.do(f"{self.at[axis]} += {self.chunk[axis]}")
@@ -138,23 +138,23 @@ class _Kernel:
         for each in pass_.reductions:
             if each in self.totals and each.op == "sum" and (root := ir.squared_f32(each.value)):
                 # The square of an f32 is exact in f64, so here a fused multiply-add changes no bit.
-                x = f.let(f"wide_size({self.spread(self.values[root], f.let(constant(0, 'f32')))})")
+                x = f.let(f"wide_size({self.broadcast(self.values[root], f.let(constant(0, 'f32')))})")
                 f.do(f"{self.totals[each]} = tl.fma({x}, {x}, {self.totals[each]})")
                 continue
             identity = f.let(constant(IDENTITY[each.op], each.value.dtype))
-            x = self.spread(self.values[each.value], identity)
+            x = self.broadcast(self.values[each.value], identity)
             if each in self.totals:
                 f.do(f"{self.totals[each]} = {merge(each.op, self.totals[each], x)}")
             else:
                 self.store_part(each, x)
         if any(buffer in pass_.loads for buffer, _ in pass_.stores):
-            # Several threads may load what one stores, and the compiler chooses which. None may be late.
+            # Several threads may load an entry that one of them stores, so all loads must come first.
             f.do("tl.debug_barrier()")
         for buffer, node in pass_.stores:
             self.store(buffer, self.values[node])
 
     def define(self, nodes: Sequence[Node]) -> None:
-        # Loads go first, so that all of them are in flight before a division's branch holds them back.
+        # Loads go first, so that they are all in flight before the branch that a division compiles to.
         for node in sorted(nodes, key=lambda node: node.op != "load"):
             if node not in self.values:
                 x = self.compute(node)
@@ -179,7 +179,7 @@ class _Kernel:
                 inner = self.inner() | {COLUMN: _product(self.arange(Level.BLOCK_AXIS), BLOCK_SIZE)}
                 return _sum(*(self.flatten(each, self.extents, Level.ELEMENT) for each in (self.at, inner)))
             case "block_max":
-                x = self.spread(self.values[node.args[0]], "0")
+                x = self.broadcast(self.values[node.args[0]], "0")
                 return f"fold_max({x}, {len(self.shape) - 1}, keep_dims=True)"
         return operation(node, [self.values[arg] for arg in node.args])
 
@@ -226,7 +226,7 @@ class _Kernel:
             return _keyword(self.mask(level))
         return _keyword(f"{self.mask(level)} & {self.condition(f'{self.picked()} >= 0', Level.ROW)}")
 
-    def spread(self, x: str, other: str) -> str:
+    def broadcast(self, x: str, other: str) -> str:
         """`x` in the chunk's shape, with `other` where the tensor has ended."""
         mask = self.mask(self.pass_.level)
         x = f"tl.where({mask}, {x}, {other})" if mask else x
@@ -284,7 +284,7 @@ class _Kernel:
         level, byte = buffer.level, "0"
         if buffer.storage == "u4":
             shape = [*self.shape[:-1], 2, _HALF_BLOCK]
-            x = f"tl.reshape(({self.spread(x, '0')} & 15) << {self.nibble()}, {shape})"
+            x = f"tl.reshape(({self.broadcast(x, '0')} & 15) << {self.nibble()}, {shape})"
             x = f"fold_sum({x}, {len(shape) - 2})"
             level, byte = Level.BLOCK, self.arange(Level.LANE_AXIS, _HALF_BLOCK)
         if STORED[buffer.storage] != TYPES[buffer.dtype]:
@@ -308,15 +308,15 @@ class _Kernel:
 class _WordKernel(_Kernel):
     """For one long row of narrow codes. Its first loop moves them as `words.py` describes."""
 
-    registers = 168  # for three programs, with twice the elements each
+    registers = 168  # so that three programs run at once, with twice the elements each
 
     def __init__(self, kind: Kind, pass_: Pass) -> None:
         super().__init__(kind, pass_)
         self.pass_ = rewritten(self.pass_)
 
-    def turns(self, axis: int, stop: str) -> None:
+    def iterations(self, axis: int, stop: str) -> None:
         if self.masked:
-            super().turns(axis, stop)
+            super().iterations(axis, stop)
             return
         f, at = self.f, self.at[axis]
         moved = [each for each in self.pass_.buffers if each.level in (Level.ELEMENT, Level.BLOCK)]
@@ -325,7 +325,7 @@ class _WordKernel(_Kernel):
         total = f.let(f"({stop} - {at}).to(tl.int32) // {BLOCK_SIZE}", "total")
         with f.block(f"while {done} < {total}"):
             # A fixed pointer and a 32-bit offset make an address in one instruction, and 64 bits in four.
-            # The pointer must differ between threads, or it is copied to a thread's registers in each turn.
+            # The pointer must differ between threads, or it is copied to a thread's registers each time.
             first = f.let(f"hide({done}).to(tl.int64)")
             blocks = f.let(f"hide({done} + {self.arange(Level.BLOCK_AXIS)}).to(tl.int64)")
             self.moving = {}
@@ -339,7 +339,7 @@ class _WordKernel(_Kernel):
             f.do(f"{done} += {self.chunk[axis] // BLOCK_SIZE}")
 
     def first_pointers(self, buffer: Buffer) -> str:
-        """To the scales, or to the words of the first block's first half."""
+        """Pointers to the scales, or to the words of the first block's first half."""
         if buffer.level == Level.BLOCK:
             return super().pointers(buffer)
         block = f"{self.at[COLUMN]} // {BLOCK_SIZE}"
@@ -361,8 +361,8 @@ class _WordKernel(_Kernel):
         real = magnitude_of(node.args[0]) if node.op == "block_max" and not self.masked else None
         if real is None:
             return super().compute(node)
-        # A maximum of floats drops their signs for nothing.
-        x = self.spread(f"tl.abs({self.values[real]})", "0")
+        # As floats, because their maximum instruction takes absolute values at no cost.
+        x = self.broadcast(f"tl.abs({self.values[real]})", "0")
         low, high = words.halves(self.f, x, self.shape[0])
         larger = f"tl.maximum({low}, {high}, propagate_nan=tl.PropagateNan.ALL).to(tl.int32, bitcast=True)"
         return f"fold_max({larger}, 1, keep_dims=True)"
@@ -375,7 +375,7 @@ class _WordKernel(_Kernel):
             self.define(ir.walk([*_branches(node), node]))
             if buffer.level == Level.ELEMENT:
                 field = words.field_of(node, buffer.storage)
-                x = self.spread(self.values[field.source], "0")
+                x = self.broadcast(self.values[field.source], "0")
                 words.store(self.f, self.moving[buffer], x, field, buffer.storage, self.shape[0])
             elif buffer.level == Level.BLOCK and buffer.storage == "u16":
                 self.f.do(f"store_scale({self.moving[buffer]}, {self.values[node]})")
@@ -384,7 +384,7 @@ class _WordKernel(_Kernel):
 
 
 def _branches(node: Node) -> list[Node]:
-    """Division and square root each may call a slow path, and whatever is unfinished must outlast that."""
+    """The divisions and square roots under a node. Every live value is kept across their slow paths."""
     return [x for x in ir.walk([node]) if x.op in ("div", "sqrt") and x.dtype == "f32"]
 
 

@@ -44,7 +44,7 @@ _OPS = {op: f"{{}} {sign} {{}}" for op, sign in (_INFIX | {"and": "&", "or": "|"
     **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "cos", "tanh")},
     **{op: f"libdevice.{op}({{}}, {{}})" for op in ("pow", "atan2", "fmod")},
 }
-# So are fp32's `/` and tl.sqrt.
+# Correctly rounded forms: in fp32, `/` and tl.sqrt are approximations too.
 _ROUNDED = {
     ("mul", "f32"): "multiply({}, {})",
     ("div", "f32"): "tl.div_rn({}, {})",
@@ -65,7 +65,7 @@ class Source:
 
 
 def constant(number: float, dtype: DType, shape: Sequence[int] = ()) -> str:
-    """A float goes by its bits: Triton would round a literal to fp32, and may lose the sign of zero."""
+    """A float is written as its bits: Triton rounds a literal to fp32, and may lose the sign of zero."""
     if dtype[0] != "f":
         return f"tl.full({list(shape)}, {int(number)}, {TYPES[dtype]})"
     if dtype == "f32":
@@ -147,7 +147,7 @@ class Function:
                 x = self.let(f"fold_sum({x}, {dim}, keep_dims=True)")
             else:  # Triton's own maximum drops NaN
                 lowest, nan = (self.let(constant(each, dtype)) for each in (-math.inf, math.nan))
-                spoilt = f"fold_max(({x} != {x}).to(tl.int32), {dim}, keep_dims=True) > 0"
+                has_nan = f"fold_max(({x} != {x}).to(tl.int32), {dim}, keep_dims=True) > 0"
                 largest = f"fold_max(tl.where({x} != {x}, {lowest}, {x}), {dim}, keep_dims=True)"
-                x = self.let(f"tl.where({spoilt}, {nan}, {largest})")
+                x = self.let(f"tl.where({has_nan}, {nan}, {largest})")
         return x

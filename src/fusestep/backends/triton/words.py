@@ -25,9 +25,10 @@ def in_block(storage: Storage) -> int:
 
 
 def load(f: Function, place: str, storage: Storage, blocks: int, picked: bool) -> str:
-    """A chunk of i32 codes.
+    """Loads a chunk of codes as i32.
 
-    A signed byte is `picked` in one instruction. But a conversion to float would have taken it for nothing.
+    With `picked`, a signed byte takes one `pick_bytes`. Without, it takes shifts, which cost nothing if a
+    conversion to float follows.
     """
     low = f.let(f"tl.load({place})")
     if storage == "u4":
@@ -68,7 +69,7 @@ def field_of(code: Node, storage: Storage) -> Field:
 
 
 def store(f: Function, place: str, x: str, field: Field, storage: Storage, blocks: int) -> None:
-    """`x` is the chunk of the field's source."""
+    """Packs and stores a chunk. `x` holds the values of `field.source`."""
     low, high = (_packed(f, each, field, storage, blocks) for each in halves(f, x, blocks))
     if storage == "u4":
         f.do(f"tl.store({place}, ({low} & {_NIBBLES}) | (({high} & {_NIBBLES}) << 4))")

@@ -102,7 +102,7 @@ class Device:
         self._all_reduces = self._find_all_reduces([each for each in weights if each.task.sharded])
         self.communicates = bool(self._all_reduces) or any(each.task.sharded for each in self._calling)
 
-        backend = backends.settle(wanted, [job for _, job in weights], device)
+        backend = backends.choose_validated(wanted, [job for _, job in weights], device)
         main = [each for each in weights if each.task.sharded or not each.task.program.stops]
         self._main = _Round(main, 0, backend, device, pauses=self.communicates)
         batches = batches_of([each for each in self._calling if not each.task.sharded], device)

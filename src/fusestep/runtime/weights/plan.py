@@ -17,7 +17,7 @@ from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
 from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
-from ...rule.stacks import for_tiny_matrices
+from ...rule.tiny_matrices import for_tiny_matrices
 from ...rule.trace import Opaque, Rule, Slot, StateFormat, Trace
 from ..launch.tensors import check_kind
 from ..options import check_common_options

@@ -7,9 +7,9 @@ from ...rule.ir import PICKED
 from ..job import Job, Memory
 
 
-class Picked:
+class GatheredRows:
     def __init__(self, job: Job, memory: Memory) -> None:
-        """It waits for the device, as the check of the indices has just done."""
+        """`nonzero` waits for the device. That costs little, since checking the indices has just waited."""
         program = job.program
         self._index = job.tensor(PICKED, memory.tensors)
         self._used = torch.nonzero(self._index >= 0)[:, 0]

@@ -14,7 +14,7 @@ from ..job import ITEM_BYTES
 from ..table import partial_buffer
 from . import storage
 from .kernel import Kernel, Scope
-from .layouts import LINE
+from .layouts import CACHE_LINE
 from .text import STORED, Function, elements, literal, vector
 
 WIDTH = 16
@@ -24,12 +24,12 @@ Loop = tuple[int, Level]  # how many sums within the matrix come before it, and 
 
 
 def _within(level: Level) -> Level:
-    """A row is one block."""
+    """The level of the loop that computes a value. A row is at most one block here."""
     columns = Level.COLUMN_AXIS if level & Level.LANE_AXIS else Level.TENSOR
     return Level.MATRIX | (level & Level.ROW_AXIS) | columns
 
 
-class Stacks(Kernel):
+class TinyMatrices(Kernel):
     def render(self) -> Function:
         f, pass_ = self.f, self.pass_
         self.depths = ir.depths(pass_.nodes, "reduce")
@@ -37,7 +37,7 @@ class Stacks(Kernel):
         with self.tile():
             self.common: Scope = {}
             for node in (x for x in pass_.nodes if x.level == Level.TENSOR and x.op != "const"):
-                self.common[node, 1] = self.of_tensor(self.common, node)
+                self.common[node, 1] = self.compute_scalar(self.common, node)
             axis = ir.AXES.index(self.program.lanes)
             start, stop = self.starts[axis], self.stops[axis]
             whole = f.index("add", start, f.index("and", f.index("sub", stop, start), -WIDTH))
@@ -46,7 +46,7 @@ class Stacks(Kernel):
                 f.store("double", self.bases[partial_buffer(each)], f.combine(each.op, "f64", 1, a, b))
         return f
 
-    def of_tensor(self, scope: Scope, node: Node) -> str:
+    def compute_scalar(self, scope: Scope, node: Node) -> str:
         if node.op == "load":
             return storage.load(self.f, node.attr, self.bases[node.attr], 1)
         if node.op == "fact":
@@ -54,17 +54,17 @@ class Stacks(Kernel):
         return self.f.operation(node, [self.get(scope, arg, 1) for arg in node.args], 1)
 
     def matrices(self, start: str, stop: str, width: int) -> list[str]:
-        """Returns their parts of the reductions over the tensor."""
+        """Loops over matrices, `width` at a time. Returns their part of each reduction over the tensor."""
         f, reductions, self.width = self.f, self.pass_.reductions, width
-        self.totals = {each: f.shelf("f64", width) for each in reductions}
+        self.totals = {each: f.stack_array("f64", width) for each in reductions}
         for each, total in self.totals.items():
             f.put("f64", total, 0, literal(IDENTITY[each.op], "f64", width), width)
-        self.shelves = {x: f.shelf(x.dtype, width * self.entries(x.level)) for x in self.shelved()}
+        self.arrays = {x: f.stack_array(x.dtype, width * self.entries(x.level)) for x in self.kept_on_stack()}
         with f.loop(start, stop, width) as self.batch:
             self.prefetch()
             for node in (x for x in self.varying if x.op == "reduce"):
                 with f.loop(0, self.entries(node.level)) as i:
-                    f.put("f64", self.shelves[node], i, literal(IDENTITY[node.attr], "f64", width), width)
+                    f.put("f64", self.arrays[node], i, literal(IDENTITY[node.attr], "f64", width), width)
             for depth, level in itertools.product(range(max(self.depths.values()) + 1), _LEVELS):
                 with self.over(level):
                     self.body((depth, level))
@@ -79,14 +79,14 @@ class Stacks(Kernel):
                 scalar, entries = STORED[buffer.storage], self.entries(buffer.level)
                 index = f.index("add", f.index("mul", self.batch, entries), max(ahead, 2 * WIDTH * entries))
                 first = f.let(f"bitcast {scalar}* {f.at(scalar, self.bases[buffer], index)} to i8*")
-                with f.loop(0, WIDTH * entries * ITEM_BYTES[buffer.storage], LINE) as line:
+                with f.loop(0, WIDTH * entries * ITEM_BYTES[buffer.storage], CACHE_LINE) as line:
                     f.prefetch(f.at("i8", first, line))
 
     def loop_of(self, node: Node, level: Level | None = None) -> Loop:
-        """The earliest, so every load comes before the store to its place."""
+        """The earliest loop that can compute a node, so that every load comes before the store over it."""
         return self.depths[node], _within(node.level if level is None else level)
 
-    def shelved(self) -> list[Node]:
+    def kept_on_stack(self) -> list[Node]:
         uses = [(x, self.loop_of(user)) for user in self.varying if user.op != "reduce" for x in user.args]
         uses += [(x, self.loop_of(x, buffer.level)) for buffer, x in self.pass_.stores]
         apart = {x for x, loop in uses if loop != self.loop_of(x)}
@@ -111,16 +111,16 @@ class Stacks(Kernel):
         return self.f.index("add", self.f.index("mul", row, columns), self.column)
 
     def places(self, buffer: Buffer) -> list[str]:
-        """Of each lane; or of the first, if the others follow it."""
+        """Each lane's address in a buffer, or only the first lane's if the lanes are contiguous."""
         f, scalar, entries = self.f, STORED[buffer.storage], self.entries(buffer.level)
         offset = f.index("add", f.index("mul", self.batch, entries), self.entry(buffer.level))
         first = f.at(scalar, self.bases[buffer], offset)
         return [f.at(scalar, first, lane * entries) for lane in range(self.width if entries > 1 else 1)]
 
     def value(self, scope: Scope, node: Node) -> str:
-        if node in self.shelves and (node, self.width) not in scope:
+        if node in self.arrays and (node, self.width) not in scope:
             scope[node, self.width] = self.f.take(
-                node.dtype, self.shelves[node], self.entry(node.level), self.width
+                node.dtype, self.arrays[node], self.entry(node.level), self.width
             )
         return self.get(scope, node, self.width)
 
@@ -128,15 +128,15 @@ class Stacks(Kernel):
         f, width, scope = self.f, self.width, dict(self.common)
         for node in (x for x in self.varying if self.loop_of(x) == loop and x.op != "reduce"):
             scope[node, width] = self.compute(scope, node)
-            if node in self.shelves:
-                f.put(node.dtype, self.shelves[node], self.entry(node.level), scope[node, width], width)
-        sums = [(x.attr, x.args[0], self.shelves[x], x.level) for x in self.varying if x.op == "reduce"]
+            if node in self.arrays:
+                f.put(node.dtype, self.arrays[node], self.entry(node.level), scope[node, width], width)
+        sums = [(x.attr, x.args[0], self.arrays[x], x.level) for x in self.varying if x.op == "reduce"]
         sums += [(x.op, x.value, self.totals[x], Level.TENSOR) for x in self.pass_.reductions]
-        for op, node, shelf, level in sums:
+        for op, node, array, level in sums:
             if self.loop_of(node) == loop:
                 entry, x = self.entry(level), f.cast(self.value(scope, node), node.dtype, "f64", width)
-                total = f.combine(op, "f64", width, f.take("f64", shelf, entry, width), x)
-                f.put("f64", shelf, entry, total, width)
+                total = f.combine(op, "f64", width, f.take("f64", array, entry, width), x)
+                f.put("f64", array, entry, total, width)
         for buffer, node in self.pass_.stores:
             if self.loop_of(node, buffer.level) == loop:
                 storage.scatter(f, buffer, self.places(buffer), self.value(scope, node), width)

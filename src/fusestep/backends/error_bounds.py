@@ -1,4 +1,4 @@
-"""Where a right backend may differ from the oracle, as a program that the oracle can run."""
+"""Derives a program that computes where, and by how much, a correct backend may differ from the reference."""
 
 import functools
 from dataclasses import dataclass
@@ -13,44 +13,46 @@ _NEVER = ir.const(False, "bool")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Leeway(Program):
+class _Bounds(Program):
     original: Program
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
-        """All of the original's, so that both run on one layout."""
+        """The original's buffers, so that both programs run on the same layout of memory."""
         return self.original.buffers
 
 
-def leeway(program: Program) -> Program:
-    """It stores 1 wherever the IR leaves a stored value open, and 0 elsewhere.
+def error_bounds(program: Program) -> Program:
+    """A program that stores 1 wherever the IR leaves the stored value unspecified, and 0 elsewhere.
 
-    Its reductions are of the terms' sizes, which is what a sum's rounding error is in proportion to.
+    It reduces absolute values, because a sum's rounding error is in proportion to their sum.
     """
-    return _Leeway(
-        tuple(_leeway_of(lowered(each)) for each in program.passes), picks=program.picks, original=program
+    return _Bounds(
+        tuple(_bounds_of(lowered(each)) for each in program.passes), picks=program.picks, original=program
     )
 
 
 def is_approximate(program: Program) -> bool:
-    """Whether it takes a library's function in fp32. One in fp64 is too close to change a stored code."""
+    """Whether it calls a maths library in fp32. In fp64 the error is too small to change a stored code."""
     nodes = (x for each in program.passes for x in each.nodes)
     return any(x.op in _APPROXIMATE and x.dtype == "f32" for x in nodes)
 
 
-def _leeway_of(pass_: Pass) -> Pass:
-    open_: dict[Node, Node] = {}
+def _bounds_of(pass_: Pass) -> Pass:
+    unspecified: dict[Node, Node] = {}
     for x in pass_.nodes:
-        open_[x] = _is_open(x, [open_[arg] for arg in x.args if open_[arg] is not _NEVER])
+        unspecified[x] = _is_unspecified(
+            x, [unspecified[arg] for arg in x.args if unspecified[arg] is not _NEVER]
+        )
     stores = tuple(
-        (buffer, x if buffer.role == "scratch" else ir.cast(open_[x], buffer.dtype))
+        (buffer, x if buffer.role == "scratch" else ir.cast(unspecified[x], buffer.dtype))
         for buffer, x in pass_.stores
     )
     sizes = tuple(Reduction(each.op, ir.node("abs", each.value), each.result) for each in pass_.reductions)
     return Pass(pass_.level, stores, sizes)
 
 
-def _is_open(x: Node, causes: list[Node]) -> Node:
+def _is_unspecified(x: Node, causes: list[Node]) -> Node:
     """Processors differ in the bits of a NaN, and in the integer for a float that is out of range."""
     if x.op in ("bitcast", "cast") and x.dtype[0] == "i" and x.args[0].dtype[0] == "f":
         (real,) = x.args

@@ -28,12 +28,12 @@ _ON_PAIRS: dict[str, Callable[..., Pair]] = {
 
 
 def residue_of(number: Buffer) -> Buffer:
-    """It holds the number's entry of `Memory.residues`."""
+    """The buffer that holds the number's entry of `Memory.residues`."""
     return Buffer("scratch", f"residue of {number.role} {number.name}", "f32", Level.TENSOR, number.indices)
 
 
 def _quotient(x: Value, y: Value) -> Value:
-    """Of two i64. Each estimate in fp32 gets 22 more bits right, and comparisons settle the last one."""
+    """Divides two i64. Each estimate in fp32 gets 22 more bits right, and comparisons settle the last one."""
 
     def estimate(rest: Value) -> Value:
         return convert(Value(ir.node("div", *(ir.cast(v._node, "f32") for v in (rest, y)))), "i64")
@@ -46,7 +46,7 @@ def _quotient(x: Value, y: Value) -> Value:
 
 
 class _Rewriter:
-    """It builds both forms of every value. A form that no root reaches is never run."""
+    """Builds each value both as one float and as a pair. Only the forms that a root needs are ever run."""
 
     def __init__(self) -> None:
         self.plain: dict[Node, Node] = {}
@@ -104,7 +104,7 @@ class _Rewriter:
         return self.single(node)
 
 
-def without_wide_maths(roots: Iterable[Node]) -> list[Node]:
+def without_64_bit_maths(roots: Iterable[Node]) -> list[Node]:
     roots, rewriter = list(roots), _Rewriter()
     rewriter.add(roots)
     return [rewriter.plain[root] for root in roots]

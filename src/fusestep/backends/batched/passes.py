@@ -1,4 +1,4 @@
-"""A stage: a pass, rewritten to run on tiles that hold many jobs side by side."""
+"""Rewrites a program's passes to run on tiles that hold many jobs side by side."""
 
 import functools
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from ...rule import ir
 from ...rule.ir import AXES, BLOCK_SIZE, Buffer, Level, Node, Stores
 from ...rule.passes import Pass, Program, Reduction
 from ...rule.value import Value, convert
-from .narrow import without_wide_maths
 from .native import lower_for_torch
+from .no_float64 import without_64_bit_maths
 
 EXTENT_FACTS = ("local_batches", "local_rows", "local_columns")
 # The launcher keeps these for all of its jobs at once. Every other buffer is a tensor of one job.
@@ -19,7 +19,7 @@ COMMON_LEVELS = (Level.TENSOR, Level.LANE_AXIS)
 
 
 class Variant(NamedTuple):
-    """How a tile's place changes a stage's code."""
+    """How a tile's place changes a pass's code."""
 
     padded: Level  # the axes along which the tile reaches beyond some job
     continued: Level  # the axes along which an earlier tile has begun the reductions
@@ -27,12 +27,12 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class TiledPass:
     pass_: Pass
     source: int  # the index of the program's pass that it stands for
 
     def stores(self, variant: Variant) -> Stores:
-        """With one for each reduction. Padding holds any bits, so it is masked wherever it could count."""
+        """The stores, with one for each reduction. Padding holds garbage, so it is masked where it counts."""
         stores = list(self.pass_.stores)
         stores += [(each.result, self._reduced(each, variant)) for each in self.pass_.reductions]
         ragged = variant.padded & Level.COLUMN_AXIS
@@ -89,29 +89,28 @@ def _leaf(node: Node) -> Node:
     return (row * _extent(Level.COLUMN_AXIS) + _position(Level.BLOCK_AXIS) * BLOCK_SIZE)._node
 
 
-def _is_at_hand(node: Node) -> bool:
+def _is_free(node: Node) -> bool:
     return node.op in ("const", "position") or (node.op == "load" and node.attr.role in TABLE_ROLES)
 
 
 def _hoisted(roots: list[Node], level: Level, name: str) -> Stores:
-    """Scratch for the values of one level that finer ones are made from."""
+    """Stores to scratch for the values of `level` that finer values are computed from."""
     nodes = ir.walk(roots, lambda x: x.level == level)
-    values = [x for x in nodes if x.level == level and not _is_at_hand(x)]
+    values = [x for x in nodes if x.level == level and not _is_free(x)]
     return tuple((Buffer("scratch", f"{name}.{i}", x.dtype, x.level), x) for i, x in enumerate(values))
 
 
 @functools.cache
-def stages_of(program: Program, wide: bool) -> list[Stage]:
-    """`wide` is whether the device has float64."""
-    stages = []
+def tiled_passes(program: Program, has_float64: bool) -> list[TiledPass]:
+    passes = []
     for index, old in enumerate(program.passes):
         leaves = {x: _leaf(x) for x in old.nodes if x.op in ("fact", "lane", "start")}
         roots = ir.substitute(old.roots, leaves)
-        roots = ir.rewrite(roots if wide else without_wide_maths(roots), lower_for_torch)
+        roots = ir.rewrite(roots if has_float64 else without_64_bit_maths(roots), lower_for_torch)
         if old.level != Level.TENSOR:
             for level in COMMON_LEVELS:
                 if hoisted := _hoisted(roots, level, f"pass {index}"):
-                    stages.append(Stage(Pass(level, hoisted), index))
+                    passes.append(TiledPass(Pass(level, hoisted), index))
                     roots = ir.substitute(roots, {value: ir.load(buffer) for buffer, value in hoisted})
-        stages.append(Stage(old.with_roots(roots), index))
-    return stages
+        passes.append(TiledPass(old.with_roots(roots), index))
+    return passes

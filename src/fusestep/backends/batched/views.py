@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...rule.ir import Buffer
 from ..job import Job
-from .calls import axes_of
+from .emitter import axes_of
 from .tiles import Tile
 
 
@@ -29,7 +29,7 @@ def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         start = end
 
 
-class Window:
+class TileView:
     """One buffer on one tile. It keeps views of the workspace, and none of a job's tensors."""
 
     def __init__(self, buffer: Buffer, tile: Tile, jobs: Sequence[Job], memory: Tensor) -> None:
@@ -37,10 +37,10 @@ class Window:
         self._axes = axes_of(buffer)
         self._dims = tile.dims(self._axes)
         self._strides = [math.prod(self._dims[dim + 1 :]) for dim in range(len(self._dims))]
-        self._start, extents = tile.window(self._axes, jobs[0].extents)
+        self._start, extents = tile.slice_of(self._axes, jobs[0].extents)
         self._size = math.prod(extents)
         self._unpadded = len(jobs) == 1 and self._size == math.prod(self._dims)
-        self._corners: dict[int, Tensor] = {}
+        self._job_views: dict[int, Tensor] = {}
 
     def in_place(self, tensor: Tensor) -> Tensor | None:
         """The tile as a view of its first job's tensor, where that is possible."""
@@ -51,20 +51,20 @@ class Window:
     def copies(self, present: Sequence[int], tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Views of the workspace, and the parts of the tensors that they stand for."""
         if len(self._jobs) == 1 and self._size < tensors[0].numel():
-            return self._stretch(tensors[0])
+            return self._partial_copies(tensors[0])
         for i, tensor in zip(present, tensors, strict=True):
-            if i not in self._corners:
-                self._corners[i] = self._corner(i, tensor.dtype).view(tensor.shape)
-        return [self._corners[i] for i in present], tensors
+            if i not in self._job_views:
+                self._job_views[i] = self._job_view(i, tensor.dtype).view(tensor.shape)
+        return [self._job_views[i] for i in present], tensors
 
-    def _corner(self, i: int, dtype: torch.dtype) -> Tensor:
+    def _job_view(self, i: int, dtype: torch.dtype) -> Tensor:
         """The entries of one job, without its padding."""
-        batches, rows, columns = self._tile.window(self._axes, self._jobs[i].extents)[1]
+        batches, rows, columns = self._tile.slice_of(self._axes, self._jobs[i].extents)[1]
         boxes = self._memory.view(dtype).view(*self._dims[:3], -1)
         return boxes[i, :batches, :rows, :columns]
 
-    def _stretch(self, tensor: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        lines = self._corner(0, tensor.dtype).flatten(0, 1)
+    def _partial_copies(self, tensor: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        lines = self._job_view(0, tensor.dtype).flatten(0, 1)
         rest = lines[0] if len(lines) == 1 else lines  # of several rows, each piece is whole rows
         pieces = list(_pieces(tensor, self._start, self._start + self._size))
         parts = rest.split([piece.numel() // rest[0].numel() for piece in pieces])

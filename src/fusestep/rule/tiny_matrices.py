@@ -12,10 +12,12 @@ from .maths import sqrt, where
 from .passes import Pass, Program, Reduction, Splitter
 from .value import Value, convert
 
-_TINY = 16  # the least rows or columns of a matrix that is not tiny, and the fewest matrices that are many
+_TINY = 16  # a tiny matrix has fewer rows and columns than this, and a stack needs at least this many
 
 
-class _AtTensors(Splitter):
+class _TensorSplitter(Splitter):
+    """Ends a pass only at a reduction over the whole tensor."""
+
     small = (Level.TENSOR,)
 
     def __init__(self, roots: list[Node]) -> None:
@@ -24,7 +26,7 @@ class _AtTensors(Splitter):
         self.pending = [x for x in self.pending if x.level == Level.TENSOR]
 
     def _worth_keeping(self, values: list[Node]) -> list[Node]:
-        """The roots and quotients of rows and columns that elements take, now and in a later pass."""
+        """The coarse values that cost a square root or a division, and that a later pass needs again."""
         later = set(ir.walk(self._roots, self.results.__contains__))
         nodes = ir.walk(values, lambda x: x.level == Level.TENSOR or x in self.scratch)
         taken = dict.fromkeys(arg for x in nodes if x.level == Level.ELEMENT for arg in x.args)
@@ -50,12 +52,12 @@ class _AtTensors(Splitter):
 
 
 def _in_fp32(x: Node) -> Value:
-    """An fp64 value, rounded. A last root or reciprocal is taken in fp32, in a quarter of the time."""
+    """An fp64 value as fp32. A final square root or reciprocal is taken in fp32, which is 4 times faster."""
     if x.op == "div" and x.args[0] is ir.const(1, "f64"):
         return 1 / _in_fp32(x.args[1])
     if x.op != "sqrt":
         return convert(Value(x), "f32")
-    square = Value(x.args[0])  # which may be out of fp32's range, where its root is not
+    square = Value(x.args[0])  # it is scaled, since it may lie outside fp32's range when its root does not
     small, large = square < 2.0**-64, square > 2.0**64
     root = sqrt(convert(where(small, square * 2.0**128, where(large, square * 2.0**-128, square)), "f32"))
     return where(small, root * 2.0**-64, where(large, root * 2.0**64, root))
@@ -70,11 +72,11 @@ def _with_fp32_roots(x: Node) -> Node:
 @functools.cache
 def _split(program: Program, lanes: Level) -> Program:
     stores = Pass(Level.ELEMENT, program.stores).rewritten(_with_fp32_roots).stores
-    return Program(_AtTensors([value for _, value in stores]).finish(stores), lanes=lanes)
+    return Program(_TensorSplitter([value for _, value in stores]).finish(stores), lanes=lanes)
 
 
 def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Program:
-    """The program itself, unless the tensor is many of them. Short rows that share nothing count too."""
+    """The program, split anew if the tensor is many tiny matrices, or many short and independent rows."""
     batches, rows, columns = extents
     special = program.stops or program.global_sums or program.picks or Level.BLOCK in program.levels
     if program.flat or special or not 0 < columns < _TINY:

@@ -1,4 +1,4 @@
-"""Stacks of tiny matrices, which the CPU's kernels take one to a lane."""
+"""TinyMatrices of tiny matrices, which the CPU's kernels take one to a lane."""
 
 import pytest
 import torch

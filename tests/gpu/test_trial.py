@@ -21,7 +21,7 @@ import fusestep
 from fusestep import backends, rule
 from fusestep.backends import reference, trial
 from fusestep.backends.samples import Samples
-from fusestep.backends.triton import admission, compiler, launch, records, schedule
+from fusestep.backends.triton import compiler, launch, schedule, trial_cache, validation
 from fusestep.backends.triton.tiling import kind_of
 
 CPU = torch.device("cpu")
@@ -32,18 +32,18 @@ SHAPES = [(37,)]
 def device(device_with_trials, monkeypatch, tmp_path):
     """A device that nothing has been tried on, and where "auto" picks Triton."""
     monkeypatch.setattr(compiler, "cache_folder", lambda: str(tmp_path))
-    monkeypatch.setattr(admission, "_admitted", collections.defaultdict(set))
+    monkeypatch.setattr(validation, "_validated", collections.defaultdict(set))
     monkeypatch.setattr(backends, "_failures", {})
     monkeypatch.setitem(backends._COMPILED, device_with_trials, "triton")
     monkeypatch.setattr(schedule, "sources_of", schedule.sources_of.__wrapped__)
-    monkeypatch.setattr(admission, "sources_of", schedule.sources_of)
+    monkeypatch.setattr(validation, "sources_of", schedule.sources_of)
     return device_with_trials
 
 
 @pytest.fixture
 def trials(monkeypatch):
-    monkeypatch.setattr(admission, "trial", mock.Mock(wraps=admission.trial))
-    return admission.trial
+    monkeypatch.setattr(validation, "trial", mock.Mock(wraps=validation.trial))
+    return validation.trial
 
 
 def plant(monkeypatch, pattern, replacement, maker="render"):
@@ -62,7 +62,7 @@ def plant_a_wrong_sign(monkeypatch):
 
 
 def in_a_new_process():
-    admission._admitted.clear()
+    validation._validated.clear()
 
 
 def test_auto_warns_once_and_steps_with_torch_operations(device, monkeypatch):
@@ -129,7 +129,7 @@ def test_a_launch_that_fails_is_named(device, monkeypatch):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_other_troubles_are_not_held_against_the_kernels(error, device, monkeypatch):
-    monkeypatch.setattr(admission, "trial", mock.Mock(side_effect=error))
+    monkeypatch.setattr(validation, "trial", mock.Mock(side_effect=error))
     with pytest.raises(error):
         trained("SGD", SHAPES, device, "auto")
     assert backends.choose("auto", torch.device(device)) == ("triton", None)
@@ -146,7 +146,7 @@ def test_a_pass_is_remembered_by_device_triton_and_text(device, trials, monkeypa
     trials.return_value = None
     changes = [
         lambda: None,
-        lambda: monkeypatch.setattr(records, "_hardware", lambda device: "another card, or driver"),
+        lambda: monkeypatch.setattr(trial_cache, "_hardware", lambda device: "another card, or driver"),
         lambda: monkeypatch.setattr(triton, "__version__", "9"),
         lambda: plant(monkeypatch, r"\Z", "\n"),
     ]
@@ -159,13 +159,13 @@ def test_a_pass_is_remembered_by_device_triton_and_text(device, trials, monkeypa
 
 
 def test_the_record_of_a_gpu_names_its_model_and_driver(monkeypatch, tmp_path):
-    monkeypatch.setattr(records, "_DRIVER_FILES", [tmp_path / "version", tmp_path / "absent"])
+    monkeypatch.setattr(trial_cache, "_DRIVER_FILES", [tmp_path / "version", tmp_path / "absent"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     paths = set()
     for model, driver in itertools.product(("H100", "H200"), ("570.1", "570.2")):
         monkeypatch.setattr(torch.cuda, "get_device_name", mock.Mock(return_value=model))
         (tmp_path / "version").write_text(driver)
-        paths.add(records._path([], torch.device("cuda")))
+        paths.add(trial_cache._path([], torch.device("cuda")))
     assert len(paths) == 4
 
 
@@ -193,7 +193,7 @@ def test_a_trial_leaves_the_generator_alone_whatever_torchs_defaults(device, tri
     params = weights(SHAPES, device=device)
     jobs, before = jobs_of("SGD", weights(SHAPES)), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(device), torch.device("meta"):
-        assert admission.objection(jobs, params[0].device) is None
+        assert validation.validate(jobs, params[0].device) is None
     assert trials.called and torch.equal(torch.get_rng_state(), before)
 
 
@@ -203,7 +203,7 @@ def test_a_trial_runs_every_kernel_that_the_weights_get(name, device, trials):
     for shape in [(3,), (50_000,), (2, 9000), (3000, 130), (3000, 5), (40, 20, 300), (900, 3, 3), (0, 5)]:
         in_a_new_process()
         jobs = jobs_of(name, [torch.empty(shape)])
-        assert admission.objection(jobs, torch.device(device)) is None
+        assert validation.validate(jobs, torch.device(device)) is None
         tried = [call.args[1].jobs for call in trials.call_args_list]
         ran = {grid.source for each in tried for grid in schedule.Schedule(each).grids}
         assert {grid.source for grid in schedule.Schedule(jobs).grids} <= ran, shape
@@ -232,7 +232,7 @@ def test_right_kernels_pass_with_strides(device, trials):
 def try_on(backend, jobs):
     """The trial of a backend on the CPU, with small samples."""
     for kind in set(map(kind_of, jobs)):
-        extents = [(1, 1, 300), (1, 1, 7)] if kind.outline == "line" else [(2, 5, 70), (1, 3, 7)]
+        extents = [(1, 1, 300), (1, 1, 7)] if kind.shape_class == "line" else [(2, 5, 70), (1, 3, 7)]
         trial.trial(backend, Samples(kind.program, kind.ndim, extents), CPU)
 
 

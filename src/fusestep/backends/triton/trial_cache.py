@@ -43,7 +43,7 @@ def _hardware(device: torch.device) -> object:
 
 
 def _path(sources: Iterable[Source], device: torch.device) -> Path:
-    """All that a record says is in its name, so there is no content to be torn or corrupted."""
+    """A record's name is a hash of all that it depends on, so it has no content that could be corrupted."""
     compiler = importlib.import_module(".compiler", __package__)
     facts = _hardware(device), str(torch.__version__), compiler.identity(), sorted(map(repr, sources))
     return Path(compiler.cache_folder(), "fusestep-trials", hashlib.sha256(repr(facts).encode()).hexdigest())

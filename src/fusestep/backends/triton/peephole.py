@@ -13,8 +13,8 @@ from ...rule.passes import Pass
 
 
 def rewritten(pass_: Pass) -> Pass:
-    """For a pass with no reductions."""
-    pass_ = _mapped(_rounded_once(pass_), _cheaper)
+    """The pass in cheaper forms. It must be lowered, and have no reductions."""
+    pass_ = _mapped(_rounded_once(pass_), _cheaper_form)
     shared = _sharing_registers(pass_)
     return _mapped(pass_, lambda x: shared.get(x, x))
 
@@ -53,7 +53,7 @@ def _is_coarse(*nodes: Node) -> bool:
 
 
 def _rounded_once(pass_: Pass) -> Pass:
-    """The second byte of a word is that of the word plus 0x8000, with a bit flipped, which packing does."""
+    """Takes a word's second byte from word + 0x8000, if the pass has that. Packing undoes the flipped bit."""
     stores = []
     for buffer, x in pass_.stores:
         if buffer.storage == "i8" and x.op == "shr" and x.args[1].attr == 8:
@@ -63,7 +63,7 @@ def _rounded_once(pass_: Pass) -> Pass:
     return Pass(pass_.level, tuple(stores))
 
 
-def _cheaper(x: Node) -> Node:
+def _cheaper_form(x: Node) -> Node:
     match x.op, x.args:
         case "add" | "sub", (a, Node(op="const", attr=0)):
             return a
@@ -88,7 +88,7 @@ def _cheaper(x: Node) -> Node:
             # The last instruction of `c` is predicated, and works in place.
             return _op("select", condition, _op("hide", a), c)
         case "select", (condition, a, Node(op="add", args=(b, _)) as total) if b is a:
-            # The same. LLVM would select between the addend and zero.
+            # A predicated addition in place. LLVM would select between the addend and zero.
             return _op("select", condition, a, _op("hide", total))
         case "shl", (Node(op="add", args=(a, b)), count) if _is_coarse(b):
             # One multiply-add.
@@ -110,22 +110,22 @@ def _cheaper(x: Node) -> Node:
     return x
 
 
-def _finished(x: Node) -> Node:
-    """One side of an xor. Unless it is hidden, LLVM moves its last steps into the loop."""
+def _hoisted(x: Node) -> Node:
+    """One operand of an xor, hidden so that LLVM does not move its last instructions into the loop."""
     if x.level == Level.LANE_AXIS:
-        # The same value, ending in a subtraction. Of a last xor the assembler would keep both operands.
+        # The same value as a subtraction. If it ended in an xor, both operands would stay in registers.
         x = _op("sub", _op("hide", _op("or", x, 0x5555)), _op("hide", _op("and", _op("xor", x, -1), 0x5555)))
     return _op("hide", x) if _is_coarse(x) else x
 
 
 def _sharing_registers(pass_: Pass) -> dict[Node, Node]:
-    """Each lane keeps its side of a coarse xor in a register, throughout the loop. Two may fit into one.
+    """Packs two loop-invariant operands of xors, which each lane keeps in registers, into one register.
 
     Taking them apart is free: the mask merges with the xor, and the shift with an addition after it.
     """
     xors = [x for x in pass_.nodes if x.op == "xor" and x.dtype == "i32" and x.level == Level.ELEMENT]
     xors = [x for x in xors if Level.LANE_AXIS in (x.args[0].level, x.args[1].level)]
-    new = {x: _op("xor", *map(_finished, x.args)) for x in xors}
+    new = {x: _op("xor", *map(_hoisted, x.args)) for x in xors}
     xors = [x for x in xors if x.args[1].level == Level.LANE_AXIS and _is_coarse(x.args[0])]
     xors.sort(key=_bit_width)
     if len(xors) > 1 and _bit_width(xors[0]) + _bit_width(xors[1]) <= 32:

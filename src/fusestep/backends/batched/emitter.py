@@ -1,4 +1,4 @@
-"""Turns a stage's graph into torch calls, each of which makes one new value.
+"""Turns a pass's graph into torch calls, each of which makes one new value.
 
 A tile's values have five dimensions: jobs, batches, rows, blocks and lanes. A value has size 1 along those
 that it does not vary over. In a program without blocks, the lanes are the whole row.
@@ -45,7 +45,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Skip:
-    """`Memory.skip`."""
+    """The flag `Memory.skip`."""
 
 
 Place = Register | Constant | Position | Skip | Buffer
@@ -100,7 +100,7 @@ def _constant(value: float, dtype: torch.dtype) -> Operand:
 
 
 def _just_below(limit: float, dtype: torch.dtype) -> float:
-    """The float of this dtype before a positive one."""
+    """The largest float of this dtype below a positive `limit`. `hardshrink` also zeroes its threshold."""
     real, integer = (
         (ctypes.c_float, ctypes.c_int32) if dtype.itemsize == 4 else (ctypes.c_double, ctypes.c_int64)
     )
@@ -111,7 +111,7 @@ def _just_below(limit: float, dtype: torch.dtype) -> float:
 
 
 class Emitter:
-    """It emits calls for every form of a value. Those that nothing uses are dropped later."""
+    """Emits the calls for one node at a time. It may emit some that nothing uses, which `code.py` drops."""
 
     def __init__(self, level: Level, widest: torch.dtype) -> None:
         self.calls: list[Call] = []
@@ -125,8 +125,8 @@ class Emitter:
     def add(self, node: Node) -> None:
         self._values[node] = self._value(node, [self._values[arg] for arg in node.args])
 
-    def stored(self, buffer: Buffer, node: Node, guarded: bool) -> Operand:
-        """A register with what the buffer is to hold. If `guarded`, a skipped step keeps the old bits."""
+    def stored(self, buffer: Buffer, node: Node, skippable: bool) -> Operand:
+        """A register with what the buffer is to hold. If `skippable`, a skipped step keeps the old bits."""
         old = self._memory(buffer)
         if buffer.storage == "u4":
             codes = self._convert(self._values[node], torch.uint8, self._axes)
@@ -134,7 +134,7 @@ class Emitter:
             new = self._call(_pack, codes, axes=old.axes)
         else:
             new = self._truncated(node, old.dtype)
-        if guarded:
+        if skippable:
             return self._call(torch.where, Operand(Skip(), torch.bool, 0), old, new)
         if new.axes == old.axes and isinstance(new.place, Register):
             return new
@@ -181,7 +181,7 @@ class Emitter:
         return self._convert(x, dtype_of(node.dtype, self._widest))
 
     def _shift_right(self, node: Node, x: Operand, count: Operand) -> Operand:
-        """torch has only the arithmetic shift."""
+        """A logical shift, made from torch's arithmetic one."""
         kept = 8 * x.dtype.itemsize - node.args[1].attr
         if kept == 8 * x.dtype.itemsize:
             return x
@@ -190,7 +190,7 @@ class Emitter:
         return self._call(torch.bitwise_and, shifted, _constant((1 << kept) - 1, x.dtype))
 
     def _fmod(self, x: Operand, y: Operand) -> Operand:
-        """torch's can be NaN where the quotient overflows, so large multiples of `y` are taken off first."""
+        """Takes large multiples of `y` off first, since `torch.fmod` can be NaN if the quotient overflows."""
         factor = _constant(2.0 ** (100 if y.dtype == torch.float32 else 700), y.dtype)
         large = self._call(torch.mul, y, factor)
         for divisor in (self._call(torch.mul, large, factor), large, y):
@@ -199,7 +199,7 @@ class Emitter:
 
     def _reduce(self, function: Callable[..., Tensor], x: Operand, axes: int) -> Operand:
         dims = [dim for dim, axis in enumerate(DIMS) if axis & x.axes & ~axes]
-        if not dims:  # to torch, that would mean all of them
+        if not dims:  # torch would take an empty list for all dimensions
             return x
         return self._call(functools.partial(function, dim=dims, keepdim=True), x, axes=axes)
 

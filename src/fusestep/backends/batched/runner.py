@@ -1,4 +1,4 @@
-"""A sweep: one stage's code on one tile."""
+"""Runs the code of one pass on one tile."""
 
 import functools
 import operator
@@ -11,12 +11,12 @@ from torch import Tensor
 from ... import _torch
 from ...rule.ir import AXES, Buffer, Level
 from ..job import Job
-from .calls import Position, Skip
 from .code import code_of
-from .stages import TABLE_ROLES, Stage, Variant
+from .emitter import Position, Skip
+from .passes import TABLE_ROLES, TiledPass, Variant
 from .tables import Tables
 from .tiles import Bucket, Tile
-from .windows import Window
+from .views import TileView
 from .workspace import Workspace
 
 
@@ -38,25 +38,25 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
-class Sweep:
+class TileRunner:
     def __init__(
         self,
-        stage: Stage,
-        guarded: bool,
+        tiled: TiledPass,
+        skippable: bool,
         bucket: Bucket,
         tile: Tile,
         jobs: Sequence[Job],
         tables: Tables,
         workspace: Workspace,
     ) -> None:
-        """`jobs` are the bucket's."""
-        self._code = code_of(stage, _variant(stage.pass_.level, tile, jobs), guarded, tables.widest)
+        """`jobs` are those of the bucket."""
+        self._code = code_of(tiled, _variant(tiled.pass_.level, tile, jobs), skippable, tables.widest)
         self._copy = _torch.foreach("copy_", 'backend="torch"')
         frame = workspace.frame(self._code, tile)
         self._tensors: list[Any] = [frame.tensors.get(i) for i in range(len(self._code.operands))]
         self._flag: int | None = None
         self._positions: list[tuple[int, Tensor]] = []
-        self._windows: dict[Buffer, tuple[Window, list[int]]] = {}  # each with its operands
+        self._views: dict[Buffer, tuple[TileView, list[int]]] = {}  # each with its operands
         for i, (place, dtype, _) in enumerate(self._code.operands):
             if isinstance(place, Skip):
                 self._flag = i
@@ -65,32 +65,32 @@ class Sweep:
             elif isinstance(place, Buffer) and place.role in TABLE_ROLES:
                 self._tensors[i] = _as(tables.view(place, bucket, tile), dtype)
             elif isinstance(place, Buffer):
-                if place not in self._windows:
-                    self._windows[place] = Window(place, tile, jobs, frame.memory[place]), []
-                self._windows[place][1].append(i)
+                if place not in self._views:
+                    self._views[place] = TileView(place, tile, jobs, frame.memory[place]), []
+                self._views[place][1].append(i)
 
     def run(
         self, present: Sequence[int], tensors_of: Callable[[Buffer], list[Tensor]], skip: Tensor | None
     ) -> None:
-        """`tensors_of` gives a buffer of each job that is present. The others' values are dropped."""
+        """`tensors_of` gives a buffer's tensor for each job in `present`. Other jobs are not written back."""
         code, tensors = self._code, self._tensors.copy()
         if self._flag is not None:
             tensors[self._flag] = skip
         for start, indices in self._positions:
             torch.arange(start, start + len(indices), device=indices.device, out=indices)
         outgoing = []
-        for buffer, (window, operands) in self._windows.items():
-            theirs = tensors_of(buffer)
-            if (view := window.in_place(theirs[0])) is not None:
+        for buffer, (tile_view, operands) in self._views.items():
+            outside = tensors_of(buffer)
+            if (view := tile_view.in_place(outside[0])) is not None:
                 for i in operands:
                     tensors[i] = _as(view, code.operands[i].dtype)
                 continue
-            ours, theirs = window.copies(present, theirs)
+            inside, outside = tile_view.copies(present, outside)
             if buffer in code.loads:
-                self._copy(ours, theirs)
+                self._copy(inside, outside)
             if buffer in code.stores:
-                outgoing.append((theirs, ours))
+                outgoing.append((outside, inside))
         for function, args, out in code.calls:
             function(*[tensors[i] for i in args], out=tensors[out])
-        for theirs, ours in outgoing:
-            self._copy(theirs, ours)
+        for outside, inside in outgoing:
+            self._copy(outside, inside)
