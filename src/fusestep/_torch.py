@@ -191,6 +191,29 @@ def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable
     return list(hooks.values())
 
 
+class DistributedCheckpointCall(NamedTuple):
+    options: Any  # its `StateDictOptions`
+    names: Any  # for each weight of the model, the set of its names
+    given: Any  # the state dict that is being loaded; None while saving
+    asks_for_template: bool  # a load of whole tensors first calls `state_dict()`, and merges the two
+
+
+def distributed_checkpoint_call() -> DistributedCheckpointCall | None:
+    """The call of torch's `get_state_dict` or `set_state_dict` that this thread is in, if any."""
+    module = "torch.distributed.checkpoint.state_dict"
+    if module not in sys.modules:
+        return None
+    feature = "Distributed Checkpoint"
+    getting = caller_variables([_imported(f"{module}:_get_optim_state_dict", feature)], "info")
+    setting = caller_variables([_imported(f"{module}:_load_optim_state_dict", feature)], "info", "state_dict")
+    if (call := setting or getting) is None:
+        return None
+    info = call[1][0]
+    given = None if setting is None else setting[1][1] or {}
+    names = _attribute(info, "fqn_param_mapping", feature)
+    return DistributedCheckpointCall(info, names, given, bool(getting and setting))
+
+
 # DTensors.
 
 

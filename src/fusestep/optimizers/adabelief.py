@@ -29,7 +29,7 @@ from .signatures import Betas, OptionsAfterForeach
 _FINE_SQUARE = Slot("square", narrowest="bf16")
 
 
-class AdaBelief(AdamLike, family="AdaBelief"):
+class AdaBelief(AdamLike, family="AdaBelief", peer_keys=("exp_avg_var",)):
     """AdaBelief, as `timm.optim.AdaBelief` (Zhuang et al., 2020).
 
         v ← β2·v + (1 − β2)(g − m)² + ε;  w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)

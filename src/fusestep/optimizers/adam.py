@@ -38,7 +38,7 @@ class AdamLike(Optimizer, non_negative=("eps", "weight_decay")):
         check_betas(group)
 
 
-class Adam(AdamLike, family="Adam"):
+class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_avg_sq")):
     """Adam, as `torch.optim.Adam` (Kingma and Ba, 2015).
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·m̂ / (√v̂ + ε)
@@ -174,7 +174,12 @@ class Adamax(AdamLike, family="Adamax"):
         return descend(w, g, h, h.lr / debias(beta1, state) * m / u, shrink=shrink)
 
 
-class NAdam(AdamLike, family="NAdam", non_negative=("eps", "weight_decay", "momentum_decay")):
+class NAdam(
+    AdamLike,
+    family="NAdam",
+    peer_keys=("mu_product",),
+    non_negative=("eps", "weight_decay", "momentum_decay"),
+):
     """Adam with Nesterov momentum, as `torch.optim.NAdam` (Dozat, 2016).
 
         μ_t = β1·(1 − 0.96^(tψ) / 2);  Π ← Π·μ_t

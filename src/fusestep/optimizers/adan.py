@@ -28,7 +28,7 @@ from .restart import restart
 from .signatures import OptionsAfterCautionAndForeach
 
 
-class Adan(Optimizer, family="Adan", non_negative=("eps", "weight_decay")):
+class Adan(Optimizer, family="Adan", peer_keys=("exp_avg_diff",), non_negative=("eps", "weight_decay")):
     """Adan, as `timm.optim.Adan` (Xie et al., 2022).
 
         m, Δ̄ and v average g, Δ = g − the last g, and (g + β2·Δ)², with β1, β2 and β3

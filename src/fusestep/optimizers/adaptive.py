@@ -175,7 +175,7 @@ class _RMSpropLike(Optimizer, non_negative=("eps", "momentum", "weight_decay", "
         return {**self.slots, **exact}
 
 
-class RMSprop(_RMSpropLike, family="RMSprop"):
+class RMSprop(_RMSpropLike, family="RMSprop", peer_keys=("grad_avg",)):
     """RMSprop, as `torch.optim.RMSprop` (Hinton, 2012; centred by Graves, 2013).
 
         v ← αv + (1 − α)g²;  b ← μb + g / (√v + ε);  w ← w − lr·b
@@ -230,7 +230,7 @@ class RMSprop(_RMSpropLike, family="RMSprop"):
         return descend(w, g, h, h.lr * update, shrink=shrink)
 
 
-class RMSpropTF(_RMSpropLike, family="RMSpropTF"):
+class RMSpropTF(_RMSpropLike, family="RMSpropTF", peer_keys=("lr_in_momentum",)):
     """TensorFlow's RMSprop, as `timm.optim.RMSpropTF`.
 
         v ← αv + (1 − α)g²;  b ← μb + lr·g / √(v + ε);  w ← w − b

@@ -31,7 +31,9 @@ from ..rule import (
 from .signatures import OptionsAfterForeach
 
 
-class AdEMAMix(Optimizer, family="AdEMAMix", non_negative=("eps", "weight_decay", "alpha")):
+class AdEMAMix(
+    Optimizer, family="AdEMAMix", peer_keys=("exp_avg_slow",), non_negative=("eps", "weight_decay", "alpha")
+):
     """AdEMAMix, as `pytorch_optimizer.AdEMAMix` (Pagliardini et al., 2025).
 
         s ← β3·s + (1 − β3)g;  w ← w − lr·(m̂ + α·s) / (√v̂ + ε)

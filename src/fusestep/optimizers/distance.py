@@ -64,7 +64,7 @@ class _Estimating(AdamLike):
             state["step"] = int(state["step"])
 
 
-class Prodigy(_Estimating, family="Prodigy"):
+class Prodigy(_Estimating, family="Prodigy", peer_keys=("d",)):
     """Prodigy, as `prodigyopt.Prodigy` (Mishchenko and Defazio, 2024). Leave lr at 1, under any schedule.
 
         m ← β1·m + (1 − β1)dg;  v ← β2·v + (1 − β2)d²g²;  s ← β3·s + (d / d0)γg;  γ = d·lr

@@ -27,7 +27,7 @@ from .corrected_decay import decay_rate, peak_lr
 from .signatures import Betas, OptionsAfterCautionClippingAndForeach
 
 
-class Lamb(AdamLike, family="Lamb", clip_epsilon=0.0):
+class Lamb(AdamLike, family="Lamb", peer_keys=("trust_clip",), clip_epsilon=0.0):
     """LAMB, as `timm.optim.Lamb` (You et al., 2020).
 
         u = m̂ / (√v̂ + ε) + λw;  w ← w − lr·r·u;  r = min(‖w‖, `max_weight_norm`) / ‖u‖

@@ -101,7 +101,7 @@ def _is_split(split: Any) -> bool:
     return bool(sizes) and all(type(size) is int and size > 0 for size in sizes)
 
 
-class Muon(MuonLike, family="Muon", counts_steps=False):
+class Muon(MuonLike, family="Muon", peer_keys=("ns_steps",), counts_steps=False):
     """Muon, as `torch.optim.Muon` (Jordan et al., 2024), for a whole model.
 
         b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b), or with `nesterov` NS(μb + (1 − μ)g)

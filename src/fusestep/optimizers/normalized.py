@@ -30,7 +30,7 @@ from .corrected_decay import decay_rate, peak_lr
 from .signatures import Betas, OptionsAfterCaution, OptionsAfterCautionAndForeach
 
 
-class Adopt(AdamLike, family="Adopt"):
+class Adopt(AdamLike, family="Adopt", peer_always_has=("clip_exp",)):
     """ADOPT, as `timm.optim.Adopt` (Taniguchi et al., 2024).
 
         m ← β1·m + (1 − β1)·clip(g / max(√v, ε));  w ← w − lr·m;  then v ← β2·v + (1 − β2)g²
@@ -88,7 +88,7 @@ class Adopt(AdamLike, family="Adopt"):
         return descend(w, g, h, h.lr * (cautious(m, g) if h.caution else m), shrink=shrink, subtract=True)
 
 
-class LaProp(AdamLike, family="LaProp"):
+class LaProp(AdamLike, family="LaProp", peer_keys=("exp_avg_lr_1",)):
     """LaProp, as `timm.optim.LaProp` (Ziyin et al., 2020).
 
         m ← β1·m + (1 − β1)·lr·g / (√v̂ + ε);  c ← β1·c + (1 − β1)·lr;  w ← (1 − lr·λ)(w − m·lr / c)

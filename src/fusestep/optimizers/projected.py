@@ -59,7 +59,7 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
     return update, where(by_row | whole, h.wd_ratio, 1)
 
 
-class AdamP(AdamLike, family="AdamP"):
+class AdamP(AdamLike, family="AdamP", peer_keys=("wd_ratio",)):
     """Adam with projection, as `timm.optim.AdamP` (Heo et al., 2021).
 
         u = m / (√v̂ + ε);  w ← (1 − lr·λ·ρ)w − lr / (1 − β1^t) · Π(u)

@@ -163,7 +163,7 @@ class ScheduleFreeAdamW(_Adaptive, family="ScheduleFreeAdamW"):
         return _advance(w, update, h.lr * minimum(state.step / h.warmup_steps, 1), beta1, state, h)
 
 
-class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree"):
+class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree", peer_always_has=("silent_sgd_phase",)):
     """RAdam without a schedule or a warm-up, as `schedulefree.RAdamScheduleFree`.
 
     It is `ScheduleFreeAdamW` with γ = lr·r, where r is `RAdam`'s rectification, once ρ > 4. Before that,

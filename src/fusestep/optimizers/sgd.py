@@ -88,7 +88,7 @@ class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight
                 state.clear()
 
 
-class SGD(_Momentum, family="SGD"):
+class SGD(_Momentum, family="SGD", peer_keys=("dampening",)):
     """Stochastic gradient descent, as `torch.optim.SGD` (Sutskever et al., 2013).
 
         g ← g + λw;  v ← μv + (1 − d)g;  w ← w − lr·v, or with `nesterov` w − lr·(g + μv)
@@ -140,7 +140,7 @@ class SGD(_Momentum, family="SGD"):
         return self.rule is SGD.rule and not every_row
 
 
-class Lars(_Momentum, family="Lars"):
+class Lars(_Momentum, family="Lars", peer_keys=("trust_coeff",)):
     """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).
 
         r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  then SGD with momentum

@@ -139,7 +139,12 @@ def _renewed(bases: Factors, averages: Factors, step: int) -> Factors:
     ]
 
 
-class SOAP(Optimizer, family="SOAP", non_negative=("weight_decay", "eps")):
+class SOAP(
+    Optimizer,
+    family="SOAP",
+    peer_always_has=("precondition_frequency",),
+    non_negative=("weight_decay", "eps"),
+):
     """SOAP, as `pytorch_optimizer.SOAP` (Vyas et al., 2024).
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)R(g)²;  w ← (1 − lr·λ)(w − lr·R⁻¹(R(m) / (√v + ε)))

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from .. import _torch
 from ..formats.state import BLOCK_FORMATS
-from .checkpoint import distributed, folders, loading, saving, templates
+from .checkpoint import distributed, folders, loading, saving, templates, versions
 from .checkpoint.gathering import gathered
 from .checkpoint.gathering import gathered_state_dict as gathered_state_dict
-from .checkpoint.layout import FORMAT_VERSION, Translation
+from .checkpoint.layout import Translation
 from .checkpoint.templates import spare_our_options as spare_our_options
 from .engine import Engine
 from .in_backward.handle import StepInBackward as StepInBackward
-from .options import (
-    FAMILY_KEY,
-    GROUP_DEFAULTS,
-    VERSION_KEY,
-    YIELDING_OPTIONS,
-)
+from .options import FAMILY_KEY
 from .weights.coded_state import CodedState
 from .weights.definition import OptimizerView
 from .weights.install import make_codes_readable
+
+_ALL_PEER_KEYS: set[str] = set()
 
 
 class Persistent(_torch.OptimizerBase):
@@ -37,6 +33,21 @@ class Persistent(_torch.OptimizerBase):
     # Trainers such as Lightning wrap an optimizer in a subclass that forwards unknown attributes. So all
     # that changes is inside this object, and no attribute is assigned after construction.
     _engine: Engine
+    __peer_always_has: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(
+        cls, *, peer_keys: Iterable[str] = (), peer_always_has: Iterable[str] = (), **others: Any
+    ) -> None:
+        """Takes the class keywords that tell whose a checkpoint is, since other libraries' name no class.
+
+        Args:
+            peer_keys: options and slots that mark the peer's checkpoints. A class that lacks one of them
+                refuses a checkpoint that has it.
+            peer_always_has: options without which a checkpoint is not the peer's. They mark it too.
+        """
+        super().__init_subclass__(**others)
+        cls.__peer_always_has = tuple(peer_always_has) or cls.__peer_always_has
+        _ALL_PEER_KEYS.update(peer_keys, cls.__peer_always_has)
 
     def _view(self) -> OptimizerView:
         raise NotImplementedError
@@ -60,7 +71,9 @@ class Persistent(_torch.OptimizerBase):
         return saving.for_peer(opt, self._engine.params(opt), self._translation(), self.state_dict())
 
     def _translation(self) -> Translation:
-        return Translation(self._check_options, self.group_from_peer, self.to_peer)
+        return Translation(
+            self._check_options, self.group_from_peer, self.to_peer, self.__peer_always_has, _ALL_PEER_KEYS
+        )
 
     @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -72,13 +85,14 @@ class Persistent(_torch.OptimizerBase):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
         self._engine.check_own_weights("load_state_dict()")
         state_dict = dict(state_dict)
+        if (request := distributed.current_request()) is not None:
+            state_dict = distributed.received(state_dict, request)
         for before in _torch.load_hooks(self, "pre"):
             replacement = before(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
             opt = self._view()
-            params, request = self._engine.params(opt), distributed.current_request()
-            loading.load(opt, params, self._translation(), state_dict, request)
+            loading.load(opt, self._engine.params(opt), self._translation(), state_dict, request)
             if self._engine.backward is not None:
                 self._engine.backward.forget_step()
         for after in _torch.load_hooks(self, "post"):
@@ -112,17 +126,11 @@ class Persistent(_torch.OptimizerBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if "_settings" not in state:  # a host is replacing the state or the groups
+        if "_settings" not in state:  # a trainer is replacing the state or the groups
             return super().__setstate__(state)
-        settings = state.pop("_settings")
-        if settings.own_options is None:
-            own = YIELDING_OPTIONS.intersection(state["defaults"])
-            settings = dataclasses.replace(settings, own_options=own)
-        self._engine = Engine(settings)
+        versions.migrate_pickle(state)
+        self._engine = Engine(state.pop("_settings"))
         super().__setstate__(state)
-        for group in (self.defaults, *self.param_groups):  # an older pickle lacks the newer options
-            group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
-            group[VERSION_KEY] = FORMAT_VERSION
         self._set_up_checkpoints()
         opt = self._view()
         make_codes_readable(opt, self._engine.params(opt))

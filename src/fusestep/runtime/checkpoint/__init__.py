@@ -1,1 +1,1 @@
-"""Saves and loads an optimizer. A checkpoint is torch's: plain tensors and numbers."""
+"""Saves and loads an optimizer. `loading.py` tells the way of every checkpoint that is loaded."""

@@ -1,29 +1,22 @@
 """Works with `get_state_dict` and `set_state_dict` of torch.distributed.checkpoint.
 
-They assume that every optimizer has the same keys in every run, and dtypes that collectives carry. They
-tell an optimizer nothing, so it looks up the stack for their public functions and their `options`.
+They assume that an optimizer has the same keys in every run, and only dtypes that collectives carry. This
+file makes up for that, so that the rest of loading sees an ordinary checkpoint.
 """
 
-import sys
-import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ... import _torch
 from ..params import Param
 from ..ranks.shards import local
 from ..weights.definition import StateDict
-from ..weights.plan import Plan
-from ..weights.state import stored_codecs
 
-_MODULE = "torch.distributed.checkpoint.state_dict"
-_GETTERS = ("get_state_dict", "get_optimizer_state_dict")
-_SETTERS = ("set_state_dict", "set_optimizer_state_dict")
 _PLACEHOLDER = "fusestep_placeholder"
-_UNSET = object()
 _LOW_BITS = "weight_master32"
 
 
@@ -35,6 +28,7 @@ class Request(NamedTuple):
     broadcast: bool
     flat: bool
     strict: bool
+    names: Mapping[Tensor, set[str]]  # of the model's weights; a tied one has several
     given: Mapping[str, Any]  # the state dict to load
 
     @property
@@ -44,69 +38,67 @@ class Request(NamedTuple):
 
 
 def current_request() -> Request | None:
-    if _MODULE not in sys.modules:
+    if (call := _torch.distributed_checkpoint_call()) is None:
         return None
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = frame.f_code.co_name
-        if frame.f_globals.get("__name__") == _MODULE and name in (*_GETTERS, *_SETTERS):
-            options = frame.f_locals.get("options") or sys.modules[_MODULE].StateDictOptions()
-            whole, broadcast = options.full_state_dict, options.broadcast_from_rank0
-            return Request(
-                name in _SETTERS,
-                whole,
-                broadcast,
-                options.flatten_optimizer_state_dict,
-                options.strict,
-                frame.f_locals.get("optim_state_dict") or {},
-            )
-    return None
+    options = call.options
+    return Request(
+        loading=call.given is not None,
+        whole=options.full_state_dict or call.asks_for_template,
+        broadcast=options.broadcast_from_rank0,
+        flat=options.flatten_optimizer_state_dict,
+        strict=options.strict,
+        names=call.names,
+        given=call.given or {},
+    )
+
+
+# Saving.
 
 
 def carriable(state: StateDict) -> StateDict:
-    """Neither gloo nor NCCL carries int16."""
+    """Widens the int16 low bits, which neither gloo nor NCCL carries."""
     return state | {_LOW_BITS: state[_LOW_BITS].to(torch.int32)} if _LOW_BITS in state else state
 
 
-def _blank(trees: Sequence[Any]) -> Any:
-    """One tree with every branch that any of these has, and nothing in its leaves."""
-    if mappings := [each for each in trees if isinstance(each, Mapping)]:
-        keys = {key: None for each in mappings for key, x in each.items() if not getattr(x, "ndim", 0)}
-        return {key: _blank([each[key] for each in mappings if key in each]) for key in keys}
-    if lists := [each for each in trees if isinstance(each, list | tuple)]:
-        return [_blank([each[i] for each in lists if i < len(each)]) for i in range(max(map(len, lists)))]
-    return _UNSET
+# Loading whole tensors, with `full_state_dict=True`.
 
 
 def blank_template(params: Sequence[Param], saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
-    """torch merges our state dict into a whole one that it loads, so we give it no values to merge.
+    """What `state_dict()` answers while torch loads whole tensors.
 
-    It needs one tensor, to learn the device. Without a broadcast it also needs every scalar's key.
+    torch merges that answer into the checkpoint, so it holds none of our values. torch does need one tensor
+    in it, to learn the device, and without a broadcast also the key of each of the checkpoint's scalars.
     """
     if request.flat:
         raise ValueError(
             "torch cannot load an optimizer with both full_state_dict and flatten_optimizer_state_dict. Give "
             "every rank the whole flattened state, and load it with flatten_optimizer_state_dict alone"
         )
-    source = {} if request.broadcast else request.given
-    state, given = _blank([{}, *source.get("state", {}).values()]), source.get("param_groups", [])
-    groups = [
-        _blank([{}, *(given[i : i + 1] if len(given) == len(saved["param_groups"]) else given)])
-        | {"params": own["params"]}
-        for i, own in enumerate(saved["param_groups"])
-    ]
-    trainable = [param for param in params if param.tensor.requires_grad]
-    states = {param.index: dict(state) for param in trainable}
-    for param in trainable[:1]:
-        states[param.index][_PLACEHOLDER] = torch.zeros(1, device=local(param.tensor).device)
+    given = {} if request.broadcast else request.given
+    states: dict[int, StateDict] = {}
+    names: list[set[str]] = [set() for _ in saved["param_groups"]]
+    for param in params:
+        names[param.group] |= request.names[param.tensor]
+        for name in request.names[param.tensor] & given.get("state", {}).keys():
+            states[param.index] = _scalars(given["state"][name])
+    for param in params[:1]:
+        states.setdefault(param.index, {})[_PLACEHOLDER] = torch.zeros(1, device=local(param.tensor).device)
+    groups = []
+    for own, own_names in zip(saved["param_groups"], names, strict=True):
+        options: dict[str, Any] = {}
+        for group in given.get("param_groups", ()):
+            if own_names.intersection(group["params"]) or not (own_names or group["params"]):
+                options |= _scalars(group)
+        groups.append(options | {"params": own["params"]})
     return {"state": states, "param_groups": groups}
 
 
-def _filled(tree: Any) -> Any:
-    """Without what the template has left blank."""
-    if isinstance(tree, dict) and tree:
-        return {key: kept for key, x in tree.items() if (kept := _filled(x)) is not _UNSET} or _UNSET
-    if isinstance(tree, list) and tree:
-        return [kept for x in tree if (kept := _filled(x)) is not _UNSET] or _UNSET
+def _scalars(tree: Any) -> Any:
+    """The same dicts and lists, without the tensors that have dimensions."""
+    if isinstance(tree, Mapping):
+        return {key: _scalars(x) for key, x in tree.items() if not getattr(x, "ndim", 0)}
+    if isinstance(tree, list | tuple):
+        return [_scalars(x) for x in tree if not getattr(x, "ndim", 0)]
     return tree
 
 
@@ -130,44 +122,48 @@ class _Pending:
         return whole
 
 
-def _mapped(value: Any, change: Any, kind: type) -> Any:
+def _mapped(value: Any, change: Callable[[Any], Any], kind: type) -> Any:
     if isinstance(value, Mapping):
         return {key: _mapped(x, change, kind) for key, x in value.items()}
     return change(value) if isinstance(value, kind) else value
 
 
-def received(saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
-    """The whole checkpoint without our template. With a broadcast, only rank 0 has been given it."""
-    filled = _filled(dict(saved))
-    states, groups = filled.get("state", {}), filled["param_groups"]
-    marks = [x.pop(_PLACEHOLDER) for x in states.values() if isinstance(x, dict) and _PLACEHOLDER in x]
-    if not (request.broadcast and marks):
-        return {"state": states, "param_groups": groups}
-    states = _mapped(states, lambda x: _Pending(x, marks[0].device) if x.ndim else x.cpu(), Tensor)
-    own = {"state": states, "param_groups": groups}
+def _from_rank_0(saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    states = _mapped(saved["state"], lambda x: _Pending(x, device) if x.ndim else x.cpu(), Tensor)
+    own = {"state": states, "param_groups": saved["param_groups"]}
     sent = [own]
     dist.broadcast_object_list(sent, src=0)
     return own if dist.get_rank() == 0 else sent[0]
 
 
-def fetched(state: Mapping[str, Any]) -> StateDict:
-    result: StateDict = _mapped(state, _Pending.fetch, _Pending)
+# Loading in any way.
+
+
+def received(saved: dict[str, Any], request: Request) -> dict[str, Any]:
+    """The checkpoint, from what `set_state_dict` passes to `load_state_dict`."""
+    states = [each for each in saved.get("state", {}).values() if isinstance(each, dict)]
+    placeholders = [each.pop(_PLACEHOLDER) for each in states if _PLACEHOLDER in each]
+    if request.broadcast and placeholders:
+        return _from_rank_0(saved, placeholders[0].device)
+    return saved
+
+
+def fetched(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """With the tensors that rank 0 has yet to broadcast, if any. Every rank makes this call."""
+    result: dict[Any, Any] = _mapped(state, _Pending.fetch, _Pending)
     return result
 
 
-def as_stored(plan: Plan, state: StateDict, param: Param) -> StateDict:
-    """Undoes `carriable`, and drops what unflattening has made up for a slot that a user has read."""
-    invented = {key for key, x in state.items() if isinstance(x, dict) and not x and key in plan.own_keys}
-    rest = {key: x for key, x in state.items() if key not in invented}
-    stored = {name for name, codec in plan.codecs.items() if stored_codecs(plan, codec, rest)}
-    if lacking := sorted(invented - stored):
-        raise ValueError(
-            f"the flattened state for {param.label} lacks {lacking}: its format is another. "
-            "optimizer.load_distributed_checkpoint() loads any"
-        )
-    low_bits = rest.get(_LOW_BITS)
+def as_saved(state: Any, param: Param) -> StateDict:
+    """One weight's state as `state_dict()` had it, whatever Distributed Checkpoint has done to it since."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"the checkpoint's state for {param.label} is a {type(state).__name__}")
+    state = fetched(state)
+    # Unflattening goes by the new optimizer's keys, and makes an empty dict of each that the files lack.
+    result: StateDict = {key: x for key, x in state.items() if not isinstance(x, dict) or x} or state
+    low_bits = result.get(_LOW_BITS)
     if isinstance(low_bits, Tensor) and low_bits.dtype == torch.int32:
-        rest[_LOW_BITS] = low_bits.to(torch.int16)
-        if not torch.equal(local(rest[_LOW_BITS]).to(torch.int32), local(low_bits)):
+        result[_LOW_BITS] = low_bits.to(torch.int16)
+        if not torch.equal(local(result[_LOW_BITS]).to(torch.int32), local(low_bits)):
             raise ValueError(f"the checkpoint's {_LOW_BITS!r} for {param.label} does not fit 16 bits")
-    return rest
+    return result

@@ -18,7 +18,7 @@ from ..weights.plan import Plan, Planner
 from ..weights.state import LOW_BITS, StateConverter, stored_codec, stored_codecs
 from .distributed import Request, carriable
 from .layout import Translation
-from .slots import least_planner, missing_slots
+from .validation import least_planner, missing_slots
 
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr", "max_lr_snapshot"}
 

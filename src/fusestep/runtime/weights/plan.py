@@ -44,7 +44,8 @@ class Plan:
     counts_steps: bool
     maximize: bool
     geometry: Geometry
-    device: torch.device
+    device: torch.device  # the weight's, where the step runs
+    state_device: torch.device
     _programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def program(
@@ -94,6 +95,10 @@ class Plan:
         """Whether a step must take the elements in their own order, however the weight is laid out."""
         return _rounds_at_random(self.weight, list(self.used))
 
+    def device_of(self, part: Part) -> torch.device:
+        """Where a tensor of the state lies. Counts and other single numbers stay with the weight."""
+        return self.device if part.buffer.level == Level.TENSOR else self.state_device
+
     def shards_of(self, codec: Codec) -> list[tuple[Part, Shard]]:
         """The tensors that hold a slot in any format, with their shapes and splits."""
         return [(part, self.geometry.state_shard(part.buffer, codec.slot.keepdim)) for part in codec.parts]
@@ -124,7 +129,7 @@ class Plan:
     @functools.cached_property
     def shards_by_key(self) -> dict[str, Shard]:
         """The shapes and splits of those that a checkpoint can be read into piece by piece."""
-        shards = {each.buffer.name: self.geometry.state_shard(each.buffer) for each in REMAINDERS.values()}
+        shards = {each.buffer.name: self.element_shard for each in REMAINDERS.values()}
         blocks = len(self.geometry.shard.shape) > 1 and not block_geometry(self.geometry.shard).cuts_a_block()
         for name, own in self.codecs.items():
             for codec in (Plain(name, own.slot, torch.float32), *(self.block_codecs[name] if blocks else ())):
@@ -136,12 +141,17 @@ class Plan:
         return {codec.name: self.shards_of(codec) for codec in self.used}
 
     @functools.cached_property
+    def element_shard(self) -> Shard:
+        """The shape and split of state that has a value for each element of the weight."""
+        return self.geometry.state_shard(REMAINDERS["master32"].buffer)
+
+    @functools.cached_property
     def low_bits(self) -> tuple[Part, Shard] | None:
         """The tensor that holds the rest of a 16-bit weight, if its format has one."""
         remainder = self.weight.remainder
         if remainder is None:
             return None
-        return Part(remainder.buffer, remainder.dtype), self.geometry.state_shard(remainder.buffer)
+        return Part(remainder.buffer, remainder.dtype), self.element_shard
 
     @functools.cached_property
     def state(self) -> list[tuple[Part, Shard]]:
@@ -237,6 +247,7 @@ def _make_plan(
         flags.maximize,
         geometry,
         device,
+        state_device=device,
     )
 
 

@@ -15,7 +15,6 @@ from ...formats.noise import Nearest
 from ...formats.state import Blocked, Codec, Part, Plain
 from ...formats.weights import REMAINDERS, convert_remainder
 from ...rule import ir
-from ...rule.ir import Level
 from ...rule.option_values import plain
 from ...rule.passes import split
 from ...rule.trace import Opaque, setting
@@ -85,15 +84,15 @@ class StateConverter:
         strides, follows = None, is_strided(part.buffer) and not self.plan.in_order
         if len(shape) > 1 and follows and not local(self.param.tensor).is_contiguous():
             strides = torch.empty_like(self.weight_piece(), device="meta").stride() if all(shape) else None
-        return zeros(shape, strides, part.dtype, self.plan.device)
+        return zeros(shape, strides, part.dtype, self.plan.device_of(part))
 
     def _shards(self, codec: Codec) -> list[tuple[Part, Shard]]:
         if codec is self.plan.codecs.get(codec.name) and codec.name in self.plan.slot_tensors:
             return self.plan.slot_tensors[codec.name]  # worked out once for all weights that are alike
         return self.plan.shards_of(codec)
 
-    def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
-        """This rank's piece of a stored tensor, on whatever device it is."""
+    def _stored(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
+        """The tensor under a part's key, once its shape, dtype and storage have been checked."""
         name, where = part.key, f"the state of {self.param.label}"
         value = state.get(name)
         if isinstance(value, numbers.Real) and not shard.shape:
@@ -114,17 +113,51 @@ class StateConverter:
             raise ValueError(f"{where} has {name!r} on the meta device")
         value = value if value.layout == torch.strided else value.to_dense()
         check_storage(local(value), f"{name!r} in {where}")
-        return shard.unwrap(value.detach())
+        return value.detach()
+
+    def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
+        """This rank's piece of a stored tensor, on whatever device it is."""
+        return shard.unwrap(self._stored(state, part, shard))
+
+    def _stored_parts(self, old: Codec, new: Codec) -> list[tuple[Part, Shard]]:
+        """The tensors of a slot in the format `old`. It raises if they cannot be converted to `new`."""
+        where, geometry = f"the state of {self.param.label}", self.plan.geometry
+        if isinstance(old, Blocked):
+            if old != new and (
+                len(geometry.shard.shape) < 2 or old.slot.per != "element" or geometry.complex
+            ):
+                raise ValueError(f"{where} has {old.name!r} in blocks, which do not fit it")
+            check_blocks(block_geometry(geometry.shard), self.param.label)
+            return self._shards(old)
+        assert isinstance(old, Plain)
+        fits = old.dtype in REALS and old.dtype.is_complex == new.parts[0].dtype.is_complex
+        if old.slot.per != "tensor" and not fits:
+            raise ValueError(f"{where} has {old.name!r} of dtype {old.dtype}")
+        # A count may be an integer, which has no buffer of its own.
+        ((part, shard),) = self._shards(old if isinstance(new, Blocked) else new)
+        return [(Part(part.buffer, old.dtype), shard)]
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raises whatever `conform` would about a checkpoint's state, but allocates and sends nothing."""
+        parts = [
+            each
+            for codec in self.plan.codecs.values()
+            for old in stored_codecs(self.plan, codec, state)
+            for each in self._stored_parts(old, codec)
+        ]
+        for key in LOW_BITS.keys() & state.keys():
+            parts.append((Part(LOW_BITS[key].buffer, LOW_BITS[key].dtype), self.plan.element_shard))
+        for part, shard in parts:
+            if shard.describes(value := self._stored(state, part, shard)):
+                shard.check_piece(value, f"{part.key!r} in the state of {self.param.label}")
 
     def _adopt(self, state: Mapping[str, Any], old: Part, new: Part, shard: Shard, copy: bool) -> Any:
         """The stored tensor itself if a kernel can use it, otherwise a copy that one can."""
         value, piece = state.get(old.key), self._piece(state, old, shard)
-        if new.buffer.level != Level.TENSOR and (old.dtype.is_complex != new.dtype.is_complex):
-            raise ValueError(f"the state of {self.param.label} has {old.key!r} of dtype {old.dtype}")
         if (
             not copy
             and shard.describes(value)
-            and (piece.dtype, piece.device) == (new.dtype, self.plan.device)
+            and (piece.dtype, piece.device) == (new.dtype, self.plan.device_of(new))
             and not (piece.is_neg() or piece.is_conj())
             and (is_strided(new.buffer) or piece.is_contiguous())
         ):
@@ -134,7 +167,6 @@ class StateConverter:
     def _encoded(self, new: Codec, value: Value, sources: Mapping[str, Tensor], **numbers: Any) -> StateDict:
         """New tensors that hold `value`, from one kernel and with no full-size copy between."""
         geometry = block_geometry(self.plan.geometry.shard)
-        check_blocks(geometry, self.param.label)
         targets = {part.key: self._allocate(part, shard) for part, shard in self._shards(new)}
         pieces: dict[Name, Tensor] = {("state", key): x for key, x in {**sources, **targets}.items()}
         self.run(new.encode(value, Nearest()), geometry, pieces, **numbers)
@@ -149,20 +181,13 @@ class StateConverter:
         return self._encoded(new, old.decode(), sources)
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
-        if isinstance(old, Plain) and old.slot.per != "tensor" and old.dtype not in REALS:
-            raise ValueError(f"the state of {self.param.label} has {old.name!r} of dtype {old.dtype}")
-        if old == new or not (isinstance(old, Blocked) or isinstance(new, Blocked)):
-            # A count may be an integer, which has no buffer of its own.
-            stored = (Part(new.parts[0].buffer, old.dtype),) if isinstance(old, Plain) else old.parts
-            return {
-                part.key: self._adopt(state, was, part, shard, copy)
-                for was, (part, shard) in zip(stored, self._shards(new), strict=True)
-            }
-        if len(self.plan.geometry.shard.shape) < 2 or old.slot.per != "element" or self.plan.geometry.complex:
-            raise ValueError(
-                f"the state of {self.param.label} has {old.name!r} in blocks, which do not fit it"
-            )
-        return self._recode([self._piece(state, *each) for each in self._shards(old)], old, new)
+        stored = self._stored_parts(old, new)
+        if old != new and (isinstance(old, Blocked) or isinstance(new, Blocked)):
+            return self._recode([self._piece(state, *each) for each in stored], old, new)
+        return {
+            part.key: self._adopt(state, was, part, shard, copy)
+            for (was, _), (part, shard) in zip(stored, self._shards(new), strict=True)
+        }
 
     def _create(self, codec: Codec, group: Group) -> StateDict:
         if isinstance(codec.slot, Opaque):
@@ -226,13 +251,8 @@ class StateConverter:
         if new is None or self.plan.low_bits is None:
             return {}
         part, shard = self.plan.low_bits
-        # A resized weight's are of no use. A checkpoint's must fit, and what was loaded beside ours counts.
-        held = {key: each for key, each in LOW_BITS.items() if state.get(key) is not None}
-        found = [
-            each
-            for key, each in held.items()
-            if copy or getattr(state[key], "shape", shard.shape) == shard.shape
-        ]
+        # A resized weight's are of no use. If torch has merged a checkpoint's with ours, the former count.
+        found = [x for key, x in LOW_BITS.items() if getattr(state.get(key), "shape", None) == shard.shape]
         old = next((each for each in found if each != new), found[0] if found else None)
         if old == new:
             return {part.key: self._adopt(state, part, part, shard, copy)}

@@ -1,0 +1,53 @@
+"""Brings what older releases have saved up to today's format, one version at a time."""
+
+import dataclasses
+from typing import Any
+
+from ..options import GROUP_DEFAULTS, VERSION_KEY, YIELDING_OPTIONS
+from ..params import Param
+from ..weights.definition import OptimizerView, StateDict
+from ..weights.plan import Planner
+from .layout import FORMAT_VERSION, Checkpoint
+from .validation import least_planner, missing_slots
+
+
+def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
+    """It lacks the slots of a flag that was set after a weight's last step. Those start anew."""
+    opt = opt._replace(groups=checkpoint.groups)
+    planner, least = Planner(opt), least_planner(opt)
+
+    def state_of(param: Param) -> StateDict:
+        if not (state := checkpoint.state_of(param)):
+            return state
+        plan, group = planner.plan(param), opt.groups[param.group]
+        missing = missing_slots(plan, least.plan(param), state)
+        for flag in (name for name in opt.defaults if missing and group.get(name) is True):
+            without = least_planner(opt._replace(groups=[each | {flag: False} for each in opt.groups]))
+            if not missing_slots(plan, without.plan(param), state):
+                return state | dict.fromkeys(missing)
+        return state
+
+    return checkpoint._replace(version=2, state_of=state_of)
+
+
+_MIGRATIONS = {1: _from_version_1}
+
+
+def migrated(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
+    while checkpoint.version is not None and checkpoint.version < FORMAT_VERSION:
+        checkpoint = _MIGRATIONS[checkpoint.version](opt, checkpoint)
+    return checkpoint
+
+
+def migrate_pickle(pickled: dict[str, Any]) -> None:
+    """Adds the options that a pickled optimizer's release did not have.
+
+    Its state needs no migration: the next step takes it as it takes any state that a user has edited.
+    """
+    settings = pickled["_settings"]
+    if settings.own_options is None:  # version 1 had none of these, so they were all the class's own
+        own = YIELDING_OPTIONS.intersection(pickled["defaults"])
+        pickled["_settings"] = dataclasses.replace(settings, own_options=own)
+    for group in (pickled["defaults"], *pickled["param_groups"]):
+        group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})
+        group[VERSION_KEY] = FORMAT_VERSION
