@@ -26,6 +26,7 @@ from fusestep.runtime.streaming import streaming_step
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_check_passes_here(capsys):
     assert main(["check"]) == 0
     report = capsys.readouterr().out
@@ -33,33 +34,27 @@ def test_check_passes_here(capsys):
     assert "cpu tensors use the llvm backend" in report
 
 
+@pytest.mark.slow
 def test_check_notices_a_wrong_update(capsys, monkeypatch):
     monkeypatch.setattr(fusestep.SGD, "rule", staticmethod(lambda w, g, state, h: w - h.lr * g))
     assert main(["check"]) == 1
-    assert re.search(r"SGD .*WRONG", capsys.readouterr().out)
+    assert re.search(r"WRONG .*SGD", capsys.readouterr().out)
 
 
+@pytest.mark.slow
+def test_check_reports_an_exception_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(fusestep.SGD, "step", mock.Mock(side_effect=OSError("no kernel")))
+    assert main(["check"]) == 1
+    assert re.search(r"(?s)FAILED [^\n]*SGD.*OSError: no kernel\nok .*AdamW", capsys.readouterr().out)
+
+
+@pytest.mark.slow
 def test_the_full_check_writes_its_report(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(full, "_PROCESSES", 1)  # each takes seconds to start
     path = tmp_path / "report.txt"
     only = "speed: AdamW, bf16 master24|against torch: SGD|graph: Lamb|^Lion, fp32|^Lars.*int4"
-    assert (
-        main(
-            [
-                "check",
-                "--full",
-                "--device",
-                "cpu",
-                "--parameters",
-                "50000",
-                "--only",
-                only,
-                "--report",
-                str(path),
-            ]
-        )
-        == 0
-    )
+    arguments = ["--device", "cpu", "--parameters", "50000", "--only", only, "--report", str(path)]
+    assert main(["check", "--full", *arguments]) == 0
     report = path.read_text()
     assert report in capsys.readouterr().out and torch.__version__ in report
     assert re.search(r"ok +speed: .*x as fast as torch AdamW fused; .*% of a copy's", report)
@@ -75,6 +70,7 @@ def test_the_full_check_has_every_optimizer_in_every_format():
         }
 
 
+@pytest.mark.slow
 def test_no_failure_stops_the_full_check(tmp_path, monkeypatch):
     path = tmp_path / "report.txt"
     reads = f"Verdict('ok' if 'status 7' in open({str(path)!r}).read() else 'LATE')"
@@ -128,7 +124,7 @@ def test_the_checks_of_streams_and_graphs_with_a_simulated_gpu(faulty, monkeypat
 @pytest.mark.parametrize("name", fusestep.names())
 def test_the_full_check_moves_every_optimizers_weights(name):
     """A weight that stays where it is would make the comparison 0 / 0."""
-    run = exercises._Run(name, {"backend": "reference"}, CPU, torch.float32, 4)
+    run = exercises._Run(name, {"backend": "reference"}, CPU, shapes=exercises._SHAPES)
     for moved, start in zip(run.trained(), run.start, strict=True):
         assert 1e-5 < (moved - start).abs().mean() < 1
 
@@ -144,6 +140,7 @@ def test_a_bad_argument_of_check_is_named_before_any_work(arguments, capsys, tmp
     assert arguments[0] in capsys.readouterr().err.splitlines()[-1] and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_demo_gives_the_loss_of_torch_in_less_memory(capsys):
     assert main(["demo", "--steps", "3"]) == 0
     rows = [line.split()[-4:] for line in capsys.readouterr().out.splitlines() if "AdamW" in line]
@@ -154,6 +151,7 @@ def test_the_demo_gives_the_loss_of_torch_in_less_memory(capsys):
     assert sizes[3] < 0.46 * sizes[0]
 
 
+@pytest.mark.slow
 def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
     files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
     assert (
@@ -166,6 +164,7 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
     assert "timm Lamb" in (tmp_path / "out.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["formats", "growth", "awkward"])
 def test_the_other_suites_run(suite, capsys):
     only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "SGD, sparse rows"}[suite]

@@ -1,7 +1,6 @@
 """The suites of `bench`."""
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,7 +20,7 @@ from .contenders import (
     Contender,
     Setting,
     Shapes,
-    fairly,
+    compiled,
     ours,
     peer,
     peers_of,
@@ -34,11 +33,13 @@ SMALL_NETWORK = [(64, 16), (64,), (64, 64), (64,), (4, 64), (4,)]
 _CLIP = 0.01  # well below the gradients' norm, so that clipping is active
 
 
-def _third_party(label: str, module: str, name: str, shapes: Shapes, dtype: torch.dtype) -> list[Contender]:
+def _third_party(
+    label: str, path: str, shapes: Shapes, dtype: torch.dtype = torch.float32
+) -> list[Contender]:
     def make(params: list[Tensor]) -> Any:
-        return getattr(importlib.import_module(module), name)(params, lr=LR, weight_decay=0.01)
+        return peers.load(path)(params, lr=LR, weight_decay=0.01)
 
-    return [Contender(label, make, shapes, dtype)] if peers.installed(module.partition(".")[0]) else []
+    return [Contender(label, make, shapes, dtype)] if peers.installed(path.partition(".")[0]) else []
 
 
 def _clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
@@ -74,22 +75,15 @@ def small_tensors(setting: Setting) -> Iterator[Case]:
 def beside_peers(setting: Setting) -> Iterator[Case]:
     model, on_cpu = setting.model, setting.device.type == "cpu"
     fused = peer("AdamW", model, fused=True)
-    offload = _third_party(
-        "DeepSpeed CPUAdam", "deepspeed.ops.adam", "DeepSpeedCPUAdam", model, torch.float32
-    )
+    offload = _third_party("DeepSpeed CPUAdam", "deepspeed.ops.adam.DeepSpeedCPUAdam", model)
     yield Case("AdamW", ours("AdamW", model), peers_of("AdamW", model, setting) + (offload if on_cpu else []))
-    clipping = Contender("torch clip, AdamW fused", fused.make, model, prepare=_clip_then_step)
-    compiled = Contender(
-        "torch clip, AdamW compiled",
-        peer("AdamW", model).make,
-        model,
-        prepare=lambda o: torch.compile(_clip_then_step(o)),
-    )
-    others = [clipping, compiled] if setting.compile else [clipping]
-    yield Case("AdamW, clipping", ours("AdamW", model, max_grad_norm=_CLIP), others)
-    eight_bit = _third_party(
-        "bitsandbytes AdamW8bit", "bitsandbytes.optim", "AdamW8bit", model, torch.bfloat16
-    )
+    clipping = [replace(fused, name="torch clip, AdamW fused", prepare=_clip_then_step)]
+    if setting.compile:
+        clipping.append(
+            compiled(replace(peer("AdamW", model), name="torch clip, AdamW", prepare=_clip_then_step))
+        )
+    yield Case("AdamW, clipping", ours("AdamW", model, max_grad_norm=_CLIP), clipping)
+    eight_bit = _third_party("bitsandbytes AdamW8bit", "bitsandbytes.optim.AdamW8bit", model, torch.bfloat16)
     for formats in FORMATS:
         others = [fused, *(eight_bit if formats[1] == "int8" else [])]
         yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", ours("AdamW", model, formats), others)
@@ -98,11 +92,7 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         yield Case(name, ours(name, model), peers_of(name, model, setting))
     for name in ("Lamb", "AdamP", "CAME", "Adafactor"):
         yield Case(name, ours(name, model), [*peers_of(name, model, setting), fused])
-    yield Case(
-        "Muon",
-        ours("Muon", _matrices(setting)),
-        fairly(peers_of("Muon", _matrices(setting), setting), setting),
-    )
+    yield Case("Muon", ours("Muon", _matrices(setting)), peers_of("Muon", _matrices(setting), setting))
 
 
 def _ten_steps(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
@@ -117,10 +107,8 @@ def with_products(setting: Setting) -> Iterator[Case]:
         ("NorMuon", "NorMuon", model, {}),
         ("AdaMuon", "AdaMuon", model, {}),
     ):
-        yield Case(
-            label, ours(name, shapes, None, **options), fairly(peers_of(name, shapes, setting), setting)
-        )
-    layer = [(rows // 2, columns // 2) for rows, columns in model[:4]]  # its cost grows with their cube
+        yield Case(label, ours(name, shapes, None, **options), peers_of(name, shapes, setting))
+    layer = [(rows // 2, columns // 2) for rows, columns in model[:4]]  # a refresh costs the cube of a side
     pair = [replace(x, prepare=_ten_steps) for x in (ours("SOAP", layer), *peers_of("SOAP", layer, setting))]
     yield Case("SOAP, one layer at half the width, ten steps with one refresh", pair[0], pair[1:])
 
@@ -154,13 +142,11 @@ def _after_idling(steps: int, optimizer: torch.optim.Optimizer) -> Callable[[], 
 
 
 def growth(setting: Setting) -> Iterator[Case]:
-    """Here a peer is our own optimizer on other work, and the ratio is the growth."""
+    """How the time grows. Each peer is our own optimizer, with more work or later in the run."""
     total = sum(map(math.prod, setting.model))
     idle = ours("AdamW", transformer(total // 5))
     early, late = (
-        Contender(
-            f"after {steps:,} steps", idle.make, idle.shapes, prepare=functools.partial(_after_idling, steps)
-        )
+        replace(idle, name=f"after {steps:,} steps", prepare=functools.partial(_after_idling, steps))
         for steps in (10, 2000)
     )
     yield Case("AdamW, half the gradients zero, after 10 steps", early, [late])
@@ -170,7 +156,7 @@ def growth(setting: Setting) -> Iterator[Case]:
             ("parameters", [matrix] * 24, [(10 * matrix[0], 768)] * 24),
             ("tensors", [(16, 16)] * 1000, [(16, 16)] * 10000),
         ):
-            more = Contender(f"ten times the {label}", ours(name, large).make, large)
+            more = replace(ours(name, large), name=f"ten times the {label}")
             yield Case(f"{name}, more {label}", ours(name, small), [more])
 
 

@@ -74,7 +74,7 @@ class Case:
     name: str
     ours: Contender
     peers: list[Contender] = field(default_factory=list)
-    rounds: int | None = None  # whatever the command line says
+    rounds: int | None = None  # overrides `--rounds`
     ratio: Callable[[Sequence[float], Sequence[float]], float] = measure.ratio
 
 
@@ -106,16 +106,15 @@ def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
     elif "foreach" in inspect.signature(peers.peer(name)).parameters:
         found = [peer(name, shapes, foreach=each) for each in (False, True)]
     if setting.compile:
-        plain = found[0]
-        found.append(
-            Contender(f"{plain.name} compiled", plain.make, shapes, prepare=lambda o: torch.compile(o.step))
-        )
-    return found
+        found.append(compiled(found[0]))
+    return [with_fast_products(each, setting) for each in found] if name.endswith("Muon") else found
+
+
+def compiled(plain: Contender) -> Contender:
+    return replace(plain, name=f"{plain.name} compiled", prepare=lambda o: torch.compile(plain.prepare(o)))
 
 
 class _ProductsInFp32(torch.overrides.TorchFunctionMode):
-    """What we do on a processor without bf16 instructions. A peer would need most of an hour for a step."""
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function.__name__ not in _PRODUCTS or args[0].dtype != torch.bfloat16:
@@ -125,15 +124,20 @@ class _ProductsInFp32(torch.overrides.TorchFunctionMode):
         return product.bfloat16() if out is None else out.copy_(product)
 
 
-def fairly(contenders: list[Contender], setting: Setting) -> list[Contender]:
-    def make(contender: Contender, params: list[Tensor]) -> Any:
+def with_fast_products(contender: Contender, setting: Setting) -> Contender:
+    """On a CPU without bf16 instructions, has a peer take its bf16 products in fp32, as ours does.
+
+    Otherwise one step of its Muon would take most of an hour.
+    """
+    if setting.device.type != "cpu" or _torch.has_bf16_instructions():
+        return contender
+
+    def make(params: list[Tensor]) -> Any:
         optimizer = contender.make(params)
         optimizer.step = functools.partial(_in_fp32, optimizer.step)
         return optimizer
 
-    if setting.device.type != "cpu" or _torch.has_bf16_instructions():
-        return contenders
-    return [replace(x, name=f"{x.name}, fp32 products", make=functools.partial(make, x)) for x in contenders]
+    return replace(contender, name=f"{contender.name}, fp32 products", make=make)
 
 
 def _in_fp32(step: Callable[[], object]) -> object:

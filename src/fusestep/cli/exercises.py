@@ -1,4 +1,4 @@
-"""The checks that `check --full` makes of a device's kernels."""
+"""What `check` compares a device's kernels with: torch, the reference backend, and ordinary steps."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from .. import Optimizer, backends, create, names
+from .contenders import Shapes
 from .workers import Check, Verdict
 
 # Weight and state formats of 16-bit weights. Together they cover every format.
@@ -18,7 +20,7 @@ FORMATS = [
     (torch.bfloat16, "stochastic", "bf16"),
     (torch.float16, "nearest", "scaled_fp16"),
 ]
-# Options that use all of the state, and move a weight by more than its last place.
+# Options under which an optimizer uses all of its state, and moves a weight by more than a rounding.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
     "SGDP": {"momentum": 0.9, "weight_decay": 0.01},
@@ -28,12 +30,17 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "DAdaptAdam": {"lr": 1.0, "d0": 1e-2},
     "RAdamScheduleFree": {"silent_sgd_phase": False},
     "TransformersAdafactor": {"relative_step": False, "scale_parameter": False, "beta1": 0.9},
-    # A longer side has a null space, whose basis each device picks in its own way.
+    # The statistics of a matrix's longer side are singular, and each device would pick other eigenvectors.
     "SOAP": {"max_precondition_dim": 260, "precondition_frequency": 2},
 }
-# Most of a check's time is compilation, once for each kind of shape. So only some get all four.
+# Each shape compiles its own kernels, which is most of a check's time. So most checks take the first few.
 _SHAPES = [(260, 544), (1031,), (70, 130), (40, 8, 3, 3)]
-_STEPS = 4
+# An optimizer, the weights' dtype, our formats, and the largest error beside torch's fp32 that is allowed.
+_AGAINST_TORCH: list[tuple[str, torch.dtype, dict[str, str], float]] = [
+    *((name, torch.float32, {}, 1e-5) for name in ("SGD", "AdamW", "RMSprop", "Adafactor")),
+    ("AdamW", torch.bfloat16, {"weight_format": "master32"}, 1e-5),
+    ("AdamW", torch.bfloat16, {"weight_format": "master24", "state_format": "int8"}, 0.05),
+]
 _CPU = torch.device("cpu")
 _ON_STREAMS: list[tuple[str, dict[str, Any]]] = [
     ("AdamW", {}),
@@ -48,17 +55,23 @@ class _Run:
     """An optimizer with its weights and the gradients of every step, the same for the same arguments."""
 
     def __init__(
-        self, name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, kinds: int
+        self,
+        name: str,
+        options: dict[str, Any],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        shapes: Shapes = _SHAPES[:2],
+        steps: int = 4,
     ) -> None:
         generator = torch.Generator().manual_seed(0)
-        shapes = [shape for shape in _SHAPES[:kinds] if not name.endswith("Muon") or len(shape) > 1]
+        shapes = [shape for shape in shapes if not name.endswith("Muon") or len(shape) > 1]
         shapes = shapes[:2] if name == "SOAP" else shapes
         self.start, *self.grads = (
             [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
-            for scale in (0.1, *[1.0] * _STEPS)
+            for scale in (0.1, *[1.0] * steps)
         )
         self.params = [x.clone() for x in self.start]
-        # By name, so that a kernel's failure raises and no fallback hides it.
+        # The backend is named, so that a kernel's failure raises and no fallback hides it.
         usual = {"lr": 1e-2, "backend": backends.choose("auto", device)[0], **_OPTIONS.get(name, {})}
         self.optimizer: Optimizer = create(name, self.params, **usual | options)
         if hasattr(self.optimizer, "train"):
@@ -78,22 +91,42 @@ class _Run:
         return self.weights()
 
 
-def _against_reference(
-    name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, kinds: int
-) -> Verdict:
-    run = _Run(name, options, device, dtype, kinds)
-    ours, theirs = run.trained(), _Run(name, options | {"backend": "reference"}, _CPU, dtype, kinds).trained()
+def _within(limit: float, ours: list[Tensor], theirs: list[Tensor], starts: list[Tensor]) -> Verdict:
+    """Goes by the tensor with the largest error, as a share of how far that tensor should have moved."""
     errors = [
-        (x - y).abs().sum() / (y - start.cpu()).abs().sum()
-        for x, y, start in zip(ours, theirs, run.start, strict=True)
+        (x - y.cpu()).abs().sum() / (y.cpu() - start.cpu()).abs().sum()
+        for x, y, start in zip(ours, theirs, starts, strict=True)
     ]
     error = torch.stack(errors).max().item()
-    # A sum's last place now and then turns a narrow format's rounding. Matrix products are the device's own.
-    multiplies = name.endswith(("Muon", "SOAP"))
-    limit = 3e-2 if multiplies and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
     return Verdict(
         "ok" if error <= limit else "WRONG", f"off by {error:.1e} of the movement, limit {limit:.0e}"
     )
+
+
+def _beside_torch(
+    name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, limit: float
+) -> Verdict:
+    run = _Run(name, options, device, dtype, [(301, 257), (1031,), (8, 3, 5, 5), ()], steps=20)
+    theirs = [x.to(torch.float32, copy=True) for x in run.start]
+    peer = getattr(torch.optim, name)(theirs, lr=1e-2, **_OPTIONS.get(name, {}))
+    for grads in run.grads:
+        for param, grad in zip(theirs, grads, strict=True):
+            param.grad = grad.to(torch.float32, copy=True)
+        peer.step()
+    # All tensors count as one, because a single number may end close to where it began.
+    return _within(limit, *([parameters_to_vector(x)] for x in (run.trained(), theirs, run.start)))
+
+
+def _beside_reference(
+    name: str, options: dict[str, Any], device: torch.device, dtype: torch.dtype, shapes: Shapes
+) -> Verdict:
+    run = _Run(name, options, device, dtype, shapes)
+    reference = _Run(name, options | {"backend": "reference"}, _CPU, dtype, shapes)
+    # Sums differ in their last place, which may flip a narrow format's rounding. A GPU's matrix products
+    # round otherwise than a CPU's.
+    multiplies = name.endswith(("Muon", "SOAP"))
+    limit = 3e-2 if multiplies and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
+    return _within(limit, run.trained(), reference.trained(), run.start)
 
 
 def _same(ours: list[Tensor], theirs: list[Tensor]) -> Verdict:
@@ -103,8 +136,11 @@ def _same(ours: list[Tensor], theirs: list[Tensor]) -> Verdict:
 
 
 def _on_a_lagging_stream(name: str, options: dict[str, Any], device: torch.device) -> Verdict:
-    """The gradients arrive late there, so a kernel on another stream would read NaN. A wait raises."""
-    run, plain = (_Run(name, options, device, torch.float32, 2) for _ in range(2))
+    """A busy side stream delays the gradients, so a kernel on another stream would read NaN.
+
+    Any wait for the device raises.
+    """
+    run, plain = (_Run(name, options, device) for _ in range(2))
     run.step(run.grads[0])
     late = [[torch.full_like(x, torch.nan) for x in grads] for grads in run.grads[1:]]
     ballast = torch.zeros((4096, 4096) if device.type == "cuda" else (1, 1), device=device)
@@ -122,7 +158,7 @@ def _on_a_lagging_stream(name: str, options: dict[str, Any], device: torch.devic
 
 def _in_a_graph(name: str, options: dict[str, Any], device: torch.device) -> Verdict:
     rates = [torch.tensor(1e-2, device=device) for _ in range(2)]
-    run, plain = (_Run(name, options | {"lr": lr}, device, torch.float32, 2) for lr in rates)
+    run, plain = (_Run(name, options | {"lr": lr}, device) for lr in rates)
     for each in (run, plain):
         each.step(each.grads[0])
     static, graph = [torch.zeros_like(x) for x in run.params], torch.cuda.CUDAGraph()
@@ -138,6 +174,16 @@ def _in_a_graph(name: str, options: dict[str, Any], device: torch.device) -> Ver
     return _same(run.weights(), plain.weights())
 
 
+def _title(name: str, dtype: torch.dtype, formats: dict[str, str]) -> str:
+    return f"{name}, {str(dtype).removeprefix('torch.')} {' + '.join(formats.values())}".rstrip()
+
+
+def against_torch(device: torch.device, **options: Any) -> Iterator[Check]:
+    for name, dtype, formats, limit in _AGAINST_TORCH:
+        run = partial(_beside_torch, name, formats | options, device, dtype, limit)
+        yield Check(f"against torch: {_title(name, dtype, formats)}", run)
+
+
 def of_streams(device: torch.device) -> Iterator[Check]:
     for label, check in (("side stream, no waits", _on_a_lagging_stream), ("CUDA graph", _in_a_graph)):
         for name, options in _ON_STREAMS:
@@ -149,16 +195,15 @@ def of_streams(device: torch.device) -> Iterator[Check]:
 def of_optimizers(device: torch.device) -> Iterator[Check]:
     """What most people use comes first, in case time runs out."""
 
-    def in_formats(name: str, kinds: int) -> Iterator[Check]:
+    def in_formats(name: str, shapes: Shapes) -> Iterator[Check]:
         for dtype, weights, state in FORMATS:
-            options = {"weight_format": weights, "state_format": state}
-            title = f"{name}, {str(dtype).removeprefix('torch.')} {weights} + {state}"
-            yield Check(title, partial(_against_reference, name, options, device, dtype, kinds))
+            formats = {"weight_format": weights, "state_format": state}
+            yield Check(
+                _title(name, dtype, formats), partial(_beside_reference, name, formats, device, dtype, shapes)
+            )
 
-    yield from in_formats("AdamW", len(_SHAPES))
+    yield from in_formats("AdamW", _SHAPES)
     for name in names():
-        yield Check(
-            f"{name}, fp32", partial(_against_reference, name, {}, device, torch.float32, len(_SHAPES))
-        )
+        yield Check(f"{name}, fp32", partial(_beside_reference, name, {}, device, torch.float32, _SHAPES))
     for name in sorted(set(names()) - {"AdamW"}):
-        yield from in_formats(name, 1)
+        yield from in_formats(name, _SHAPES[:1])

@@ -54,13 +54,13 @@ def _timings(device: torch.device, parameters: int | None) -> Iterator[Check]:
 
 def plan(device: torch.device, parameters: int | None, only: re.Pattern[str] | None) -> list[list[Check]]:
     """The timings, which need the machine to themselves, and the rest."""
-    rest = [*check.against_torch(device), *exercises.of_streams(device), *exercises.of_optimizers(device)]
+    rest = [*exercises.against_torch(device), *exercises.of_streams(device), *exercises.of_optimizers(device)]
     parts = _timings(device, parameters), rest
     return [[each for each in part if not only or only.search(each.name)] for part in parts]
 
 
 def _processes(device: torch.device) -> int:
-    """Compilation takes a core each. On a GPU, each also has a context of its own."""
+    """Each process needs a core to compile on, and on a GPU 2 GiB for its CUDA context and tensors."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = torch.cuda.mem_get_info()[0] // 2**31 if device.type == "cuda" else _PROCESSES
     return max(1, min(cores, room, _PROCESSES))
@@ -81,7 +81,7 @@ def run(timings: list[Check], rest: list[Check], device: torch.device, path: Pat
             run_all(timings, 1, start + _TIMING_SECONDS), run_all(rest, _processes(device), start + _SECONDS)
         ):
             words[verdict.word] += 1
-            say(f"{verdict.word:<8} {each.name}: {verdict.detail}")
+            say(verdict.line(each))
         counts = ", ".join(f"{count} {word}" for word, count in words.items())
         say(f"\n{counts}, in {time.monotonic() - start:.0f} s")
     print(f"The report is in {path}")

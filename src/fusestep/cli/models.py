@@ -8,7 +8,7 @@ import torch
 
 from .. import names
 from . import peers
-from .contenders import Case, Setting, Shapes, fairly, ours, peer
+from .contenders import Case, Setting, Shapes, ours, peer, with_fast_products
 
 _DEFAULT_FORMATS = ("master32", "fp32")
 
@@ -71,7 +71,7 @@ def sweep(setting: Setting) -> Iterator[Case]:
             # SOAP's bases of LoRA's long sides would take 16 GB.
             options = {"max_precondition_dim": 1024} if (name, model) == ("SOAP", "LoRA") else {}
             theirs = peer(name, shapes, **options)
-            theirs = fairly([theirs], setting)[0] if name.endswith("Muon") else theirs
+            theirs = with_fast_products(theirs, setting) if name.endswith("Muon") else theirs
             yield Case(f"{name}, {model}, fp32", ours(name, shapes, None, **options), [theirs])
             narrow = replace(theirs, dtype=torch.bfloat16)
             yield Case(f"{name}, {model}, bf16", ours(name, shapes, _DEFAULT_FORMATS, **options), [narrow])

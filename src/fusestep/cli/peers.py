@@ -9,31 +9,30 @@ from typing import Any
 
 import torch
 
-_TIMM = {
-    "Lamb": "lamb",
-    "Lars": "lars",
-    "AdamP": "adamp",
-    "SGDP": "sgdp",
-    "RMSpropTF": "rmsprop_tf",
-    "Lion": "lion",
-    "Adopt": "adopt",
-    "AdaMuon": "muon",
-    "Adan": "adan",
-    "AdaBelief": "adabelief",
-    "LaProp": "laprop",
-}
-_OTHERS = {
-    "NorMuon": ("pytorch_optimizer", "NorMuon"),
-    "SOAP": ("pytorch_optimizer", "SOAP"),
-    "CAME": ("came_pytorch", "CAME"),
-    "AdEMAMix": ("pytorch_optimizer", "AdEMAMix"),
-    "ScheduleFreeAdamW": ("schedulefree", "AdamWScheduleFree"),
-    "RAdamScheduleFree": ("schedulefree", "RAdamScheduleFree"),
-    "SGDScheduleFree": ("schedulefree", "SGDScheduleFree"),
-    "Prodigy": ("prodigyopt", "Prodigy"),
-    "DAdaptAdam": ("dadaptation", "DAdaptAdam"),
-    "StableAdamW": ("optimi", "StableAdamW"),
-    "TransformersAdafactor": ("transformers.optimization", "Adafactor"),
+# Where each class is, unless it is in torch.optim.
+_PATHS = {
+    "Lamb": "timm.optim.lamb.Lamb",
+    "Lars": "timm.optim.lars.Lars",
+    "AdamP": "timm.optim.adamp.AdamP",
+    "SGDP": "timm.optim.sgdp.SGDP",
+    "RMSpropTF": "timm.optim.rmsprop_tf.RMSpropTF",
+    "Lion": "timm.optim.lion.Lion",
+    "Adopt": "timm.optim.adopt.Adopt",
+    "AdaMuon": "timm.optim.muon.Muon",
+    "Adan": "timm.optim.adan.Adan",
+    "AdaBelief": "timm.optim.adabelief.AdaBelief",
+    "LaProp": "timm.optim.laprop.LaProp",
+    "NorMuon": "pytorch_optimizer.NorMuon",
+    "SOAP": "pytorch_optimizer.SOAP",
+    "AdEMAMix": "pytorch_optimizer.AdEMAMix",
+    "CAME": "came_pytorch.CAME",
+    "ScheduleFreeAdamW": "schedulefree.AdamWScheduleFree",
+    "RAdamScheduleFree": "schedulefree.RAdamScheduleFree",
+    "SGDScheduleFree": "schedulefree.SGDScheduleFree",
+    "Prodigy": "prodigyopt.Prodigy",
+    "DAdaptAdam": "dadaptation.DAdaptAdam",
+    "StableAdamW": "optimi.StableAdamW",
+    "TransformersAdafactor": "transformers.optimization.Adafactor",
 }
 
 
@@ -54,10 +53,8 @@ def timm_optim(module: str) -> Any:
 
 def package_of(name: str) -> str | None:
     """The package with the class that ours of this name equals."""
-    if name in _TIMM:
-        return "timm"
-    if name in _OTHERS:
-        return _OTHERS[name][0].partition(".")[0]
+    if name in _PATHS:
+        return _PATHS[name].partition(".")[0]
     return "torch" if hasattr(torch.optim, name) else None
 
 
@@ -75,14 +72,15 @@ def _with_groups(cls: Any) -> Any:
     return make
 
 
+def load(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    of_timm = module.removeprefix("timm.optim.")
+    return getattr(importlib.import_module(module) if of_timm == module else timm_optim(of_timm), name)
+
+
 def peer(name: str) -> Any:
     """The class that ours of this name equals, or None if no package has one."""
+    cls: Any = load(_PATHS[name]) if name in _PATHS else getattr(torch.optim, name, None)
     if name == "NorMuon":
-        return _with_groups(importlib.import_module("pytorch_optimizer").NorMuon)
-    if name == "AdaMuon":
-        return functools.partial(timm_optim("muon").Muon, algo="adamuon")
-    if name in _TIMM:
-        return getattr(timm_optim(_TIMM[name]), name)
-    if name in _OTHERS:
-        return getattr(importlib.import_module(_OTHERS[name][0]), _OTHERS[name][1])
-    return getattr(torch.optim, name, None)
+        return _with_groups(cls)
+    return functools.partial(cls, algo="adamuon") if name == "AdaMuon" else cls

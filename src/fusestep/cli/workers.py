@@ -1,4 +1,4 @@
-"""Runs checks in other processes. A fault on a GPU spoils its whole process, and a kernel may hang."""
+"""Runs checks in other processes, because a GPU fault leaves its process unusable and a kernel may hang."""
 
 import multiprocessing
 import time
@@ -17,20 +17,30 @@ class Verdict(NamedTuple):
     word: str  # in lower case unless it is a failure
     detail: str = ""
 
+    @property
+    def failed(self) -> bool:
+        return self.word.isupper()
+
+    def line(self, check: "Check") -> str:
+        return f"{self.word:<8} {check.name}: {self.detail}"
+
 
 class Check(NamedTuple):
     name: str
     run: Callable[[], Verdict]  # it must pickle
 
 
+def attempt(run: Callable[[], Verdict]) -> Verdict:
+    try:
+        return run()
+    except Exception:  # the report is most needed when something breaks
+        return Verdict("FAILED", "\n" + traceback.format_exc().rstrip())
+
+
 def _serve(pipe: Connection, threads: int) -> None:
     torch.set_num_threads(threads)
-    while (run := pipe.recv()) is not None:
-        try:
-            verdict = run()
-        except Exception:
-            verdict = Verdict("FAILED", "\n" + traceback.format_exc().rstrip())
-        pipe.send(verdict)
+    while True:  # until the parent kills this process
+        pipe.send(attempt(pipe.recv()))
 
 
 class _Worker:
