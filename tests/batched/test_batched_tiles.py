@@ -17,15 +17,16 @@ from fusestep.backends.batched import workspace
 @pytest.fixture(autouse=True)
 def poisoned(monkeypatch):
     """Padding starts as NaN, or as the largest integer, so it shows if it gets into a result."""
-    take = workspace.Workspace._take
+    unpoisoned = workspace.Workspace.frame
 
-    def take_poisoned(self, *args):
-        memory = take(self, *args).fill_(0xFF)
-        memory[3::4] = 0x7F
-        return memory
+    def poisoned_frame(*args):
+        frame = unpoisoned(*args)
+        for memory in frame.memory.values():
+            memory.fill_(0xFF)
+            memory[3::4] = 0x7F
+        return frame
 
-    monkeypatch.setattr(workspace.Workspace, "_take", take_poisoned)
-    monkeypatch.setattr(workspace, "_in_use", {})
+    monkeypatch.setattr(workspace.Workspace, "frame", poisoned_frame)
 
 
 @pytest.mark.parametrize("size", [32, 128, 4096], ids=["parts of rows", "rows", "one padded tile"])

@@ -32,13 +32,13 @@ def run(name):
 def test_a_tile_is_queued_for_one_thread_in_all_passes_and_all_threads_get_their_share(queues, threads):
     threads(3)
     run("Lamb")
-    homes, turns = defaultdict(set), defaultdict(int)
+    owners, visits = defaultdict(set), defaultdict(int)
     for thread, items in enumerate(queues[-1]):
         for row, tile, *_ in items:
-            homes[row, tile].add(thread)
-            turns[row, tile] += 1
-    assert max(turns.values()) > 1 and {len(each) for each in homes.values()} == {1}
-    assert {thread for each in homes.values() for thread in each} == {0, 1, 2}
+            owners[row, tile].add(thread)
+            visits[row, tile] += 1
+    assert max(visits.values()) > 1 and {len(each) for each in owners.values()} == {1}
+    assert {thread for each in owners.values() for thread in each} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "CAME"])

@@ -23,6 +23,8 @@ from fusestep.backends import reference, trial
 from fusestep.backends.samples import Samples
 from fusestep.backends.triton import compiler, launch, schedule, trial_cache, validation
 from fusestep.backends.triton.tiling import kind_of
+from fusestep.rule import Value, ir
+from fusestep.rule.lowering import lowered
 
 CPU = torch.device("cpu")
 SHAPES = [(37,)]
@@ -236,34 +238,44 @@ def try_on(backend, jobs):
         trial.trial(backend, Samples(kind.program, kind.ndim, extents), CPU)
 
 
-class OtherProcessor(reference.Launcher):
-    """The oracle, taking every liberty that the IR allows: as a GPU does, and the interpreter does not."""
+def slightly_larger(x):
+    return ir.node("mul", x, ir.const(1 + 2 * torch.finfo(FP32 if x.dtype == "f32" else FP64).eps, x.dtype))
 
-    def run(self, memory, phase):
-        compute, reduce = reference._Interpreter.compute, reference._Interpreter.reduce
 
-        def other_compute(self, node, args):
-            if node.op == "cast" and args[0].is_floating_point() and node.dtype == "i32":
-                return args[0].double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
-            x = compute(self, node, args)
-            if node.op in ("exp", "log", "cos", "tanh", "atan2", "pow"):
-                x = x * (1 + 2 * torch.finfo(x.dtype).eps)
-            if node.op == "bitcast" and args[0].dtype == FP32:
-                x = torch.where(args[0].isnan(), 0x7FFF_FFFF, x)
-            return x
+def as_on_a_gpu(x):
+    """An operation with every difference that the IR allows. Triton's interpreter shows none of them."""
+    if x.op in ("exp", "log", "cos", "tanh", "atan2", "pow"):
+        return slightly_larger(x)
+    if x.op not in ("cast", "bitcast") or x.dtype != "i32" or x.args[0].dtype[0] != "f":
+        return x
+    real, usual = Value(x.args[0], x.args[0].dtype), Value(x)
+    if x.op == "bitcast":
+        return rule.where(real != real, 0x7FFF_FFFF, usual)._node
+    saturated = rule.where(real >= 2**31, 2**31 - 1, rule.where(real < -(2**31), -(2**31), usual))
+    return rule.where(real != real, 0, saturated)._node
 
-        def other_reduce(self, pass_, reduction, x):
-            return reduce(self, pass_, reduction, x * (1 + 2 * torch.finfo(x.dtype).eps))
 
-        with mock.patch.multiple(reference._Interpreter, compute=other_compute, reduce=other_reduce):
-            super().run(memory, phase)
+def other_processor(jobs, device):
+    """The reference backend, with a GPU's NaN, conversions, maths library and order of sums."""
+
+    def changed(pass_):
+        pass_ = lowered(pass_).rewritten(as_on_a_gpu)
+        sums = (slightly_larger(each.value) for each in pass_.reductions)
+        return pass_.with_roots([*(value for _, value in pass_.stores), *sums])
+
+    program = jobs[0].program.with_passes(map(changed, jobs[0].program.passes))
+    return reference.Launcher([job._replace(program=program) for job in jobs], device)
 
 
 class Idle(reference.Launcher):
-    """It leaves the first weight as it was."""
+    """The reference backend, but it leaves the first weight as it was."""
+
+    def __init__(self, jobs, device):
+        super().__init__(jobs, device)
+        self.job = jobs[0]
 
     def run(self, memory, phase):
-        job = self._interpreters[0].job
+        job = self.job
         (weight,) = (job.tensor(x, memory.tensors) for x in job.program.tensors if x.role == "weight")
         before = weight.clone()
         super().run(memory, phase)
@@ -279,7 +291,7 @@ def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras):
     ]:
         options = dict(weight_format=weight_format, state_format=state_format)
         jobs = jobs_of(name, weights([(64, 64)], dtype), **options, **extras)
-        try_on(OtherProcessor, jobs)
+        try_on(other_processor, jobs)
         if dtype == FP32 or state_format == "int8":
             with pytest.raises(trial.WrongResult, match="of weight wrong"):
                 try_on(Idle, [job for job in jobs if any(x.role == "weight" for x in job.program.written)])
@@ -292,7 +304,7 @@ def test_no_false_alarm_for_random_rules(seed):
         optimizer_class(random_rule(random.Random(seed)), "stack"), defaults={"beta": 0.7}
     )
     options = dict(weight_format=weight_format, state_format=state_format)
-    try_on(OtherProcessor, jobs_of(make, weights([(64, 64)], dtype), **options))
+    try_on(other_processor, jobs_of(make, weights([(64, 64)], dtype), **options))
 
 
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
@@ -307,4 +319,4 @@ def test_no_false_alarm_where_made_up_values_give_nan(dtype, weight_format, stat
 
     options = dict(weight_format=weight_format, state_format=state_format)
     make = functools.partial(Roots, defaults={})
-    try_on(OtherProcessor, jobs_of(make, weights([(64, 64)], dtype), **options))
+    try_on(other_processor, jobs_of(make, weights([(64, 64)], dtype), **options))

@@ -141,7 +141,7 @@ def test_kernels_test_the_skip_flag_and_the_gate_themselves(reason, device, monk
     assert unchanged == [False, True, False]
 
 
-def test_weights_with_no_gradient_sit_a_step_out(device):
+def test_weights_with_no_gradient_are_skipped(device):
     shapes, results = [(5, 9), (7, 9), (37,)], []
     for where, backend in ((device, "triton"), ("cpu", "reference")):
         params = weights(shapes, device=where)

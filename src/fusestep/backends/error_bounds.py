@@ -1,10 +1,9 @@
 """Derives a program that computes where, and by how much, a correct backend may differ from the reference."""
 
 import functools
-from dataclasses import dataclass
 
 from ..rule import ir
-from ..rule.ir import Buffer, Level, Node
+from ..rule.ir import Level, Node
 from ..rule.lowering import lowered
 from ..rule.passes import Pass, Program, Reduction
 
@@ -12,24 +11,12 @@ _APPROXIMATE = ("exp", "log", "cos", "tanh", "atan2", "pow")
 _NEVER = ir.const(False, "bool")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Bounds(Program):
-    original: Program
-
-    @functools.cached_property
-    def buffers(self) -> list[Buffer]:
-        """The original's buffers, so that both programs run on the same layout of memory."""
-        return self.original.buffers
-
-
 def error_bounds(program: Program) -> Program:
     """A program that stores 1 wherever the IR leaves the stored value unspecified, and 0 elsewhere.
 
     It reduces absolute values, because a sum's rounding error is in proportion to their sum.
     """
-    return _Bounds(
-        tuple(_bounds_of(lowered(each)) for each in program.passes), picks=program.picks, original=program
-    )
+    return program.with_passes(_bounds_of(lowered(each)) for each in program.passes)
 
 
 def is_approximate(program: Program) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import ir
 from .ir import PICKED, SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
@@ -45,8 +45,8 @@ class Pass:
         reductions = tuple(Reduction(each.op, next(values), each.result) for each in self.reductions)
         return Pass(self.level, stores, reductions)
 
-    def rewritten(self, replace: Callable[[Node], Node]) -> Pass:
-        return self.with_roots(ir.rewrite(self.roots, replace))
+    def rewritten(self, rule: Callable[[Node], Node]) -> Pass:
+        return self.with_roots(ir.rewrite(self.roots, rule))
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -80,6 +80,11 @@ class Program:
     picks: bool = False  # whether it runs on the rows that `PICKED` lists
     stores: Stores = ()  # the graph that the passes were split from
     lanes: Level = Level.TENSOR  # the axis that holds tiny matrices, in a program from `tiny_matrices.py`
+    first_buffers: tuple[Buffer, ...] = ()  # they come first in `buffers`, even if no pass uses them
+
+    def with_passes(self, passes: Iterable[Pass]) -> Program:
+        """Other passes on the same buffers in the same order, so that both programs can share a job."""
+        return replace(self, passes=tuple(passes), first_buffers=tuple(self.buffers))
 
     def is_picked(self, buffer: Buffer) -> bool:
         return self.picks and buffer.role in ("weight", "state") and bool(buffer.level & Level.ROW_AXIS)
@@ -99,8 +104,7 @@ class Program:
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:
-        used = [buffer for each in self.passes for buffer in each.buffers]
-        used += self.results
+        used = [*self.first_buffers, *(x for each in self.passes for x in each.buffers), *self.results]
         if self.picks:
             used.append(PICKED)
         return list(dict.fromkeys(used))
