@@ -153,6 +153,7 @@ def test_scratch_is_bounded_by_the_tile(model, name, dtype, options, tile, monke
     assert large - small < (many - few) / 2
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(capsys):
     assert (
         main(["bench", "--suite", "torch", "--parameters", "50000", "--rounds", "1", "--only", "int8, GPT"])

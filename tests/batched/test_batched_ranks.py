@@ -11,6 +11,8 @@ from torch.distributed.tensor import Shard
 
 from fusestep.backends.batched import tiles
 
+pytestmark = pytest.mark.slow  # it starts several processes
+
 
 @pytest.fixture(scope="module")
 def ranks():

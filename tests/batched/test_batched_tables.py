@@ -21,6 +21,8 @@ import test_torch_npu
 import test_user_rules
 from random_rules import check_random_rule
 
+pytestmark = pytest.mark.slow  # it repeats hundreds of other tests
+
 MODULES = [
     *(test_absent_gradients, test_base_class, test_every_optimizer, test_formulas, test_infinite_weights),
     *(test_loss_scaling, test_muon, test_norms, test_peers, test_raw_pointers, test_state_formats),

@@ -30,6 +30,7 @@ def test_the_simulated_device_refuses_both():
 
 @pytest.mark.parametrize("variant", [False, True], ids=["defaults", "options"])
 @pytest.mark.parametrize("name", WITH_PEER)
+@pytest.mark.slow
 def test_every_optimizer_equals_its_peer(name, variant):
     """The defaults are the hard case: their betas are closest to 1."""
     shapes = usable(name, [(43, 17)])

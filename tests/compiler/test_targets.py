@@ -43,6 +43,7 @@ def called_symbols(assembly):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
     called = called_symbols(jit.assembly(pool.WORKER, TARGETS[target]))
     for name, dtype, options in CASES:
@@ -106,6 +107,7 @@ for free_pages in range(5):  # so that some of a kernel's sections fit above the
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="arranges Linux's address space")
 @pytest.mark.parametrize("way", ["as here", "as on Windows"])
+@pytest.mark.slow
 def test_free_memory_that_lies_gigabytes_apart_does_not_abort_the_linker(way):
     result = subprocess.run([sys.executable, "-c", FAR_APART, way], capture_output=True, text=True)
     assert result.stdout.split() == ["0"] * 5, result.stderr
@@ -119,6 +121,7 @@ def test_an_unresolved_symbol_is_an_exception(capfd):
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
+@pytest.mark.slow
 def test_the_kernels_of_older_processors_give_the_same_bits(cpu, monkeypatch):
     def run():
         results = []

@@ -18,6 +18,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "shapes"), CASES)
+@pytest.mark.slow
 def test_they_run_across_the_stack_and_equal_the_peer(name, shapes):
     ours, theirs = weights(shapes), weights(shapes)
     optimizer = build(name, ours)

@@ -100,6 +100,7 @@ def test_triton_raises_at_every_step_and_nothing_moves(device, monkeypatch, tmp_
         ("Lion", (128, 32), dict(state_format="bf16"), (r">> 16\) & 65535", ">> 16) & 65407"), "exp_avg"),
     ],
 )
+@pytest.mark.slow
 def test_the_trial_finds_small_faults(name, shape, options, fault, message, device, monkeypatch):
     plant(monkeypatch, *fault)
     with pytest.raises(RuntimeError, match=f"WrongResult.*{message}"):
@@ -221,6 +222,7 @@ def test_a_trial_runs_every_kernel_that_the_weights_get(name, device, trials):
         ("Prodigy", (37,), FP32, {}),
     ],
 )
+@pytest.mark.slow
 def test_right_kernels_pass(name, shape, dtype, options, device, trials):
     trained(name, [shape], device, dtype=dtype, steps=1, **options)
     assert trials.called
@@ -283,6 +285,7 @@ class Idle(reference.Launcher):
 
 
 @pytest.mark.parametrize(("name", "extras"), [*((name, {}) for name in fusestep.names()), ("AdamW", EXTRAS)])
+@pytest.mark.slow
 def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras):
     for dtype, weight_format, state_format in [
         (FP32, "nearest", "fp32"),
@@ -298,6 +301,7 @@ def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_no_false_alarm_for_random_rules(seed):
     dtype, weight_format, state_format = FORMATS[seed]
     make = functools.partial(

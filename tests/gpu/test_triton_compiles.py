@@ -21,6 +21,8 @@ import fusestep
 from fusestep.backends.triton import compiler
 from fusestep.rule import maths
 
+pytestmark = pytest.mark.slow  # each kernel takes seconds to compile
+
 SM_90, GFX942 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
 build = functools.cache(compiler.build)
 

@@ -14,6 +14,8 @@ from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, master
 import fusestep
 from fusestep import rule
 
+pytestmark = pytest.mark.slow  # Triton's interpreter takes seconds for a step
+
 
 @pytest.mark.parametrize("name", fusestep.names())
 def test_every_optimizer_agrees_with_the_reference(name, device):

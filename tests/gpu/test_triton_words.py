@@ -19,6 +19,7 @@ import fusestep
         (FP16, "master24", "int4"),
     ],
 )
+@pytest.mark.slow
 def test_codes_in_words_have_the_bits_of_the_reference_at_every_size(
     dtype, weight_format, state_format, device
 ):
