@@ -10,9 +10,8 @@ import functools
 import inspect
 import pkgutil
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 _MISSING: Any = object()
 _SHARDING, _BACKWARD = "Stepping DTensors", "step_in_backward()"
 _DECORATE, _SCALER = "fusestep.amp.decorate()", "fusestep.amp.GradScaler"
@@ -77,7 +77,7 @@ class OptimizerBase(torch.optim.Optimizer):
             self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
 
 
-_own_global_hooks: list[object] = []  # of each kind; they have nothing to say about our optimizers
+_own_global_hooks: list[object] = []  # pre-hooks of ours, which our own steps need not call
 
 
 def _hook_test() -> Callable[[torch.optim.Optimizer], bool]:
@@ -89,7 +89,7 @@ def _hook_test() -> Callable[[torch.optim.Optimizer], bool]:
         own_before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
         if own_before or getattr(optimizer, "_optimizer_step_post_hooks", True):
             return True
-        return bool(before or after) and max(len(before), len(after)) > len(_own_global_hooks)
+        return bool(after) or len(before) > len(_own_global_hooks)
 
     return has_step_hooks
 
@@ -174,6 +174,11 @@ def foreach(name: str, feature: str) -> Callable[..., Any]:
     return operation
 
 
+def is_foreach(operator: object, name: str) -> bool:
+    """Whether the dispatcher's `operator` is that operation on lists of tensors."""
+    return operator is getattr(torch.ops.aten, f"_foreach_{name}").default
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """The values of a COO tensor, coalesced or not, as a view."""
     values: Tensor = _attribute(sparse, "_values", "A sparse gradient")()
@@ -249,20 +254,28 @@ def dtensor(
     return DTensor(piece, spec, requires_grad=False)
 
 
+def fsdp_weights() -> Iterator[tuple[Any, Tensor, Tensor | None]]:
+    """For each weight under FSDP2: its module, its shard, and the gathered copy that graphs hold."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    states = {} if registry is None else _attribute(registry, "_module_state_mapping", _SHARDING)
+    for module, state in [(module, state()) for module, state in states.items()]:
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for each in (each for group in groups if group is not None for each in group.fsdp_params):
+            yield module, each.sharded_param, getattr(each, "_unsharded_param", None)
+
+
 # Stepping in backward.
 
 _AUTOGRAD = {
     "pass": "torch._C:_current_graph_task_id",
     "node": "torch._C:_current_autograd_node",
-    "callback": "torch.autograd:Variable._execution_engine.queue_callback",
     "plain call": "torch._C:DisableTorchFunctionSubclass",
     "compiled": "torch._dynamo.compiled_autograd",
-    "leaves": "torch.utils._pytree:tree_leaves",
+    "trees": "torch.utils._pytree",
     "users": "torch._C:_storage_Use_Count",
     "packed": "torch._C._autograd:SavedTensor.data",
-    "unpack": "torch._C._autograd:SavedTensor.unpack_hook",
     "run": "torch.autograd:_engine_run_backward",
-    "clip": "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+    "subclass": "torch:Tensor._make_wrapper_subclass",
 }
 
 
@@ -273,23 +286,19 @@ def require_autograd_internals() -> None:
     in_compiled_autograd()
 
 
-def backward_pass() -> int:
-    """The number of the backward pass that this thread is in, or -1."""
-    return int(_imported(_AUTOGRAD["pass"], _BACKWARD)())
-
-
-def autograd_node() -> Any:
-    """The node that is being evaluated, if any."""
-    return _imported(_AUTOGRAD["node"], _BACKWARD)()
-
-
-def call_after_backward(callback: Callable[[], None]) -> None:
-    _imported(_AUTOGRAD["callback"], _BACKWARD)(callback)
+def in_backward() -> bool:
+    """Whether this thread is working on a backward pass."""
+    return _imported(_AUTOGRAD["pass"], _BACKWARD)() >= 0 or in_compiled_autograd()
 
 
 def in_compiled_autograd() -> bool:
     module = _imported(_AUTOGRAD["compiled"], _BACKWARD)
     return bool(_attribute(module, "in_compiled_autograd_region", _BACKWARD))
+
+
+def autograd_node() -> Any:
+    """The node that this thread is evaluating, if any."""
+    return _imported(_AUTOGRAD["node"], _BACKWARD)()
 
 
 def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
@@ -298,7 +307,20 @@ def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
 
 
 def leaves(tree: object) -> list[Any]:
-    return list(_imported(_AUTOGRAD["leaves"], _BACKWARD)(tree))
+    return list(_imported(_AUTOGRAD["trees"], _BACKWARD).tree_leaves(tree))
+
+
+def map_leaves(kind: type, change: Callable[[Any], Any], tree: object) -> Any:
+    return _imported(_AUTOGRAD["trees"], _BACKWARD).tree_map_only(kind, change, tree)
+
+
+def tensor_without_storage(
+    cls: type[_Tensor], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _Tensor:
+    made: _Tensor = _imported(_AUTOGRAD["subclass"], _BACKWARD)(
+        cls, shape, strides, dtype=dtype, device=device
+    )
+    return made
 
 
 def version(tensor: Tensor, feature: str = _BACKWARD) -> int:
@@ -311,69 +333,33 @@ def gradient_hooks(param: Tensor) -> list[object]:
     return list((_attribute(param, "_post_accumulate_grad_hooks", _BACKWARD) or {}).values())
 
 
-# What else reads a weight or a gradient while stepping in backward. Checked on torch 2.13.0.
-
-
-def around_other_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Registers global step hooks that do not send our own steps through torch's slow wrapper."""
+def before_other_optimizers(hook: Callable[..., None]) -> None:
+    """Registers a global step hook that does not send our own steps through torch's slow wrapper."""
     module = sys.modules[torch.optim.Optimizer.__module__]
-    handles = module.register_optimizer_step_pre_hook(before), module.register_optimizer_step_post_hook(after)
-    _own_global_hooks.append(handles)
+    _own_global_hooks.append(module.register_optimizer_step_pre_hook(hook))
 
 
-class Tripwire:
-    """While anyone holds it, a function of torch that offers no hook first shows its arguments to `look`."""
+def wrap_backward(
+    around: Callable[[Any, bool], contextlib.AbstractContextManager[None]],
+) -> Callable[[], None]:
+    """Runs every backward pass inside `around(roots, has_inputs)`. Returns a function that undoes this.
 
-    def __init__(self, path: str, look: Callable[..., None]) -> None:
-        module, _, self._name = path.partition(":")
-        self._names = vars(sys.modules[module]) if module in sys.modules else {}
-        self._look = look
-        self._holders: set[int] = set()
-        self._lock = threading.RLock()
-        self._original: Any = None
-        self._wire = self._call
+    torch has no hook for the start of a pass, which is the last moment to refuse its graph.
+    """
+    names = vars(torch.autograd)
+    original = names["_engine_run_backward"]
 
     @outside_compiled_graphs
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if self._holders:
-            self._look(*args, **kwargs)
-        return self._original(*args, **kwargs)
+    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        with around(roots, bool(args[3] if len(args) > 3 else kwargs.get("inputs"))):
+            return original(roots, *args, **kwargs)
 
-    def hold(self, holder: int) -> None:
-        with self._lock:
-            self._holders.add(holder)
-            self._original = self._original or self._names[self._name]
-            if self._names[self._name] is self._original:  # a later replacement may call ours
-                self._names[self._name] = self._wire
+    def undo() -> None:
+        if names["_engine_run_backward"] is run:  # otherwise another library has wrapped ours since
+            names["_engine_run_backward"] = original
 
-    def let_go(self, holder: int) -> None:
-        with self._lock:
-            self._holders.discard(holder)
-            if not self._holders and self._names.get(self._name) is self._wire:
-                self._names[self._name] = self._original
-
-
-def before_clipping(look: Callable[..., None]) -> Tripwire:
-    """`look` gets the arguments of `clip_grads_with_norm_`, when `clip_grad_norm_` calls that."""
-    return Tripwire(_AUTOGRAD["clip"], look)
-
-
-def before_backward(look: Callable[[Iterable[Any], bool], None]) -> Tripwire:
-    """`look` gets a pass's roots, and whether it computes the gradients of chosen inputs only."""
-
-    def unpack(roots: Iterable[Any], *args: Any, **kwargs: Any) -> None:
-        look(roots, bool(args[3] if len(args) > 3 else kwargs.get("inputs")))
-
-    return Tripwire(_AUTOGRAD["run"], unpack)
-
-
-def roots_of_running_passes() -> Iterator[Any]:
-    """From the stacks of all threads: a device's hooks do not run on the thread that began the pass."""
-    code = _imported("torch.autograd.graph:_engine_run_backward", _BACKWARD).__code__
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_code is code:
-                yield from frame.f_locals[code.co_varnames[0]]
+    names["_engine_run_backward"] = run
+    return undo
 
 
 @functools.lru_cache(maxsize=1024)
@@ -381,17 +367,12 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saves_tensors(node: object) -> bool:
-    return bool(_saved_names(type(node)))  # type: ignore[arg-type]
-
-
-def saved_values(node: object) -> Iterator[tuple[object, bool]]:
-    """Each tensor that a node has saved, or what a hook has packed it as, and whether a hook has."""
+def saved_tensors(node: object) -> Iterator[Tensor]:
+    """What a node of a graph has saved for backward, without calling any hook that would unpack it."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         found = getattr(node, name)
         for saved in found if isinstance(found, tuple | list) else [found]:
-            if saved is not None:
-                yield saved.data, saved.unpack_hook is not None
+            yield from (x for x in leaves(getattr(saved, "data", None)) if isinstance(x, Tensor))
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -400,22 +381,8 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def shares_storage(tensor: Tensor) -> bool:
-    """Whether it has other users than this tensor and its own Python object."""
+    """Whether its storage has other users than this tensor and the storage's own Python object."""
     return bool(_imported(_AUTOGRAD["users"], _BACKWARD)(storage_id(tensor)) > 2)
-
-
-def gathered_weight(shard: Tensor) -> Tensor | None:
-    """What graphs hold in place of a weight, if FSDP2 is calling that weight's gradient hooks."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp._fully_shard."):
-            break
-    else:
-        return None
-    owner = frame.f_locals.get("fsdp_param")
-    if getattr(owner, "sharded_param", None) is not shard:
-        raise RuntimeError(lack("the variable fsdp_param in FSDP2's foreach_reduce", _BACKWARD))
-    gathered: Tensor = _attribute(owner, "unsharded_param", _BACKWARD)
-    return gathered
 
 
 # Mixed precision.

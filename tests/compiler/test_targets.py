@@ -16,7 +16,6 @@ from fusestep.backends.llvm.target import OVERRIDE, Target, host
 from fusestep.rule import ir, maths
 from fusestep.rule.passes import split
 from fusestep.rule.value import Value
-from fusestep.runtime.weights.program import GradTransform
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -49,10 +48,10 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
     for name, dtype, options in CASES:
         optimizer = build(name, weights([(70, 70)], dtype), **options)
         ((_, plan),) = planned(optimizer)[1]
-        program = plan.program(dtype, GradTransform())
+        program = plan.program(dtype)
         called |= called_symbols(jit.assembly(render(program, Variant(TARGETS[target])), TARGETS[target]))
     ((_, plan),) = planned(build("CAME", weights([(40, 3, 3)], torch.float16), weight_format="stochastic"))[1]
-    stack = plan.fitted(plan.program(torch.float16, GradTransform()), "llvm")
+    stack = plan.fitted(plan.program(torch.float16), "llvm")
     texts = [render(stack, Variant(TARGETS[target], matrix=(3, 3)))]
     texts += [layouts.module_text(size, line) for size in (1, 2, 4, 8) for line in (0, 9)]
     called = called.union(*(called_symbols(jit.assembly(text, TARGETS[target])) for text in texts))
@@ -74,7 +73,7 @@ def test_the_other_functions_of_rules_call_only_those_that_we_bind(target, dtype
 def test_fp16_is_converted_by_the_processors_instructions(dtype, state_format):
     optimizer = build("AdamW", weights([(70, 70)], dtype), weight_format="nearest", state_format=state_format)
     ((_, plan),) = planned(optimizer)[1]
-    text = render(plan.program(dtype, GradTransform()), Variant(TARGETS["AVX2"]))
+    text = render(plan.program(dtype), Variant(TARGETS["AVX2"]))
     assembly = jit.assembly(text, TARGETS["AVX2"])
     assert "vcvtph2ps" in assembly and "vcvtps2ph" in assembly
 

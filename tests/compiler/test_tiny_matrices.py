@@ -7,7 +7,6 @@ from random_rules import check_random_rule
 
 import fusestep
 from fusestep import rule
-from fusestep.runtime.weights.program import GradTransform
 
 STACKS = [(40, 9, 1, 1), (7, 11, 3, 3), (16, 1, 5), (37, 15, 2), (3, 6, 7, 7), (2100, 3, 3)]
 SHORT_ROWS = [(70, 1, 3, 3), (2100, 8), (16, 15), (33, 1)]
@@ -22,10 +21,7 @@ CASES = [
 def test_they_run_across_the_stack_and_equal_the_peer(name, shapes):
     ours, theirs = weights(shapes), weights(shapes)
     optimizer = build(name, ours)
-    assert all(
-        plan.fitted(plan.program(torch.float32, GradTransform()), "llvm").lanes
-        for _, plan in planned(optimizer)[1]
-    )
+    assert all(plan.fitted(plan.program(torch.float32), "llvm").lanes for _, plan in planned(optimizer)[1])
     train(optimizer, ours, 5)
     train(peer(name)(theirs, **USUAL[name]), theirs, 5)
     for each in zip(ours, theirs, weights(shapes), strict=True):

@@ -68,7 +68,9 @@ def test_schedulers(scheduler, name, options, kind):
 
 def test_a_scheduler_leaves_lr_multiplier_alone():
     params = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
-    optimizer = fusestep.SGD([{"params": params[:1]}, {"params": params[1:], "lr_multiplier": 2}], 1.0)
+    optimizer = fusestep.SGD(
+        [{"params": params[:1]}, {"params": params[1:], "lr_multiplier": 2}], 1.0, apply_lr_multiplier=True
+    )
     schedule = schedulers.ExponentialLR(optimizer, 0.5)
     for _ in range(3):
         optimizer.minimize(-sum(params).sum())

@@ -212,7 +212,7 @@ def test_a_tensor_lr_is_read_at_every_step(name):
 
 
 def test_new_numbers_compile_nothing(name, monkeypatch):
-    optimizer, params = trained(name)
+    optimizer, params = trained(name, apply_lr_multiplier=True)
     unchanged = copy.deepcopy((optimizer, params))
     monkeypatch.setattr(jit, "link", lambda *_: pytest.fail("a kernel was compiled"))
     for factor, group in itertools.product((0.9, 0.0), optimizer.param_groups):

@@ -1,7 +1,6 @@
 """Options in every form that torch takes, and the weights and gradients that it steps."""
 
 import io
-import warnings
 
 import numpy as np
 import pytest
@@ -102,15 +101,39 @@ def layer_decay(cls, **options):
     return optimizer, params
 
 
-def test_a_loop_that_applies_lr_multiplier_itself_is_told_once_and_can_turn_ours_off():
-    with pytest.warns(UserWarning, match="apply_lr_multiplier=False") as caught:
-        layer_decay(fusestep.SGD)
-    assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer, ours = layer_decay(fusestep.SGD, apply_lr_multiplier=False)
-        params = weights([(1,)] * 2)
-        train(fusestep.SGD([{"params": params[:1]}, {"params": params[1:], "lr_multiplier": 0.1}]), params, 1)
+@pytest.mark.parametrize("value", [0.1, 2, np.float32(0.1), torch.tensor(0.1)], ids=repr)
+@pytest.mark.parametrize("way", ["constructor", "new group", "assignment", "checkpoint", "in backward"])
+def test_a_groups_lr_multiplier_is_refused_until_the_user_says_who_applies_it(way, value):
+    p, q = weights([(3,), (3,)])
+    optimizer = fusestep.SGD([{"params": [p], "lr_multiplier": 1}], lr=1.0)
+    train(optimizer, [p], 1)
+    before, saved = snapshot(optimizer), optimizer.state_dict()
+    with pytest.raises(ValueError, match=r"apply_lr_multiplier=True.*apply_lr_multiplier=False"):
+        if way == "constructor":
+            fusestep.SGD([{"params": [q], "lr_multiplier": value}])
+        elif way == "new group":
+            optimizer.add_param_group({"params": [q], "lr_multiplier": value})
+        elif way == "checkpoint":
+            saved["param_groups"][0]["lr_multiplier"] = value
+            optimizer.load_state_dict(saved)
+        else:
+            optimizer.param_groups[0]["lr_multiplier"] = value
+        if way == "in backward":
+            optimizer.step_in_backward()
+            p.sum().backward()
+        optimizer.step()
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("said", [dict(apply_lr_multiplier=True), dict(lr_multiplier=2.0)])
+def test_lr_multiplier_is_ours_to_apply_once_the_user_says_so(said):
+    p = nn.Parameter(torch.zeros(1))
+    fusestep.SGD([{"params": [p], "lr_multiplier": 0.25}], lr=1.0, **said).minimize(p.sum())
+    assert p.item() == -0.25
+
+
+def test_a_loop_that_applies_lr_multiplier_itself_can_turn_ours_off():
+    optimizer, ours = layer_decay(fusestep.SGD, apply_lr_multiplier=False)
     other, theirs = layer_decay(torch.optim.SGD)
     assert movement_error(ours, theirs, [torch.zeros(1)] * 2) < 1e-6
     for key in ("lr", "lr_multiplier"):

@@ -18,7 +18,7 @@ from wrapped_models import batch, data_rank, model, wrap
 
 import fusestep
 from fusestep.runtime.in_backward import driver
-from fusestep.runtime.in_backward.ranks import wait_for_offload
+from fusestep.runtime.in_backward.requirements import wait_for_offload
 
 
 def both_ways(mesh, how):
@@ -29,17 +29,20 @@ def both_ways(mesh, how):
             initial = [local(p).detach().clone() for p in net.parameters()]
             optimizer = build(name, net.parameters(), **options)
             handle = optimizer.step_in_backward() if early else None
-            for step in range(4):
+            for step in range(6):
                 with optimizer.accumulate(step % 2 == 0):
                     net(batch(step, data_rank(mesh, how))).backward()
                 if step % 2:
                     if handle:
                         assert handle.updated
-                        assert all(p.grad is None for p in net.parameters() if isinstance(p, DTensor))
+                        sharded = [
+                            p for p in net.parameters() if isinstance(p, DTensor) and p.grad is not None
+                        ]
+                        assert set(map(id, handle.updated)) == set(map(id, sharded)) != set()
                         with pytest.raises(RuntimeError, match="too late"):
-                            torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+                            torch.nn.utils.clip_grad_norm_(sharded, 1.0)
                     optimizer.step()
-                    optimizer.zero_grad()
+                    optimizer.zero_grad(set_to_none=name == "Lamb")
             results.append([local(p).detach() for p in net.parameters()])
         for ours, theirs, start in zip(*results, initial, strict=True):
             if name == "SGD":  # it sums the micro-batches in another order, which may flip a last bit

@@ -46,6 +46,12 @@ def regression(rows=40, dtype=torch.float32):
     return torch.utils.data.TensorDataset(x.to(dtype), (3 * x[:, :4]).to(dtype))
 
 
+def holds_no_gradient(weight):
+    """Whether `.grad` is None, or a placeholder without memory."""
+    grad = getattr(weight.grad, "_local_tensor", weight.grad)
+    return grad is None or (type(grad) is not torch.Tensor and grad.value is None)
+
+
 def script(path):
     """A script of the repository, as a module."""
     spec = importlib.util.spec_from_file_location(f"script_{Path(path).stem}", ROOT / path)

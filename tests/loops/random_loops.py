@@ -6,7 +6,7 @@ import functools
 import random
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -79,6 +79,7 @@ class Loop:
     second_pass_late: bool
     saving: str
     logs: bool
+    reads_alias: str | None  # of a weight, early in the forward pass
 
     @classmethod
     def draw(cls, seed):
@@ -106,6 +107,7 @@ class Loop:
             second_pass_late=rng.random() < 0.3,
             saving=rng.choice(list(SAVING)),
             logs=rng.random() < 0.3,
+            reads_alias=rarely(0.15, "made outside", "made inside"),
         )
 
     def reasons(self):
@@ -114,11 +116,11 @@ class Loop:
         late_pass = self.second_pass and self.second_pass_late
         applies = {
             "a dynamic scaler": self.scaler == "dynamic",
-            "comes too late": self.edit or self.discard == "all" or self.hook == "too late",
+            "comes too late": self.edit or self.discard == "all" or self.hook == "too late" or self.logs,
             "a second gradient": self.discard == "all",
-            "in the middle of this step": summed and (self.edit or self.discard),
+            "in the middle of this step": summed and (self.edit or self.discard or self.logs),
             "a second optimizer": self.second == "shared",
-            "has already updated": late_pass or self.discard == "all",
+            "has already updated": late_pass or self.discard == "all" or self.reads_alias == "made inside",
             "modified by an inplace operation": late_pass,
         }
         return [reason for reason, holds in applies.items() if holds]
@@ -180,12 +182,19 @@ class Run:
             optimizer.register_step_pre_hook(edit)
         return optimizer
 
+    def generate(self, x):
+        x, weight = self.generator(x), self.critic.last.weight
+        if self.loop.reads_alias is None:
+            return x
+        alias = weight.detach() if self.loop.reads_alias == "made outside" else weight
+        return checkpoint(lambda y: (y + alias.detach()).sin(), x, use_reentrant=False)
+
     def loss(self, x, branches):
         critic = functools.partial(self.critic, branches=branches)
         if self.loop.saving == "checkpoint":
             critic = functools.partial(checkpoint, critic, use_reentrant=False)
         with SAVING[self.loop.saving]():
-            return self.scaler.scale((critic(self.generator(x)) - 1).square().mean())
+            return self.scaler.scale((critic(self.generate(x)) - 1).square().mean())
 
     def clear(self, how):
         if how == "model":
@@ -249,6 +258,12 @@ class Run:
 def check(seed):
     """Returns the reason for which stepping in backward has refused the loop, if it has."""
     loop = Loop.draw(seed)
+    if loop.logs:  # which is refused, and would hide whatever else the loop does
+        check_loop(loop)
+    return check_loop(replace(loop, logs=False))
+
+
+def check_loop(loop):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ordinary = Run(loop, False, fusestep.amp.GradScaler).movement()

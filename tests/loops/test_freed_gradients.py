@@ -8,14 +8,14 @@ import warnings
 import pytest
 import torch
 from helpers import snapshot
-from loop_models import Branching, batch, mlp
+from loop_models import Branching, batch, holds_no_gradient, mlp
 from random_loops import EDITS, drop
 from torch import nn
 
 import fusestep
 from fusestep import _torch
 
-FREED = "step_in_backward.. has used and freed"
+LATE_USE = "comes too late|middle of this step"
 
 
 def spent(summed=False, make=nn.Parameter):
@@ -55,8 +55,12 @@ def overwrite(params):
     params[0].grad = torch.ones(1)
 
 
-def adaptive_clip_grad(params):
-    return [p.grad for p in params]
+def scale_a_list(params):
+    torch._foreach_mul_([p.grad for p in params], 0.5)
+
+
+def swap_data(params):
+    params[0].grad.data = params[0].grad.data * 2
 
 
 def model_zero_grad(params):
@@ -67,7 +71,18 @@ def other_zero_grad(params):
     torch.optim.SGD(params).zero_grad()
 
 
-LATE = [divide, clamp, replace, drop, delete, overwrite, adaptive_clip_grad, model_zero_grad, other_zero_grad]
+LATE = [
+    divide,
+    clamp,
+    replace,
+    drop,
+    delete,
+    overwrite,
+    scale_a_list,
+    swap_data,
+    model_zero_grad,
+    other_zero_grad,
+]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -117,7 +132,7 @@ def test_clipping_of_only_the_gradients_that_are_left_raises():
     with optimizer.accumulate():
         late.sum().backward()
     early.sum().backward()
-    with pytest.warns(UserWarning, match=FREED), pytest.raises(RuntimeError, match="comes too late"):
+    with pytest.raises(RuntimeError, match="comes too late"):
         EDITS["filtered"]([early, late])
 
 
@@ -135,32 +150,38 @@ def test_zeroing_a_micro_batch_brings_back_no_gradient_of_the_step_before():
     assert [optimizer.state[p]["step"] for p in (first, second)] == [1, 1]
 
 
-def look(w, other):
-    assert w.grad is None
-    if w.grad is not None:
-        w.grad.detach().norm()
-        other.grad.zero_()
-    if w.grad is not None and other is None:
-        w.grad.zero_()
-    if w.grad is None:
-        other.grad = None
-    nn.utils.clip_grad_norm_([w], torch.inf)
-    nn.utils.clip_grad_norm_([other], 1.0)
-
-
 @pytest.mark.parametrize("summed", [False, True])
-def test_a_bare_read_gives_none_and_warns_once(summed):
-    untouched = torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.autograd._engine_run_backward
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda w: w.grad.norm(),
+        lambda w: w.grad.tolist(),
+        lambda w: w.grad.item(),
+        lambda w: w.grad.numpy(),
+        lambda w: torch.cat([w.grad]),
+        lambda w: torch.ones(1).add_(w.grad),
+        lambda w: w.grad.add_(1),
+        lambda w: nn.utils.clip_grad_norm_([w], torch.inf),
+    ],
+)
+def test_a_read_raises_and_the_step_can_go_on(read, summed):
     w, optimizer = spent(summed)
-    with pytest.warns(UserWarning, match=FREED) as caught:
-        for _ in range(2):
-            look(w, nn.Parameter(torch.ones(1)))
-            optimizer.step()
-            (0 * w).sum().backward()
-    assert [each.filename for each in caught] == [__file__]
+    with pytest.raises(RuntimeError, match=f"{LATE_USE}|not supported for tensor subclasses"):
+        read(w)
+    assert "placeholder for the gradient of parameter 0" in repr(w.grad)
     optimizer.step()
-    assert w.item() == pytest.approx(-100 * (1 + 0.9 + 0.81))
-    assert (torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.autograd._engine_run_backward) == untouched
+    assert w.item() == -100 and w.grad is None
+
+
+def test_the_model_can_be_saved_copied_and_cast_between_backward_and_step():
+    model = mlp()
+    optimizer = fusestep.AdamW(model.parameters())
+    optimizer.step_in_backward()
+    model(batch(0)).sum().backward()
+    twin = copy.deepcopy(model.to("cpu"))
+    assert pickle.loads(pickle.dumps(model)).state_dict().keys() == model.state_dict().keys()
+    optimizer.step()
+    assert torch.equal(twin[0].weight, model[0].weight) and twin[0].weight.grad is None
 
 
 class Marked(torch.Tensor):
@@ -168,7 +189,8 @@ class Marked(torch.Tensor):
 
 
 @pytest.mark.parametrize(
-    "make", [nn.Parameter, torch.Tensor.requires_grad_, lambda x: x.as_subclass(Marked).requires_grad_()]
+    "make",
+    [nn.Parameter, torch.Tensor.requires_grad_, lambda x: torch.Tensor._make_subclass(Marked, x, True)],
 )
 def test_a_usual_loop_with_micro_batches_warns_of_nothing(make):
     with warnings.catch_warnings():
@@ -177,31 +199,10 @@ def test_a_usual_loop_with_micro_batches_warns_of_nothing(make):
         plain = make(torch.ones(1))
         assert type(w * 2) is type(plain * 2) and type(pickle.loads(pickle.dumps(w))) is type(plain)
         assert repr(w).count("(") == repr(plain).count("(")
-        assert type(plain) is Marked or type(copy.deepcopy(w)) is type(plain)  # torch cannot copy that one
         w.sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     assert w.item() == -101 and type(w) is type(plain)
-
-
-def add_in_an_expression(w):
-    w.grad = torch.ones(1) if w.grad is None else w.grad + 1
-
-
-def add_in_a_statement(w):
-    if w.grad is not None:
-        w.grad += 1
-    else:
-        w.grad = torch.ones(1)
-
-
-@pytest.mark.parametrize("add", [add_in_an_expression, add_in_a_statement])
-def test_a_gradient_that_is_added_by_hand_joins_the_micro_batches(add):
-    w, optimizer = spent(True)
-    with pytest.warns(UserWarning, match=FREED):
-        add(w)
-    optimizer.step()
-    assert w.item() == -101
 
 
 def test_a_hook_on_the_accumulated_gradient_sees_the_whole_sum():
@@ -237,9 +238,9 @@ def test_those_zeros_take_no_memory_and_can_be_read_or_dropped(then):
     w, optimizer = spent()
     optimizer.step()
     optimizer.zero_grad(set_to_none=False)
-    assert torch.Tensor.grad.__get__(w) is None
+    assert holds_no_gradient(w)
     then([w])
-    assert (torch.Tensor.grad.__get__(w) is not None) == (then is clamp)
+    assert holds_no_gradient(w) == (then is not clamp)
     optimizer.step()
     assert w.item() == (-190 if then in (clamp, len) else -100) and type(w) is nn.Parameter
 
@@ -254,7 +255,7 @@ def test_a_second_optimizer_of_the_weight_raises(kind, when):
         first.step()
     if when == "closure":
         first.zero_grad()
-    with pytest.raises(RuntimeError, match="a second optimizer steps parameter 0"):
+    with pytest.raises(RuntimeError, match="a second optimizer"):
         second.step(w.sum().backward if when == "closure" else None)
 
 
@@ -307,23 +308,24 @@ def test_a_lazy_module_steps_as_with_the_ordinary_step(name):
     assert results[0] == results[1]
 
 
-class Tagged(nn.Parameter):
-    pass
+def test_zeros_of_a_sparse_gradient_name_no_rows():
+    results = []
+    for in_backward in (True, False):
+        torch.manual_seed(0)
+        table, other = nn.Embedding(9, 4, sparse=True), nn.Parameter(torch.ones(1))
+        optimizer = fusestep.SparseAdam([table.weight, other])
+        if in_backward:
+            optimizer.step_in_backward()
+        for rows in ([1, 2], None, [3]):
+            (other.sum() + (table(torch.tensor(rows)).sum() if rows else 0)).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("summed", [False, True])
-@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
-@pytest.mark.parametrize("cls", [nn.Parameter, Tagged])
-def test_a_guarded_weight_can_become_a_parameter(cls, make, summed):
-    w, optimizer = spent(summed, make)
-    twin = cls(w, requires_grad=False)
-    assert type(twin) is cls and not twin.requires_grad and not vars(twin)
-    assert type(w.detach()) is torch.Tensor and type(w) not in (nn.Parameter, torch.Tensor)
-    optimizer.step()
-    assert twin.item() == -100
-
-
-def test_a_compiled_model_takes_micro_batches_into_the_velocity():
+@pytest.mark.slow
+def test_a_compiled_model_takes_micro_batches_into_the_velocity_and_recompiles_between_them():
     results = []
     for compiled in (True, False):
         torch.compiler.reset()
@@ -335,8 +337,9 @@ def test_a_compiled_model_takes_micro_batches_into_the_velocity():
             warnings.filterwarnings("error", ".*step_in_backward")
             for i in range(9):
                 with optimizer.accumulate(i % 3 < 2):
-                    forward(batch(i)).square().mean().backward()
+                    forward(batch(i)[: {1: 1, 3: 0}.get(i, 4)]).square().sum().backward()
                 if i % 3 == 2:
                     optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
         results.append(snapshot(optimizer))
     assert results[0] == results[1]

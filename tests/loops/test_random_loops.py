@@ -7,7 +7,7 @@ from loop_models import ROOT
 from random_loops import check
 
 from fusestep.amp import scaler
-from fusestep.runtime.in_backward import freed, graphs, late, zeros
+from fusestep.runtime.in_backward import driver, progress, stale_reads
 
 SEEDS = range(300)
 
@@ -22,11 +22,12 @@ def test_loops_agree_or_are_refused_for_a_documented_reason():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (late.LateCode, "reads"),
-        (graphs.MovedWeights, "watch"),
-        (graphs, "mark_as_made_from"),
-        (freed.FreedGradients, "refuse_another_optimizer"),
-        (zeros.OwedZeros, "owe"),
+        (progress.Progress, "find_fault"),
+        (stale_reads, "refuse_graph"),
+        (stale_reads, "has_alias"),
+        (stale_reads, "guard"),
+        (driver.Driver, "refuse_a_second_optimizer"),
+        (driver.Driver, "before_zero_grad"),
         (scaler, "_runs_other_code"),
     ],
 )

@@ -1,17 +1,16 @@
 """Graphs that read a weight after it has moved in backward, where autograd's version check is blind."""
 
-import gc
-
 import pytest
 import torch
 from loop_models import batch
 from random_loops import SAVING
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusestep
-from fusestep.runtime.in_backward import graphs
 
 STALE = "backward reads parameter .*has already updated"
+WAITS = "leaves parameter .* to step.*shares its memory"
 
 
 def start(in_backward=True):
@@ -39,43 +38,92 @@ def gradient(saving, graph, in_backward):
 
 
 @pytest.mark.parametrize("graph", ["retained", "earlier", "later"])
-@pytest.mark.parametrize("saving", ["offloaded", "opaque"])
+@pytest.mark.parametrize("saving", ["plain", "offloaded", "opaque"])
+def test_a_weight_that_another_graph_has_saved_waits_for_step(saving, graph):
+    with pytest.warns(UserWarning, match=WAITS):
+        assert torch.equal(gradient(saving, graph, True), gradient(saving, graph, False))
+
+
+@pytest.mark.parametrize("graph", ["retained", "earlier", "later"])
+@pytest.mark.parametrize("saving", ["plain", "offloaded", "opaque", "copied"])
 def test_saved_tensor_hooks_do_not_hide_a_moved_weight(saving, graph):
-    with pytest.raises(RuntimeError, match=STALE):
-        gradient(saving, graph, True)
-
-
-@pytest.mark.parametrize("graph", ["retained", "earlier"])
-def test_a_hook_that_copies_keeps_the_old_weight(graph):
-    assert torch.equal(gradient("copied", graph, True), gradient("copied", graph, False))
-
-
-def test_a_graph_from_after_the_move_raises():
-    with pytest.raises(RuntimeError, match=STALE):
-        gradient("plain", "later", True)
-
-
-@pytest.mark.parametrize(("saving", "alias"), [("plain", lambda w: w.data), ("offloaded", torch.detach)])
-def test_an_alias_that_the_same_pass_reads_later_raises(saving, alias):
-    generator, critic, _optimizer = start()
-    with SAVING[saving]():
-        loss = critic(generator(batch(0)) * alias(critic[0].weight)[0]).sum()
-    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match=STALE):
-        loss.backward()
-
-
-def test_a_later_pass_may_use_activations_from_before_the_move():
-    table, head = nn.Embedding(3, 4), nn.Linear(4, 1)
-    optimizer = fusestep.SGD(table.parameters(), lr=0.1)
+    """A norm saves the weight itself, and no view of it."""
+    x, critic = torch.randn(4, 8, requires_grad=True), nn.LayerNorm(8)
+    optimizer = fusestep.SGD(critic.parameters(), lr=0.1)
     optimizer.step_in_backward()
-    expected = table.weight.detach().sum(0, keepdim=True)
-    with SAVING["opaque"]():
-        loss = head(table(torch.arange(3))).sum()
-    loss.backward(inputs=[table.weight], retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(loss, head.weight)[0], expected)
+
+    def score():
+        with SAVING[saving]():
+            return critic(x).sin().sum()
+
+    first = score()
+    second = first if graph == "retained" else score()
+    first.backward(inputs=list(critic.parameters()), retain_graph=graph == "retained")
+    with pytest.raises(RuntimeError, match=STALE):
+        torch.autograd.grad(score() if graph == "later" else second, x)
 
 
-def test_weights_in_one_buffer_are_told_apart():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_graph_from_after_the_move_raises(frozen):
+    generator, critic, _optimizer = start()
+    critic(batch(0)).sum().backward()
+    critic.requires_grad_(not frozen)
+    with pytest.raises(RuntimeError, match=STALE):
+        torch.autograd.grad(critic(generator(batch(0))).sum(), generator.weight)
+
+
+def test_a_later_pass_through_other_weights_is_left_alone():
+    generator, critic, optimizer = start()
+    critic(batch(0)).sum().backward()
+    generator(batch(0)).sum().backward()
+    optimizer.step()
+    assert generator.bias.grad.tolist() == [4] * 64
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, box):
+        ctx.box = box
+        return x * box[0][0]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.box[0][0], None
+
+
+READERS = {
+    "autograd": lambda x, alias: x * alias[0],
+    "function": lambda x, alias: Product.apply(x, [alias]),
+    "reentrant": lambda x, alias: checkpoint(lambda y: (y * alias[0]).sin(), x, use_reentrant=True),
+    "checkpoint": lambda x, alias: checkpoint(lambda y: (y * alias[0]).sin(), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(("saving", "alias"), [("plain", lambda w: w.data), ("opaque", torch.detach)])
+def test_an_alias_that_the_same_pass_reads_later_has_the_old_values(saving, alias, reader):
+    def run(in_backward):
+        generator, critic, optimizer = start(in_backward)
+        with SAVING[saving]():
+            loss = critic(READERS[reader](generator(batch(0)), alias(critic[0].weight))).sum()
+        loss.backward()
+        optimizer.step()
+        return generator.weight.grad.tolist(), critic[0].weight.tolist()
+
+    with pytest.warns(UserWarning, match=WAITS):
+        assert run(True) == run(False)
+
+
+def test_a_function_that_reads_the_weight_itself_in_backward_raises():
+    generator, critic, _optimizer = start()
+    loss = critic(Product.apply(generator(batch(0)), [critic[0].weight])).sum()
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="has already updated"):
+        loss.backward()
+    assert type(critic[0].weight) is nn.Parameter
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{WAITS}")
+def test_weights_in_one_buffer_step_as_usual():
     results = []
     for in_backward in (True, False):
         flat = torch.linspace(-1, 1, 8)
@@ -89,14 +137,3 @@ def test_weights_in_one_buffer_are_told_apart():
         optimizer.step()
         results.append(flat.tolist())
     assert results[0] == results[1]
-
-
-def test_a_usual_step_walks_no_graph(monkeypatch):
-    generator, critic, optimizer = start()
-    gc.unfreeze()  # conftest.py has frozen what earlier modules left
-    gc.collect()  # other tests leave optimizers in the middle of a step
-    monkeypatch.delattr(graphs, "_nodes")
-    for step in range(3):
-        critic(generator(batch(step))).sum().backward()
-        assert optimizer.state_dict()
-        optimizer.step()

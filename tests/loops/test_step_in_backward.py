@@ -2,6 +2,8 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import build, movement_error, raw, snapshot
-from loop_models import Branching, batch, mlp
+from loop_models import Branching, batch, holds_no_gradient, mlp
 from omegaconf import OmegaConf
 from torch import nn
 
@@ -17,7 +19,9 @@ import fusestep
 from fusestep.amp import GradScaler
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", "ignore:the .grad of", "error::pytest.PytestUnraisableExceptionWarning"
+    "error::RuntimeWarning",
+    "error:step_in_backward.. leaves",
+    "error::pytest.PytestUnraisableExceptionWarning",
 )
 
 
@@ -34,7 +38,7 @@ def run(name, in_backward, micro=2, dtype=torch.float32, scale=None, **options):
             with optimizer.accumulate(i < micro - 1):
                 scaler.scale(model(batch(step * micro + i, dtype))).backward()
         if handle:
-            assert model.first.weight.grad is None
+            assert holds_no_gradient(model.first.weight)
             assert any(p is model.first.weight for p in handle.updated)
         scaler.step(optimizer)
         scaler.update()
@@ -109,7 +113,7 @@ def test_sgd1_meets_poparts_measure(options):
             x, y = torch.rand(2, 2, 2, generator=generator)
             with optimizer.accumulate(i < 3):
                 scaler.scale((x * ours[0] + ours[1] - y).abs().mean() / 4).backward()
-            assert all(p.grad is None for p in ours) == (i == 3 or "dampening" in options)
+            assert all(map(holds_no_gradient, ours)) == (i == 3 or "dampening" in options)
             ((x * theirs[0] + theirs[1] - y).abs().mean() / 4).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -133,7 +137,7 @@ def test_only_the_gradients_in_flight_exist():
     held = []
     for p in model.parameters():
         p.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(q.grad is not None for q in model.parameters()))
+            lambda _: held.append(sum(not holds_no_gradient(q) for q in model.parameters()))
         )
     optimizer = fusestep.AdamW(model.parameters())
     optimizer.step_in_backward()
@@ -194,7 +198,8 @@ def test_removing_the_hooks_keeps_the_micro_batches_in_the_velocity():
             backward(model, 5)
             optimizer.step()
         results.append(snapshot(optimizer))
-        assert (optimizer._engine.backward is None) == remove
+        backward(model, 6)
+        assert (handle.updated == []) == remove
     assert results[0] == results[1]
 
 
@@ -234,8 +239,8 @@ def test_one_weight_steps_in_backward_once():
 @pytest.mark.parametrize(
     ("late", "message"),
     [
-        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "clip_grad_norm_.*too late"),
-        (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1.0), "clip_grad_value_.*too late"),
+        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "too late.*Gradient clipping"),
+        (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1.0), "too late.*Gradient clipping"),
         (lambda _, optimizer: optimizer.clip_grad_norm_(1.0), "needs all gradients"),
         (lambda model, _: backward(model), "'2.bias' got a second gradient"),
         (lambda model, optimizer: optimizer.minimize(model(batch(0)).sum()), "minimize"),
@@ -347,10 +352,13 @@ def test_an_exception_in_backward_reports_what_was_updated(reentrant):
     assert list(map(id, handle.updated)) == [id(model[2].bias), id(model[2].weight)]
     assert raw(model[0].weight) == raw(mlp()[0].weight)
 
-    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="too late"):
+        optimizer.zero_grad()
     with pytest.raises(RuntimeError, match="second gradient") as caught:
         backward(model)
     assert "updated 2 of 4" in caught.value.__notes__[0]
+    del caught  # its traceback holds the refused graph, and so a view of a weight
+    gc.collect()
 
     model.load_state_dict(saved[0])
     optimizer.load_state_dict(saved[1])
@@ -366,7 +374,7 @@ class Tagged(nn.Parameter):
 
 
 @pytest.mark.parametrize("make", [nn.Parameter, Tagged, torch.Tensor.requires_grad_])
-def test_a_weight_of_any_class_is_guarded_and_usable_before_step(make):
+def test_a_weight_of_any_class_is_usable_before_step(make):
     weight = make(torch.ones(3))
     cls, optimizer = type(weight), fusestep.SGD([weight], lr=0.5)
     optimizer.step_in_backward()
@@ -376,7 +384,7 @@ def test_a_weight_of_any_class_is_guarded_and_usable_before_step(make):
     assert isinstance(weight, cls) and "0.5" in repr(weight)
     for result in (torch.cat([weight, weight])[:3], weight + 0, pickle.loads(pickle.dumps(weight))):
         assert result.tolist() == [0.5] * 3 and type(result) in (torch.Tensor, nn.Parameter)
-    assert type(copy.deepcopy(weight)) is cls
+    assert type(weight) is cls
     optimizer.step()
     assert type(weight) is cls
 
@@ -417,3 +425,32 @@ def test_nothing_waits_for_the_garbage_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_warm_up_from_zero_counts_the_step_of_a_weight_whose_gradient_is_zero():
+    """As LoRA's first matrix has. Only a first step in which all gradients are zero is left uncounted."""
+    results = []
+    for in_backward in (True, False):
+        down, up = nn.Parameter(torch.ones(3)), nn.Parameter(torch.zeros(3))
+        optimizer = fusestep.AdamW([down, up], lr=0.0)
+        if in_backward:
+            optimizer.step_in_backward()
+        (up.sin() * down).sum().backward()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+
+
+@pytest.mark.slow
+def test_torchs_backward_is_its_own_again_once_no_optimizer_steps_in_backward():
+    program = """
+import torch, fusestep
+own = torch.autograd._engine_run_backward
+optimizers = [fusestep.SGD([torch.ones(1, requires_grad=True)]) for _ in range(2)]
+handle, _ = (each.step_in_backward() for each in optimizers)
+handle.remove()
+assert torch.autograd._engine_run_backward is not own
+del optimizers, _
+assert torch.autograd._engine_run_backward is own
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -226,7 +226,8 @@ def test_what_would_be_ignored_is_refused(make, extra, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(gradient_accumulation_steps=1), "max_grad_norm=0 in Trainer"),
+        (dict(gradient_accumulation_steps=1), "use fusestep.compat.transformers.Trainer"),
+        (dict(gradient_accumulation_steps=1, max_grad_norm=0), "use fusestep.compat.transformers.Trainer"),
         (dict(max_grad_norm=0), r"second gradient"),
     ],
 )

@@ -142,7 +142,7 @@ def test_paddle_only_parameters_with_gradients_move_or_are_returned(o2):
         params = list(module.parameters())
         return [{"params": params[::2], option: first}, {"params": params[1::2], option: second}]
 
-    optimizer = fusestep.AdamW(groups(model, "lr_multiplier", 1, 2), lr=0.01)
+    optimizer = fusestep.AdamW(groups(model, "lr_multiplier", 1, 2), lr=0.01, apply_lr_multiplier=True)
     peer = torch.optim.AdamW(groups(twin, "lr", 0.01, 0.02))
     if o2:
         decorate(model, optimizer)

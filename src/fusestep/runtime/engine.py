@@ -1,13 +1,16 @@
-"""All of an optimizer that is not its checkpoint. It chooses the ordinary step or the one in backward."""
+"""What an optimizer keeps beside its groups and state. It picks the ordinary step or the one in backward."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .in_backward import freed
+from ..rule.trace import Rule
+from .in_backward import global_hooks
 from .in_backward.driver import Access, Driver
 from .options import Settings
 from .params import Param
+from .ranks.gathered import drop_gathered_weights
+from .ranks.partners import partners, zero_redundancy_group
 from .step.scaling import UNSCALED
 from .step.stepper import Outcome, Stepper
 from .weights.definition import OptimizerView
@@ -23,12 +26,14 @@ class Engine:
         self.accumulating = 0  # how many `accumulate()` blocks are open
         self.shows_averages = False  # inside `ema_weights()`
         self.lock = threading.RLock()
+        self._zero_redundancy_group = zero_redundancy_group()
         self._stepper: Stepper | None = None
         self._driver: Driver | None = None
 
     def stepper(self, opt: OptimizerView) -> Stepper:
         if self._stepper is None or not self._stepper.param_list.is_of(opt.groups):
-            self._stepper = Stepper(opt.groups, self.settings, self.outcome)
+            ranks = partners(opt.groups, self._zero_redundancy_group)
+            self._stepper = Stepper(opt.groups, self.settings, self.outcome, ranks)
         return self._stepper
 
     def params(self, opt: OptimizerView) -> list[Param]:
@@ -60,17 +65,37 @@ class Engine:
         if self.shows_averages:
             raise RuntimeError(f"{action} cannot run inside ema_weights(), where the model holds the average")
 
-    def before_zero_grad(self, set_to_none: bool) -> None:
-        if self.backward is not None:
-            self.backward.before_zero_grad(set_to_none)
-
     def step(self, opt: OptimizerView) -> None:
         with self.lock:
-            if freed.everyones:
-                freed.refuse_a_second_optimizer(opt.groups)
-            stepper = self.stepper(opt)
-            if (backward := self.backward) is not None:
-                backward.finish(opt, stepper, self.scaling)
+            if global_hooks.drivers:
+                global_hooks.refuse_a_second_optimizer(opt.groups)
+            if self._driver is not None and self._driver.active:
+                self._driver.finish(opt, self.stepper(opt), self.scaling)
             else:
-                params, grads = stepper.param_list.with_gradients()
-                stepper.step(opt, params, grads, self.scaling, resting=stepper.resting(opt, params))
+                self.stepper(opt).step(opt, self.scaling)
+
+    def apply_rule(
+        self, opt: OptimizerView, rule: Rule, name: str, groups: list[dict[str, Any]], then: Mapping[str, Any]
+    ) -> None:
+        """As `Optimizer.apply_rule` describes."""
+        with self.lock:
+            stepper, chosen = self.stepper(opt), set(map(id, groups))
+            params = [p for p in stepper.param_list.params if id(opt.groups[p.group]) in chosen]
+            with_state = [p for p in params if opt.state.get(p.tensor)]
+            if not with_state:
+                stepper.agreement.check_again([])
+            update = stepper.prepare(opt, with_state, [], rule, name) if with_state else None
+
+            def record() -> None:
+                for group in groups:
+                    group.update(then)
+                drop_gathered_weights([p.tensor for p in params])
+
+            try:
+                if update:
+                    update.write()
+                record()
+            except BaseException:
+                if update and update.written:
+                    record()
+                raise

@@ -18,7 +18,7 @@ from .ranks.shards import local
 from .traffic import traffic
 from .weights.definition import Group, OptimizerView
 from .weights.plan import Plan, Planner
-from .weights.program import PARTIAL_SUMS, GradTransform
+from .weights.program import PARTIAL_SUMS
 from .weights.slow_paths import SlowPath, slow_path
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -87,8 +87,8 @@ def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Gr
     notes: dict[str, list[str]] = defaultdict(list)
     for param, plan in plans:
         group, weight = opt.groups[param.group], plan.weight
-        program = plan.fitted(plan.program(param.tensor.dtype, GradTransform()), settings.backend)
-        survey = plan.program(param.tensor.dtype, GradTransform(), PARTIAL_SUMS)
+        program = plan.fitted(plan.program(param.tensor.dtype), settings.backend)
+        sums = plan.program(param.tensor.dtype, PARTIAL_SUMS)
         backend, reason = backends.choose(settings.backend, plan.device)
         slots = [each for each in plan.used if each.slot.per != "tensor"]
         row = rows[
@@ -97,7 +97,7 @@ def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Gr
             f"{backend} on {plan.device}",
             _name(weight.dtype) + (f" {weight.format}" if weight.dtype in HALVES else ""),
             ", ".join(f"{each.name} {_format(each)}" for each in slots) or "none",
-            sum(each.level == Level.ELEMENT for each in (*survey.passes, *program.passes)),
+            sum(each.level == Level.ELEMENT for each in (*sums.passes, *program.passes)),
         ]
         row.tensors += 1
         row.elements += param.tensor.numel()

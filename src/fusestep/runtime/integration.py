@@ -24,9 +24,8 @@ def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
     """Divides `.grad` by the scale. Returns whether any gradient, on any rank, is not finite."""
     engine, opt = optimizer._engine, optimizer._view()
     with engine.lock:
-        if engine.backward is not None:
-            engine.backward.before_unscale(scaler)
-        return engine.stepper(opt).unscale_gradients(opt, inverse_scale(scaler))
+        done = () if engine.backward is None else engine.backward.before_unscale(scaler)
+        return engine.stepper(opt).gradients.unscale_(opt, inverse_scale(scaler), done)
 
 
 @contextlib.contextmanager

@@ -17,19 +17,19 @@ from .checkpoint.layout import FORMAT_VERSION
 from .engine import Engine
 from .explain import explain
 from .in_backward.driver import Access
-from .in_backward.handle import StepInBackward as StepInBackward
+from .in_backward.driver import StepInBackward as StepInBackward
 from .masters import averages_in_place, check_averages, master_of
 from .options import (
     FAMILY_KEY,
     VERSION_KEY,
     CommonOptions,
     check_common_options,
+    check_multiplier_is_claimed,
     check_non_negative,
     check_number,
     split_options,
 )
 from .persistence import Persistent
-from .ranks.gathered import drop_gathered_weights
 from .weights.definition import Definition, MicroBatchRules, OptimizerView
 from .weights.flags import Flags, check_masks_are_served, traced
 from .weights.plan import Planner
@@ -51,7 +51,8 @@ class Optimizer(Persistent):
             `"stochastic"` or `"nearest"`. Per group.
         state_format: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, `"int8"` or `"int4"`. Per group.
         lr_multiplier: multiplies a group's lr; schedulers leave it alone. Per group.
-        apply_lr_multiplier: false leaves that key to a training loop that applies it itself.
+        apply_lr_multiplier: who applies a group's own `lr_multiplier`: this optimizer if true, the training
+            loop if false. A group with such a key needs the choice.
         caution: drops the update's entries that disagree with the gradient, and rescales. Per group.
         cautious_weight_decay: decays a weight only where the update shrinks it too. Per group.
         ema_decay: keeps an fp32 moving average of the weights, with this decay; see `ema_weights`.
@@ -196,7 +197,7 @@ class Optimizer(Persistent):
         if engine.backward is not None:
             engine.backward.check_gradients_kept("clip_grad_norm_()")
         with engine.lock:
-            return engine.stepper(opt).clip_gradients(opt, max_norm, order)
+            return engine.stepper(opt).gradients.clip_(opt, max_norm, order)
 
     def minimize(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Runs backward and a step, then sets the gradients to None.
@@ -242,7 +243,8 @@ class Optimizer(Persistent):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients, as torch does."""
-        self._engine.before_zero_grad(set_to_none)
+        if self._engine.backward is not None:
+            self._engine.backward.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def master_weight(self, param: Tensor) -> Tensor:
@@ -283,6 +285,7 @@ class Optimizer(Persistent):
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # for torch's error
         self._check_options(self.defaults | param_group)
+        check_multiplier_is_claimed(self.defaults | param_group, self._engine.settings)
         settings = [name for name in self._engine.settings.names if name not in param_group]
         shared = self.__shared_state(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -348,18 +351,7 @@ class Optimizer(Persistent):
         chosen = {id(group): group for group in (self.param_groups if groups is None else groups)}
         if not chosen.keys() <= set(map(id, self.param_groups)):
             raise ValueError("apply_rule() takes groups from this optimizer's param_groups")
-
-        def set_options(whole: bool) -> None:
-            if whole:
-                for group in chosen.values():
-                    group.update(then or {})
-
-        with self._engine.lock:
-            opt = self._view()
-            stepper = self._engine.stepper(opt)
-            params = [m for m in stepper.param_list.params if id(opt.groups[m.group]) in chosen]
-            stepper.apply(opt, rule, name, [m for m in params if opt.state.get(m.tensor)], [], set_options)
-            drop_gathered_weights([param.tensor for param in params])
+        self._engine.apply_rule(self._view(), rule, name, list(chosen.values()), then or {})
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""

@@ -28,7 +28,7 @@ class OwnOptions(TypedDict, total=False):
     weight_format: WeightFormat
     state_format: StateFormat
     lr_multiplier: float
-    apply_lr_multiplier: bool
+    apply_lr_multiplier: bool | None
     skip_nonfinite: bool
     seed: int
     backend: Backend
@@ -93,7 +93,7 @@ class Settings:
     backend: Backend = "auto"
     shard_state: DeviceMesh | None = None
     shard_min_bytes: int = 65536
-    apply_lr_multiplier: bool = True
+    apply_lr_multiplier: bool | None = True  # None if the user has not said
     ema_decay: float | None = None
     ema_warmup: bool = False
     expert_mesh: DeviceMesh | None = None
@@ -101,8 +101,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, get_args(Backend))
-        for name in ("skip_nonfinite", "apply_lr_multiplier", "ema_warmup"):
+        for name in ("skip_nonfinite", "ema_warmup"):
             one_of(name, getattr(self, name), (False, True))
+        one_of("apply_lr_multiplier", self.apply_lr_multiplier, (False, True, None))
         check_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ValueError(
@@ -159,7 +160,32 @@ def split_options(
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
     # They are among the defaults too, so that `type(optimizer)(tensors, **optimizer.defaults)` keeps them.
-    return given | defaults, Settings(**given, own_options=own_options)
+    settings = dict(given)
+    if settings.get("apply_lr_multiplier") is None:  # a multiplier passed to our constructor is ours to apply
+        settings["apply_lr_multiplier"] = None if _is_one(defaults["lr_multiplier"]) else True
+    return given | defaults, Settings(**settings, own_options=own_options)
+
+
+def _is_one(value: Any) -> bool:
+    """A tensor on a device counts as another number, since reading it would wait."""
+    return getattr(value, "is_cpu", True) and bool(plain(value) == 1)
+
+
+def check_multiplier_is_claimed(group: Mapping[str, Any], settings: Settings) -> None:
+    """Some training loops apply a key of this name themselves, and would get it twice."""
+    if settings.apply_lr_multiplier is None and not _is_one(group["lr_multiplier"]):
+        raise ValueError(
+            f"a parameter group has lr_multiplier={group['lr_multiplier']}. Pass apply_lr_multiplier=True to "
+            "the optimizer to have it multiply the group's lr, or apply_lr_multiplier=False if your training "
+            "loop does that itself"
+        )
+
+
+def check_before_step(groups: Iterable[Mapping[str, Any]], settings: Settings) -> None:
+    """What a loop may have put into a group since the last step, and no kernel would notice."""
+    for group in groups:
+        if type(multiplier := group.get("lr_multiplier", 1.0)) is not float or multiplier != 1:
+            check_multiplier_is_claimed(group, settings)
 
 
 def _check_masks(group: Mapping[str, Any], own: Container[str]) -> None:
@@ -171,7 +197,7 @@ def _check_masks(group: Mapping[str, Any], own: Container[str]) -> None:
 def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
     one_of("weight_format", group["weight_format"], get_args(WeightFormat))
     one_of("state_format", group["state_format"], get_args(StateFormat))
-    if settings.apply_lr_multiplier and not group["lr_multiplier"] >= 0:
+    if settings.apply_lr_multiplier is not False and not group["lr_multiplier"] >= 0:
         raise ValueError(f"Invalid lr_multiplier: {group['lr_multiplier']}")
     if group["differentiable"]:
         raise RuntimeError(

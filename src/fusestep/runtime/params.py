@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,17 @@ from torch import Tensor
 
 Groups = Sequence[Mapping[str, Any]]
 _GRAD = operator.attrgetter("grad")
+_LISTED = 6  # weights named in a message
 
 
 @dataclass(eq=False, slots=True)
 class Param:
+    """One weight of an optimizer."""
+
     tensor: Tensor
-    group: int
+    group: int  # the index of its parameter group
     index: int  # as in `state_dict`
-    label: str
+    label: str  # its name in messages
 
 
 def labelled(groups: Groups) -> Iterator[tuple[Tensor, int, str]]:
@@ -29,6 +32,10 @@ def labelled(groups: Groups) -> Iterator[tuple[Tensor, int, str]]:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{label} is a {type(tensor).__name__}, not a tensor")
             yield tensor, number, label
+
+
+def listed(params: Sequence[Param]) -> str:
+    return ", ".join(param.label for param in params[:_LISTED]) + (", ..." if params[_LISTED:] else "")
 
 
 class ParamList:
@@ -50,8 +57,13 @@ class ParamList:
                 return False
         return True
 
-    def with_gradients(self) -> tuple[list[Param], list[Tensor]]:
+    def with_gradients(self, left_out: Container[int] = ()) -> tuple[list[Param], list[Tensor]]:
+        """`left_out` has the ids of weights to pass over."""
         grads = list(map(_GRAD, self._tensors))
+        if left_out:
+            grads = [
+                None if id(x) in left_out else grad for x, grad in zip(self._tensors, grads, strict=True)
+            ]
         present = [grad is not None for grad in grads]
         if all(present):
             return self.params, grads

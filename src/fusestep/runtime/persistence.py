@@ -18,7 +18,6 @@ from .checkpoint.gathering import gathered_state_dict as gathered_state_dict
 from .checkpoint.layout import Translation
 from .checkpoint.templates import spare_our_options as spare_our_options
 from .engine import Engine
-from .in_backward.handle import StepInBackward as StepInBackward
 from .options import FAMILY_KEY
 from .weights.coded_state import CodedState
 from .weights.definition import OptimizerView

@@ -12,12 +12,11 @@ from ..rule.ir import Buffer, Level
 from ..rule.passes import Program, split
 from ..rule.trace import setting
 from ..rule.value import Value, convert, reinterpret
-from .launch.cache import Launches
+from .launch.cache import bind_once
 from .launch.pointers import Inputs
 from .launch.task import GRAD, WEIGHT, Name, make_task
 from .optimizer import Optimizer
 from .weights.plan import Planner
-from .weights.program import GradTransform
 
 
 def _bits(buffer: Buffer) -> Value:
@@ -49,10 +48,6 @@ def streaming_step(optimizer: Optimizer, mask: int = 0) -> Callable[[], None]:
         named: dict[Name, Tensor] = {WEIGHT: param.tensor, GRAD: grad}
         named |= {("state", part.key): opt.state[param.tensor][part.key] for part, _ in plan.state}
         tensors.append(named)
-        tasks.append(
-            make_task(param, _stream(plan.program(grad.dtype, GradTransform())), plan.geometry, named)
-        )
-    launch, arguments = Launches(opt.settings.backend, len(params)).prepare(
-        params, Inputs.of(tensors), tasks.__getitem__
-    )
+        tasks.append(make_task(param, _stream(plan.program(grad.dtype)), plan.geometry, named))
+    launch, arguments = bind_once(tasks, Inputs.of(tensors), opt.settings.backend)
     return lambda: launch.run(arguments, settings={"mask": mask})

@@ -18,7 +18,7 @@ from .ranks.geometry import Geometry
 from .step import agreement
 from .weights.definition import OptimizerView
 from .weights.plan import Plan
-from .weights.program import PARTIAL_SUMS, GradTransform
+from .weights.program import PARTIAL_SUMS, STEP_ONLY, Variant
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -42,7 +42,7 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     if opt.settings.max_grad_norm is not None or opt.settings.skip_nonfinite:
         calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
     trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]
-    reduced_bytes: Counter[tuple[str, AllReduce]] = Counter()
+    reduced_bytes: Counter[tuple[Variant, AllReduce]] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Skipped, torch.dtype]]] = defaultdict(
         list
     )
@@ -50,12 +50,12 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
         # With the count of weights, and the verdict on skipping.
         calls += [Call("all-reduce", (len(trace.global_sums) + 2) * _NUMBER_BYTES) for _ in groups]
     runs = [(PARTIAL_SUMS, *each) for each in trainable if each[1].trace.global_sums] + [
-        ("", *each) for each in trainable
+        (STEP_ONLY, *each) for each in trainable
     ]
-    for purpose, param, plan in runs:
-        program, geometry = plan.program(param.tensor.dtype, GradTransform(), purpose), plan.geometry
+    for variant, param, plan in runs:
+        program, geometry = plan.program(param.tensor.dtype, variant), plan.geometry
         for all_reduce, result in all_reduces_of(program, geometry):
-            reduced_bytes[purpose, all_reduce] += (
+            reduced_bytes[variant, all_reduce] += (
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if all_reduce.op == "max" else 1)
             )
         if geometry.shard.mesh is not None and all(geometry.shard.shape):

@@ -1,11 +1,11 @@
 """Spreads one step over the backward pass and the `step()` that follows it."""
 
-import functools
+import contextlib
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,23 +13,27 @@ from torch import Tensor
 
 from ... import _torch
 from ...rule.trace import MASKS
-from ..options import Settings
+from ..options import check_before_step
 from ..params import Groups, Param
-from ..step.global_sums import refuse_in_backward
 from ..step.interrupts import interrupts_put_off
 from ..step.scaling import UNSCALED, Scaling, inverse_scale
 from ..step.stepper import Stepper
+from ..step.update import Update
 from ..weights.definition import MicroBatchRules, OptimizerView
-from ..weights.plan import Planner
-from . import guard
-from .freed import FreedGradients
-from .graphs import MovedWeights
-from .hooks import GradientHooks, OpenPasses
-from .late import LateCode, in_the_velocity, late_scaler
-from .progress import Progress
-from .ranks import wait_for_offload
-
-_NO_NORM = "needs all gradients at once, and step_in_backward() frees each one as it comes"
+from . import global_hooks, stale_reads
+from .hooks import GradientHooks
+from .placeholders import (
+    Spent,
+    Summed,
+    Zeros,
+    allocate_zeros,
+    in_the_momentum,
+    put,
+    second_gradient,
+    too_late,
+)
+from .progress import Progress, Sum
+from .requirements import NEEDS_ALL, check_optimizer, check_scaler, wait_for_offload
 
 
 class Access(NamedTuple):
@@ -41,47 +45,27 @@ class Access(NamedTuple):
     accumulating: bool
 
 
-def _refuse(settings: Settings) -> None:
-    if settings.max_grad_norm is not None:
-        raise ValueError(f"max_grad_norm {_NO_NORM}. Build the optimizer with max_grad_norm=None")
-    if settings.skip_nonfinite:
-        raise ValueError(f"skip_nonfinite {_NO_NORM}. Build the optimizer without it")
-    if settings.shard_state is not None:
-        raise ValueError(
-            "shard_state is for replicated weights, whose gradients are averaged only after "
-            "step_in_backward() would have used them. Shard the model with FSDP2's fully_shard instead"
-        )
-
-
-def _groups(access: weakref.WeakMethod[Callable[[], Access]]) -> Groups:
-    method = access()
-    return () if method is None else method().opt.groups
-
-
 class Driver:
     """The optimizer owns it, and it holds the optimizer's `access` method weakly."""
 
     def __init__(self, access: Callable[[], Access], scaler: Any) -> None:
         self.progress = Progress()
         self._hooks = GradientHooks()
-        self._passes = OpenPasses(self._warn_of_failure)
         self._access = weakref.WeakMethod(access)
-        self._late = LateCode()
-        self._moved = MovedWeights()
-        self._freed = FreedGradients(functools.partial(_groups, self._access))
-        self._removed = False
+        self._removed = self._told_of_alias = False
+        # The weights whose gradients the ordinary step would have left in `.grad` until `zero_grad()`, by id.
+        self._freed: dict[int, Param] = {}
+        self._sparse_zeros: dict[int, Tensor] = {}  # for those among them whose gradients were sparse
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"step_in_backward() takes a GradScaler, not a {type(scaler).__name__}")
         self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         opt, _, stepper, _ = access()
         _torch.require_autograd_internals()
-        _refuse(opt.settings)
-        if any(trace.spans_weights for trace in Planner(opt).traces(stepper(opt).param_list.params)):
-            refuse_in_backward(opt.definition.name)
-        self._refuse_dynamic_scale()
+        check_optimizer(opt, stepper(opt).param_list.params)
+        check_scaler(self._scaler)
         self._follow(stepper(opt))
         self._hooks.look_again()  # the model may yet be wrapped
-        self._freed.open()
+        global_hooks.add(self)
 
     @property
     def active(self) -> bool:
@@ -89,242 +73,288 @@ class Driver:
         return not self._removed or bool(self.progress.summing)
 
     def remove(self) -> None:
-        self._freed.zeros.supply_all()
-        self._stop()
-
-    def _stop(self) -> None:
         self._removed = True
-        self._release()
+        for param in self._hooks.followed:
+            allocate_zeros(param.tensor)
         self._hooks.remove()
-        self._freed.close()
+        global_hooks.remove(self)
+        self.progress.forget_moves()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # by then the modules that this needs may be gone
-            self._stop()
+            self.remove()
             self.forget_step()
-
-    def _refuse_dynamic_scale(self) -> None:
-        if self._scaler is not None and getattr(self._scaler, "dynamic", True):
-            raise ValueError(f"a dynamic scaler {_NO_NORM}. Use fusestep.amp.GradScaler(dynamic=False)")
 
     def _follow(self, stepper: Stepper) -> None:
         self._stepper = stepper
-        self._late.params = stepper.param_list.params
         self._hooks.follow(stepper.param_list.params, self._on_gradient)
+
+    # During backward.
+
+    @contextlib.contextmanager
+    def backward_pass(self, roots: Any, has_inputs: bool) -> Iterator[None]:
+        progress = self.progress
+        before = len(progress.moved), len(progress.summing)
+        try:
+            if progress.moved:
+                stale_reads.refuse_graph(roots, has_inputs, progress.moved)
+                for param in progress.moved.values():
+                    stale_reads.guard(param)
+            yield
+        except BaseException as error:
+            self._add_note(error)
+            if (len(progress.moved), len(progress.summing)) != before:
+                warnings.warn(f"Backward stopped at an exception. {self._describe()}", RuntimeWarning, 1)
+            raise
+        finally:
+            for param in list(progress.moved.values()):
+                stale_reads.release(param)
+
+    def _on_gradient(self, weight: Tensor) -> None:
+        """Autograd's hook, once the weight's gradient is complete."""
+        access = self._access()
+        # A pipeline schedule makes FSDP2 call the hooks after backward, and then scales the gradients.
+        if access is None or weight.grad is None or not _torch.in_backward():
+            return
+        opt, lock, stepper, accumulating = access()
+        with lock:
+            progress = self.progress
+            if moved := progress.moved.get(id(weight)):  # the loop has dropped the placeholder
+                raise second_gradient(moved.label)
+            scaling = progress.scaling or self._begin(opt, stepper(opt))
+            if (param := self._hooks.params.get(id(weight))) is None:
+                return
+            allocate_zeros(weight)
+            begun = progress.summing.get(id(weight))
+            grad = begun.added() if begun else weight.grad
+            if grad is None:
+                raise RuntimeError(in_the_momentum(f"discarding the gradient of {param.label}"))
+            wait_for_offload(grad)
+            # Under FSDP2 another node calls the hook, and graphs hold a gathered copy instead of the weight.
+            in_graph = getattr(_torch.autograd_node(), "variable", None) is weight
+            if not accumulating and not (in_graph and self._must_wait(param)):
+                self._move(opt, param, [grad], scaling)
+                if in_graph:
+                    stale_reads.guard(param)
+            elif begun:
+                self._sum(opt, param, grad, scaling, begun.rules)
+            elif accumulating and (rules := _micro_batch_rules(opt, param)):
+                self._sum(opt, param, grad, scaling, rules)
+
+    def _begin(self, opt: OptimizerView, stepper: Stepper) -> Scaling:
+        self._follow(stepper)
+        check_before_step(opt.groups, opt.settings)
+        opt.definition.check_step()
+        stepper.agreement.check_once(opt, ())
+        check_scaler(self._scaler)  # a checkpoint can change it
+        if self._scaler is not None and _torch.loss_scale(self._scaler) is None:
+            raise RuntimeError("step_in_backward() has a scaler. Call scaler.scale(loss).backward()")
+        self._freed = {}
+        self.progress.scaling = UNSCALED if self._scaler is None else Scaling(inverse_scale(self._scaler))
+        return self.progress.scaling
+
+    def _must_wait(self, param: Param) -> bool:
+        waits = stale_reads.has_alias(param.tensor)
+        if waits and not self._told_of_alias:
+            self._told_of_alias = True
+            warnings.warn(
+                f"step_in_backward() leaves {param.label} to step(), and so keeps its gradient until then: "
+                "another tensor shares its memory, such as a detach(), a state_dict() or a retained graph",
+                stacklevel=1,
+            )
+        return waits
+
+    def _sum(
+        self, opt: OptimizerView, param: Param, grad: Tensor, scaling: Scaling, rules: MicroBatchRules
+    ) -> None:
+        """Adds a micro-batch to the weight's state."""
+        progress = self.progress
+        progress.note_options(opt.groups, [param.group], rules.options)
+        rule = rules.next if id(param.tensor) in progress.summing else rules.first
+
+        def record() -> None:
+            progress.summing[id(param.tensor)] = Sum(param, rules, put(Summed, param))
+            progress.squares = None  # the whole gradient will never exist
+
+        _write(self._stepper.prepare(opt, [param], [grad], rule, "sum", scaling), record)
+
+    def _move(self, opt: OptimizerView, param: Param, grads: list[Tensor], scaling: Scaling) -> None:
+        """Steps one weight. It needs no gradient if its state has micro-batches."""
+        progress, key = self.progress, id(param.tensor)
+        if not progress.moved:
+            progress.note_options(opt.groups, range(len(opt.groups)), [*opt.defaults, *MASKS])
+        begun = progress.summing.get(key)
+        rule = None if begun is None else begun.rules.last if grads else begun.rules.move
+
+        def record() -> None:
+            self._note_layout(param)
+            progress.moved[key] = param
+            progress.summing.pop(key, None)
+            put(Spent, param)
+
+        _write(self._stepper.prepare(opt, [param], grads, rule, scaling=scaling), record)
+        if progress.squares is not None:
+            progress.squares.append(self._stepper.gradients.sum_of_squares(opt, [param], grads))
+
+    def _note_layout(self, param: Param) -> None:
+        if (grad := param.tensor.grad) is not None and grad.is_sparse:
+            self._sparse_zeros[id(param.tensor)] = torch.zeros_like(grad)
+
+    def _add_note(self, error: BaseException) -> None:
+        if self.progress.begun:
+            error.add_note(self._describe())
+
+    def _describe(self) -> str:
+        return self.progress.describe(self._stepper.outcome.number + 1, len(self._hooks.params))
+
+    # In `step()`.
+
+    def finish(self, opt: OptimizerView, stepper: Stepper, asked: Scaling) -> None:
+        """Updates the weights that backward has not moved, and ends the step.
+
+        After an exception the step is still open, and another `step()` goes on with it.
+        """
+        self._stepper, progress = stepper, self.progress
+        scaled = asked.inverse is not None or asked.skip is not None
+        if self._scaler is None and not progress.begun:
+            scaling = asked
+        else:  # after an explicit `unscale_`, the scaler gives no inverse: what is left is unscaled
+            scaling = Scaling(asked.inverse) if scaled else progress.scaling or UNSCALED
+        with interrupts_put_off():
+            try:
+                progress.find_fault(opt.groups, scaled and self._scaler is None)
+                self._step_the_rest(opt, scaling)
+            except BaseException as error:
+                self._add_note(error)
+                raise
+            self._freed = dict(progress.moved)
+            self.forget_step()
+        if progress.fault:
+            raise RuntimeError(progress.fault)
+        if not self._removed:
+            self._follow(stepper)
+
+    def _step_the_rest(self, opt: OptimizerView, scaling: Scaling) -> None:
+        progress, stepper = self.progress, self._stepper
+        for param in stepper.param_list.params:
+            allocate_zeros(param.tensor)
+            if begun := progress.summing.get(id(param.tensor)):
+                self._move(opt, param, [] if (grad := begun.added()) is None else [grad], scaling)
+        params, grads = stepper.param_list.with_gradients(progress.moved)
+        number = stepper.outcome.number
+        try:
+            stepper.step(opt, scaling, progress.moved)
+            self._note_rest(params)
+        except BaseException:
+            if stepper.outcome.number > number:
+                self._note_rest(params)
+            raise
+        if progress.squares is not None:
+            squares = [*progress.squares, stepper.gradients.sum_of_squares(opt, params, grads)]
+            total = torch.stack([each.to(squares[0].device) for each in squares]).sum()
+            stepper.outcome.grad_norm = scaling.unscaled(total.sqrt())
+
+    def _note_rest(self, params: list[Param]) -> None:
+        for param in params:
+            self._note_layout(param)
+            self.progress.moved[id(param.tensor)] = param
+
+    def forget_step(self) -> None:
+        """Takes the placeholders away."""
+        self.progress.forget_moves()
+        for begun in self.progress.summing.values():
+            begun.param.tensor.grad = None
+        self.progress = Progress()
+
+    # What else a training loop may do.
 
     def measure_norm(self) -> None:
         """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
         if not self.progress.summing:
             self.progress.squares = []
 
-    def _on_gradient(self, tensor: Tensor) -> None:
-        access = self._access()
-        if access is None or (grad := tensor.grad) is None:
-            return
-        try:
-            opt, lock, stepper, accumulating = access()
-            with lock:
-                self._refuse_a_second_gradient(tensor)
-                self._freed.got_gradient(tensor)
-                # A pipeline schedule makes FSDP2 call the hooks after backward, and then scales the sum.
-                if _torch.backward_pass() < 0 and not _torch.in_compiled_autograd():
-                    return
-                scaling = self.progress.scaling or self._begin(opt, stepper(opt))
-                if param := self._hooks.params.get(id(tensor)):
-                    guard.release(tensor)
-                    wait_for_offload(grad)
-                    (self._sum if accumulating else self._move)(opt, param, grad, scaling)
-        except BaseException as error:
-            self._add_note(error)
-            raise
-
-    def _refuse_a_second_gradient(self, tensor: Tensor) -> None:
-        if param := self.progress.moved.get(id(tensor)):
-            tensor.grad = None
-            raise RuntimeError(
-                f"{param.label} got a second gradient after step_in_backward() had updated it. Run every "
-                "backward pass of a step but the last inside `with optimizer.accumulate():`, end every step "
-                "with optimizer.step(), and pass use_reentrant=False to a checkpoint that shares a weight"
-            )
-
-    def _begin(self, opt: OptimizerView, stepper: Stepper) -> Scaling:
-        self._follow(stepper)
-        opt.definition.check_step()
-        stepper.agreement.check_once(opt, ())
-        scaling = UNSCALED
-        if self._scaler is not None:
-            self._refuse_dynamic_scale()  # a checkpoint can change it
-            if _torch.loss_scale(self._scaler) is None:
-                raise RuntimeError("step_in_backward() has a scaler. Call scaler.scale(loss).backward()")
-            scaling = Scaling(inverse_scale(self._scaler))
-        self._freed.params.clear()  # the loop has dropped the last step's, perhaps unseen
-        self.progress.scaling = scaling
-        return scaling
-
-    def _sum(self, opt: OptimizerView, param: Param, grad: Tensor, scaling: Scaling) -> None:
-        begun = self.progress.summing.get(id(param.tensor))
-        if not begun and len(_torch.gradient_hooks(param.tensor)) > 1:
-            return  # the other hook expects the sum so far in `.grad`
-        rules = begun[1] if begun else opt.definition.micro_batch_rules(opt.groups[param.group])
-        if rules is not None:
-            self.progress.note_options(opt.groups, [param.group], rules.options)
-            record = functools.partial(self._record_sum, param, rules)
-            self._stepper.apply(
-                opt, rules.next if begun else rules.first, "sum", [param], [grad], record, scaling
-            )
-            self._passes.watch_this_one()
-
-    def _record_sum(self, param: Param, rules: MicroBatchRules, whole: bool) -> None:
-        self.progress.summing[id(param.tensor)] = param, rules
-        self.progress.squares = None  # the whole gradient will never exist
-        param.tensor.grad = None
-        self._freed.params[id(param.tensor)] = param
-        guard.guard(param.tensor, param.label, False, self._late)
-
-    def _move(self, opt: OptimizerView, param: Param, grad: Tensor, scaling: Scaling) -> None:
-        if not self.progress.moved:
-            self.progress.note_options(opt.groups, range(len(opt.groups)), [*opt.defaults, *MASKS])
-        begun = self.progress.summing.get(id(param.tensor))
-        record = functools.partial(self._record_moves, [param])
-        self._stepper.step(opt, [param], [grad], scaling, begun[1].last if begun else None, record)
-        self._moved.add(param)
-        self._add_squares(opt, [param], [grad])
-        self._passes.watch_this_one()
-
-    def _record_moves(self, params: list[Param], whole: bool) -> None:
-        if not whole and len(params) != 1:
-            return
-        for param in params:
-            self.progress.summing.pop(id(param.tensor), None)
-            self.progress.moved[id(param.tensor)] = param
-            param.tensor.grad = None
-            self._freed.params[id(param.tensor)] = param
-            guard.guard(param.tensor, param.label, True, self._late)
-
-    def _add_squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> None:
-        if self.progress.squares is not None:
-            self.progress.squares.append(self._stepper.sum_of_squares(opt, params, grads))
-
-    def _add_note(self, error: BaseException) -> None:
-        if self.progress.moved or self.progress.summing:
-            error.add_note(self._describe())
-
-    def _describe(self) -> str:
-        """What a failure leaves behind. The caller tells the user."""
-        self._passes.numbers.clear()
-        return self.progress.describe(self._freed.steps + 1, len(self._hooks.params))
-
-    def _warn_of_failure(self) -> None:
-        warnings.warn(f"Backward stopped at an exception. {self._describe()}", RuntimeWarning, stacklevel=1)
-
     def check_between_steps(self, action: str) -> None:
         if self.progress.summing:
-            raise in_the_velocity(action)
+            raise RuntimeError(in_the_momentum(action))
 
     def check_step_ended(self, action: str) -> None:
-        if self.progress.moved or self.progress.summing:
+        if self.progress.begun:
             raise RuntimeError(f"step_in_backward() has begun a step. Call optimizer.step() before {action}")
+
+    def check_gradients_kept(self, action: str) -> None:
+        if self.progress.begun:
+            raise RuntimeError(f"{action} {NEEDS_ALL}. Turn clipping off, or do not step in backward")
+
+    def before_unscale(self, scaler: object) -> set[int]:
+        """Returns the ids of the weights whose gradients the kernels have unscaled already."""
+        if self.progress.begun and scaler is not self._scaler:
+            raise RuntimeError(
+                f"{too_late('the loss scaler')}s. Pass it a fusestep.amp.GradScaler(dynamic=False), or train "
+                "in bf16, which needs no scaler"
+            )
+        if self.progress.scaling is not None:
+            self.progress.scaling = UNSCALED  # for the gradients that are left
+        return {*self.progress.moved, *self.progress.summing}
 
     def before_zero_grad(self, set_to_none: bool) -> None:
         self.check_between_steps("zero_grad()")
-        self._freed.zero_grad(set_to_none, self.progress.moved)
-
-    def check_gradients_kept(self, action: str) -> None:
-        if self.progress.moved or self.progress.summing:
-            raise RuntimeError(f"{action} {_NO_NORM}. Turn clipping off, or do not step in backward")
-
-    def before_unscale(self, scaler: object) -> None:
-        if (self.progress.moved or self.progress.summing) and scaler is not self._scaler:
-            raise late_scaler()
-        if self.progress.scaling is not None:
-            self.progress.scaling = UNSCALED  # for the gradients that are left
-
-    def _release(self) -> None:
+        if self.progress.moved:  # no error yet, since the loop may be about to load a checkpoint
+            message = f"{too_late('zero_grad()')}s. step() will raise, unless a checkpoint is loaded first"
+            warnings.warn(message, stacklevel=3)
         for param in self.progress.moved.values():
-            guard.release(param.tensor)
-        self.progress.moved = {}
-        self._passes.numbers.clear()
-        self._moved.clear()
-        self._late.forget_step()
-
-    def forget_step(self) -> None:
-        self._release()
-        for param, _ in self.progress.summing.values():
-            guard.release(param.tensor)
-        self.progress = Progress()
-
-    def finish(self, opt: OptimizerView, stepper: Stepper, asked: Scaling) -> None:
-        """`step()`: updates the weights that the last backward pass did not reach.
-
-        After an exception the step is still open, and another `step()` goes on with it.
-        """
-        if self._passes.numbers:
-            self._warn_of_failure()
-        self._stepper = stepper
-        with interrupts_put_off():
-            try:
-                fault = self._finish_weights(opt, asked)
-            except BaseException as error:
-                self._add_note(error)
-                raise
-            self._freed.end_step(self.progress.moved)
-            self.forget_step()
-        if fault:
-            raise RuntimeError(fault)
-        if not self._removed:
-            self._follow(stepper)
-
-    def _finish_weights(self, opt: OptimizerView, asked: Scaling) -> str | None:
-        """Returns why this step differs from the ordinary one, if it does."""
-        progress, stepper = self.progress, self._stepper
-        for param in (*progress.moved.values(), *(param for param, _ in progress.summing.values())):
-            guard.release(param.tensor)
-        self._freed.zeros.supply_all()
-        left = dict(zip(*stepper.param_list.with_gradients(), strict=True))
-        rewritten = [param for param in left if id(param.tensor) in progress.moved]
-        for param in rewritten:
             param.tensor.grad = None
-            del left[param]
-        scaled = asked.inverse is not None or asked.skip is not None
-        fault = self._fault(opt, rewritten, scaled)
-        # After an explicit `unscale_`, the scaler gives no inverse: what is left is unscaled.
-        scaling = Scaling(asked.inverse) if scaled else progress.scaling or UNSCALED
-        if self._scaler is None and not progress.moved and not progress.summing:
-            scaling = asked
+        for key, param in self._freed.items():
+            if set_to_none or param.tensor.grad is not None:
+                continue
+            if key in self._sparse_zeros:
+                param.tensor.grad = self._sparse_zeros.pop(key)
+            else:
+                put(Zeros, param)
+        self._freed = {}
 
-        if progress.summing:
-            for param in stepper.param_list.params:
-                if begun := progress.summing.get(id(param.tensor)):
-                    grads = [left.pop(param)] if param in left else []
-                    record = functools.partial(self._record_moves, [param])
-                    _, rules = begun
-                    stepper.step(opt, [param], grads, scaling, rules.last if grads else rules.move, record)
-        params, grads = list(left), list(left.values())
-        resting = stepper.resting(opt, [*progress.moved.values(), *params])
-        record = functools.partial(self._record_moves, params)
-        stepper.step(opt, params, grads, scaling, None, record, resting)
-        self._add_squares(opt, params, grads)
-        if progress.squares:
-            total = torch.stack([each.to(progress.squares[0].device) for each in progress.squares]).sum()
-            stepper.outcome.grad_norm = scaling.unscaled(total.sqrt())
-        return fault
+    def refuse_a_second_optimizer(self, groups: Groups) -> None:
+        """After our `step()` there is no placeholder left to raise, and it would find no gradient."""
+        if not self._freed or (access := self._access()) is None:
+            return
+        own = set(map(id, access().opt.groups))  # a wrapper of ours shares them
+        for weight in (weight for group in groups if id(group) not in own for weight in group["params"]):
+            if id(weight) in self._freed and weight.grad is None:
+                raise RuntimeError(
+                    f"a second optimizer steps {self._freed[id(weight)].label}, whose gradient "
+                    "step_in_backward() has used and freed. Give the weight to one optimizer, or do not step "
+                    "in backward. If that gradient is not meant for the second, call the first's zero_grad() "
+                    "after its step()"
+                )
 
-    def _fault(self, opt: OptimizerView, rewritten: list[Param], scaled: bool) -> str | None:
-        if self._late.fault:
-            return self._late.fault
-        if rewritten:
-            return (
-                f"something gave {rewritten[0].label} a gradient after step_in_backward() had updated it. "
-                "Code that edits or averages gradients after backward needs the ordinary step"
-            )
-        if scaled and self._scaler is None and self.progress.used_options:
-            return (
-                "the weights have been updated with scaled gradients. Pass the scaler to "
-                "step_in_backward(scaler), as a fusestep.amp.GradScaler(dynamic=False)"
-            )
-        if option := self.progress.changed_option(opt.groups):
-            return (
-                f"{option} changed between backward and step(), after step_in_backward() had used the old "
-                "value. Set it before backward, and call scheduler.step() after optimizer.step()"
-            )
-        return None
+
+def _micro_batch_rules(opt: OptimizerView, param: Param) -> MicroBatchRules | None:
+    """None for a weight with another gradient hook, which expects the sum so far in `.grad`."""
+    alone = len(_torch.gradient_hooks(param.tensor)) == 1
+    return opt.definition.micro_batch_rules(opt.groups[param.group]) if alone else None
+
+
+def _write(update: Update, record: Callable[[], None]) -> None:
+    """Calls `record` if and only if the weight has changed, whatever exception comes."""
+    try:
+        update.write()
+        record()
+    except BaseException:
+        if update.begun:
+            record()
+        raise
+
+
+class StepInBackward:
+    """The handle of an optimizer that steps in backward."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    @property
+    def updated(self) -> list[Tensor]:
+        """The weights that have moved since the last `step()`, in the order in which they did."""
+        return [param.tensor for param in self._driver.progress.moved.values()]
+
+    def remove(self) -> None:
+        """Goes back to the ordinary step."""
+        self._driver.remove()

@@ -1,4 +1,4 @@
-"""The hooks through which autograd hands over each finished gradient, and tells of a pass that fails."""
+"""The hooks through which autograd hands over each finished gradient."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
 from ..params import Param
-from .ranks import complete_in_backward
+from .requirements import complete_in_backward
 
 
 class _Hook:
@@ -33,18 +33,18 @@ class GradientHooks:
     def __init__(self) -> None:
         self.params: dict[int, Param] = {}  # by their weights' ids
         self._handles: dict[int, RemovableHandle] = {}
-        self._followed: Sequence[Param] | None = None
-        self._eligible: Sequence[Param] = ()
+        self.followed: Sequence[Param] = ()
+        self._eligible: Sequence[Param] | None = None
 
     def follow(self, params: Sequence[Param], method: Callable[[Tensor], None]) -> None:
         """Hooks the weights as they are now."""
-        if params is not self._followed:
+        if params is not self.followed or self._eligible is None:
             self._eligible = complete_in_backward(params)
             eligible = {id(param.tensor): param for param in self._eligible}
             for key in self._handles.keys() - eligible.keys():
                 self._handles.pop(key).remove()
             self.params = {key: eligible[key] for key in self._handles}
-            self._followed = params
+            self.followed = params
         new = [m for m in self._eligible if id(m.tensor) not in self.params and _takes_a_hook(m.tensor)]
         for param in new:
             if any(isinstance(each, _Hook) for each in _torch.gradient_hooks(param.tensor)):
@@ -57,49 +57,9 @@ class GradientHooks:
 
     def look_again(self) -> None:
         """The next `follow` decides anew which weights are eligible."""
-        self._followed = None
+        self._eligible = None
 
     def remove(self) -> None:
         self.params = {}
         while self._handles:
             self._handles.popitem()[1].remove()
-
-
-class OpenPasses:
-    """The backward passes that have changed something and not yet ended."""
-
-    def __init__(self, on_failure: Callable[[], None]) -> None:
-        self.numbers: set[int] = set()
-        self.on_failure = weakref.WeakMethod(on_failure)
-
-    def watch_this_one(self) -> None:
-        number = _torch.backward_pass()
-        # Compiled autograd runs no callbacks, so there every pass would seem to have failed.
-        if number >= 0 and number not in self.numbers and not _torch.in_compiled_autograd():
-            self.numbers.add(number)
-            _torch.call_after_backward(_EndOfPass(self, number))
-
-
-class _EndOfPass:
-    """Autograd calls this when a backward pass ends, and drops it uncalled when one fails."""
-
-    def __init__(self, passes: OpenPasses, number: int) -> None:
-        self._passes, self._number = passes, number
-
-    @_torch.outside_compiled_graphs
-    def __call__(self) -> None:
-        passes, outer = self._passes, _torch.autograd_node()
-        passes.numbers.discard(self._number)
-        if outer is not None:  # a reentrant checkpoint ran this pass, and the pass around it may yet fail
-
-            def watch_outer(*_: object) -> None:
-                hook.remove()
-                passes.watch_this_one()
-
-            hook = outer.register_hook(watch_outer)
-
-    def __del__(self) -> None:
-        if not hasattr(self, "_number"):  # an exception cut its construction short
-            return
-        if self._number in self._passes.numbers and (on_failure := self._passes.on_failure()) is not None:
-            on_failure()

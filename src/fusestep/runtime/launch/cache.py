@@ -1,7 +1,7 @@
-"""Keeps each weight's task and the launches built from them, and renews only what no longer fits."""
+"""Keeps each weight's task, and the launches that are built from those tasks."""
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -17,88 +17,97 @@ from .task import Name, Task, make_task
 _LAUNCH_COST = 32  # what building a launch costs beyond its tasks, in tasks
 
 
-class Launches:
+class LaunchCache:
     """For one kind of work on an optimizer's weights, such as its step or its gradients' norm."""
 
     def __init__(self, backend: Backend, count: int) -> None:
-        """`count` is how many weights there are to come."""
+        """`count` is how many weights the optimizer has."""
         self._backend, self._count = backend, count
         self._tasks: dict[Param, Task] = {}
-        self._singles: dict[Param, Launch] = {}  # stepping in backward takes the weights one by one
-        self._wide: Launch | None = None  # of every weight that had a task then; it serves any subset
-        self._recent: Launch | None = None  # of just some weights
-        self._built = 0  # the cost of the launches built since the wide one
+        # A weight that runs alone, as in backward, has its own launch. Under None is the launch for several.
+        self._launches: dict[Param | None, Launch] = {}
+        self._growing = False  # whether a weight has got its first task since the last launch was built
+        self._spent = 0  # on building launches of only some weights, in tasks
 
-    def prepare(
-        self, params: list[Param], inputs: Inputs, renew: Callable[[int], Task]
-    ) -> tuple[Launch, Arguments]:
-        """A launch that covers some weights, and their checked tensors.
+    def unplanned(self, params: list[Param]) -> list[int]:
+        """The places of the weights that have no task."""
+        launch = self._launches.get(None)
+        if len(self._tasks) == self._count or (launch is not None and launch.params == params):
+            return []
+        return [i for i, param in enumerate(params) if param not in self._tasks]
 
-        `renew(i)` is called for a weight that has no task yet, or tensors that no longer fit it. It makes
-        that weight's `inputs` usable, and returns the task for them.
-        """
-        found = self._find(params)
-        new = [] if found else [renew(i) for i, param in enumerate(params) if param not in self._tasks]
-        if new:
-            self._store(new)
-        launch, chosen = found or self._build(params, arriving=bool(new))
-        arguments, misfits = launch.pointers.collect(chosen, inputs)
-        if misfits:
-            self._store([renew(i) for i in misfits])
-            launch, chosen = self._find(params) or self._build(params)
-            arguments, misfits = launch.pointers.collect(chosen, inputs)
-            for i in misfits:
-                launch.pointers.explain_misfit(chosen, inputs, i)
-        launch.pointers.check_overlap(chosen, arguments.addresses)
-        return launch, arguments
+    def store(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.param not in self._tasks:
+                self._growing = True
+            elif task != self._tasks[task.param]:
+                self.forget(task.param)
+            self._tasks.setdefault(task.param, task)
 
-    def forget(self, params: Iterable[Param]) -> None:
-        """Launches go first, so that after an exception none has a task that is not here."""
-        for param in params:
-            self._singles.pop(param, None)
-            if self._wide is not None and param in self._wide.places:
-                self._wide = None
-            if self._recent is not None and param in self._recent.places:
-                self._recent = None
-            self._tasks.pop(param, None)
+    def forget(self, param: Param) -> None:
+        # The launches go first, so that an exception cannot leave one whose task is gone.
+        for key in (param, None):
+            if key in self._launches and param in self._launches[key].places:
+                del self._launches[key]
+        self._tasks.pop(param, None)
 
     def forget_group(self, group: int) -> None:
-        self.forget([param for param in self._tasks if param.group == group])
+        for param in [each for each in self._tasks if each.group == group]:
+            self.forget(param)
 
-    def _store(self, tasks: list[Task]) -> None:
-        changed = {task.param: task for task in tasks if task != self._tasks.get(task.param)}
-        self.forget(changed.keys() & self._tasks.keys())
-        self._tasks.update(changed)
+    def try_bind(self, params: list[Param], inputs: Inputs) -> tuple[Launch, Arguments, list[int]]:
+        """A launch for these weights, its checked arguments, and the places of those that need a new task.
 
-    def _find(self, params: list[Param]) -> tuple[Launch, "array[int]"] | None:
-        """A launch that covers the weights, and their places in it."""
-        wide = self._wide
-        for launch in [self._singles.get(params[0])] if len(params) == 1 else [wide, self._recent]:
-            if launch is not None and launch.params == params:
-                return launch, launch.everything
-        # The collectives of a sharded launch carry all of its tasks, so ranks run it only whole.
-        if len(params) == 1 or wide is None or wide.sharded or not wide.places.keys() >= set(params):
-            return None
-        return wide, array("q", map(wide.places.__getitem__, params))
-
-    def _build(self, params: list[Param], arriving: bool = False) -> tuple[Launch, "array[int]"]:
-        """Builds for just these weights, until that has cost as much as one launch of all weights would.
-
-        While weights are `arriving`, a launch of all would soon be outdated. Once all have arrived, there
-        is nothing to wait for.
+        A weight needs one if its tensors no longer have the dtypes, shapes or strides of its task.
         """
-        tasks = [self._tasks[param] for param in params]
-        if len(params) == 1:
-            launch = self._singles[params[0]] = Launch(tasks, self._backend)
+        launch, chosen = self._launch_for(params)
+        arguments, misfits = launch.pointers.collect(chosen, inputs)
+        if not misfits:
+            launch.pointers.check_overlap(chosen, arguments.addresses)
+        return launch, arguments, misfits
+
+    def bind(self, params: list[Param], inputs: Inputs) -> tuple[Launch, Arguments]:
+        """The same for tasks that were just made for these tensors, so that a misfit is an error."""
+        launch, arguments, misfits = self.try_bind(params, inputs)
+        for i in misfits:
+            chosen = array("q", map(launch.places.__getitem__, params))
+            launch.pointers.explain_misfit(chosen, inputs, i)
+        return launch, arguments
+
+    def _launch_for(self, params: list[Param]) -> tuple[Launch, "array[int]"]:
+        """A launch that covers the weights, and their places in it."""
+        key = params[0] if len(params) == 1 else None
+        launch = self._launches.get(key)
+        if launch is not None and launch.params == params:
             return launch, launch.everything
-        self._built += len(params) + _LAUNCH_COST
-        early = len(self._tasks) < self._count and (arriving or self._built < len(self._tasks))
-        if early or any(task.sharded for task in self._tasks.values()):
-            launch = self._recent = Launch(tasks, self._backend)
-            return launch, launch.everything
-        launch = Launch(sorted(self._tasks.values(), key=lambda task: task.param.index), self._backend)
-        self._wide, self._recent, self._built = launch, None, 0
+        # The collectives of a sharded launch carry all of its tasks, so it cannot run a subset.
+        if launch is None or launch.sharded or not launch.places.keys() >= set(params):
+            launch = self._build(params, key)
         return launch, array("q", map(launch.places.__getitem__, params))
+
+    def _build(self, params: list[Param], key: Param | None) -> Launch:
+        """A launch of all known weights serves any subset, until another weight gets its first gradient.
+
+        So while that keeps happening, each step builds a launch of only its own weights, and drops it.
+        """
+        tasks, too_early = [self._tasks[param] for param in params], False
+        if key is None:
+            self._spent += len(params) + _LAUNCH_COST
+            known = self._tasks.values()
+            too_early = len(known) < self._count and (self._growing or self._spent < len(known))
+            self._growing = False
+            if not too_early and not any(task.sharded for task in known):
+                tasks, self._spent = sorted(known, key=lambda task: task.param.index), 0
+        launch = Launch(tasks, self._backend)
+        if not (too_early and key in self._launches):
+            self._launches[key] = launch
+        return launch
+
+
+def bind_once(tasks: list[Task], inputs: Inputs, backend: Backend) -> tuple[Launch, Arguments]:
+    cache = LaunchCache(backend, len(tasks))
+    cache.store(tasks)
+    return cache.bind([task.param for task in tasks], inputs)
 
 
 def run_once(
@@ -111,5 +120,5 @@ def run_once(
 ) -> None:
     """Runs a program with no reductions on this rank's pieces of some tensors."""
     task = make_task(param, program, geometry, pieces)
-    launch, arguments = Launches(backend, 1).prepare([param], Inputs.of([pieces]), lambda _: task)
+    launch, arguments = bind_once([task], Inputs.of([pieces]), backend)
     launch.run(arguments, settings=settings)

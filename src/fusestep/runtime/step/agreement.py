@@ -50,7 +50,10 @@ def may_mix_weights(opt: OptimizerView, params: Sequence[Param]) -> bool:
 
 
 class Agreement:
-    """All is compared once; which weights have gradients, also at every step that may mix them up."""
+    """The first step compares the ranks' classes, weights, options, and which weights have gradients.
+
+    If a step sends values of single weights, the last of these is compared again at every step.
+    """
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
@@ -70,7 +73,7 @@ class Agreement:
             self._check_everything(opt, present)
 
     def before_mixing(self, present: Sequence[Param]) -> None:
-        """For a collective that the rule alone did not foretell."""
+        """Before a collective on values of single weights, which needs the comparison at every step."""
         if not self.every_step:
             self.every_step = True
             self.check_again(present)

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...backends.job import result_starts
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
@@ -19,7 +20,7 @@ from ...rule.option_values import plain
 from ...rule.passes import Program, split
 from ...rule.trace import Trace, setting
 from ...rule.value import Value
-from ..launch.cache import Launches
+from ..launch.cache import LaunchCache
 from ..launch.launch import Launch
 from ..launch.pointers import Inputs
 from ..launch.task import Name, Task, make_task
@@ -29,37 +30,47 @@ from ..ranks.collectives import RankGroup
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shard
 from ..weights.definition import OptimizerView
+from ..weights.flags import traced
+from ..weights.plan import Planner
+from .update import Update
 
 _NUMBER = Geometry(Shard(()), "stack")
 
 
-class Shape(NamedTuple):
-    """What a rule does for the whole optimizer. All weights must agree on it."""
+class _Needs(NamedTuple):
+    """What a rule asks of the whole optimizer. It must ask the same for every weight."""
 
     sums: int
-    slots: tuple[tuple[str, Node], ...]
+    slots: tuple[tuple[str, Node], ...]  # the new value of each of the optimizer's slots
 
     @classmethod
-    def of(cls, trace: Trace) -> "Shape":
+    def of(cls, trace: Trace) -> "_Needs":
         return cls(len(trace.global_sums), tuple(trace.shared.items()))
 
-    def numbers(self, opt: OptimizerView) -> dict[str, Any]:
-        """The optimizer's state. As with the peers, the first group's counts."""
-        return {global_sums.slot_name(name): opt.groups[0][name] for name, _ in self.slots}
 
-
-NOTHING = Shape(0, ())
+_NOTHING = _Needs(0, ())
 
 
 class Ranks(NamedTuple):
+    """Those that share the sums."""
+
     groups: Sequence[RankGroup]
     copies: int  # how many of them have the same weights, whole or in pieces
 
+    @classmethod
+    def of(cls, sharding: Sequence[RankGroup], partners: Sequence[RankGroup]) -> "Ranks":
+        return cls(sharding, math.prod(each.size for each in sharding)) if sharding else cls(partners, 1)
+
+
+def slot_numbers(opt: OptimizerView) -> dict[str, Any]:
+    """The optimizer's own state, for the kernels. Every group has a copy, and the first one's counts."""
+    return {global_sums.slot_name(name): opt.groups[0][name] for name in opt.definition.shared_slots}
+
 
 @functools.cache
-def _new_values(shape: Shape, dtype: torch.dtype) -> Program:
+def _new_values(needs: _Needs, dtype: torch.dtype) -> Program:
     stores = []
-    for name, new in shape.slots:
+    for name, new in needs.slots:
         value = where(setting("stays") > 0, Value(global_sums.shared_input(name)), Value(new))
         stores.append(write_float(value, "state", dtype, name, Level.TENSOR))
     return split(tuple(stores))
@@ -84,44 +95,52 @@ def _check_options_agree(opt: OptimizerView, program: Program, groups: Sequence[
             )
 
 
-class Pool:
+class GlobalSums:
     """For the steps by one rule. It learns of each weight as that is planned."""
 
-    def __init__(self, new_launches: Callable[[], Launches]) -> None:
-        self._new_launches = new_launches
-        self._surveys, self._renewal = new_launches(), new_launches()
-        self._tasks: dict[Param, Task] = {}
+    def __init__(self, backend: Backend, count: int) -> None:
+        self.in_use = False  # whether the rule has asked for sums or slots of the whole optimizer
+        self._backend = backend
+        self._needs: dict[Param, _Needs] = {}
+        self._partial_sums = LaunchCache(backend, count)
         self._layout: tuple[Launch, Tensor, Tensor] | None = None
-        self._writer: tuple[Hashable, Task, dict[Name, Tensor]] | None = None
+        self._slot_writers: dict[Hashable, tuple[LaunchCache, Param, dict[Name, Tensor]]] = {}
 
-    def note(self, param: Param, survey: Task) -> None:
-        if self._tasks.get(param) != survey:
-            self._surveys.forget([param])
-            self._tasks[param] = survey
+    def note(self, param: Param, trace: Trace, partial_sums: Task | None) -> None:
+        """`partial_sums` leaves the weight's part of each sum, if the rule has any."""
+        self.in_use |= trace.spans_weights
+        self._needs[param] = _Needs.of(trace)
+        if partial_sums is not None:
+            self._partial_sums.store([partial_sums])
 
-    def prepare(
+    def add_up(
         self,
         opt: OptimizerView,
-        shape: Shape,
-        params: list[Param],
-        inputs: Inputs | None,
+        update: Update | None,
         numbers: dict[str, Any],
         skip: Tensor | None,
         ranks: Ranks,
-    ) -> tuple[Tensor | None, Callable[[bool], None]]:
-        """Adds the totals and the optimizer's state to `numbers`. A rank without `inputs` takes part too.
+    ) -> tuple[Tensor | None, dict[str, Any]]:
+        """Puts the totals and the optimizer's state into `numbers`. A rank with no `update` takes part too.
 
-        Returns whether the step is skipped, and a function that puts the new state into the groups.
+        Returns whether the step is skipped, and the new values of the optimizer's slots.
         """
-        numbers.update(shape.numbers(opt))
-        totals = torch.zeros(shape.sums, dtype=torch.float64, device="cpu")
-        if inputs is not None and shape.sums:
-            totals = self._own_totals(opt, params, inputs, numbers, ranks.copies)
-        elif inputs is not None:
-            device = self._tasks[params[0]].signature.device
-            totals = torch.zeros(0, dtype=widest_float(device), device=device)
-        stays = skip
+        if update:
+            needs = self._common_needs(opt, update.params)
+        else:
+            needs = _Needs.of(traced(Planner(opt).flags(0), "f32", 2)) if ranks.groups else _NOTHING
+        if needs == _NOTHING:
+            return skip, {}
+        numbers.update(slot_numbers(opt))
+        params = update.params if update else []
+        if update and needs.sums:
+            totals = self._own_totals(opt, update, ranks.copies)
+        else:
+            device = update.launch.devices[0].device if update else torch.device("cpu")
+            totals = torch.zeros(needs.sums, dtype=widest_float(device), device=device)
+        stays = skip  # whether the optimizer's slots keep their values
         if ranks.groups:
+            # The same all-reduce counts the weights that step, and the ranks that want to skip.
             skips = totals.new_zeros(1) if skip is None else skip.to(totals).reshape(1)
             totals = torch.cat([totals, totals.new_full((1,), len(params)), skips])
             for group in ranks.groups:
@@ -129,21 +148,28 @@ class Pool:
             skip = None if skip is None else totals[-1] > 0
             stays = (totals[-2] == 0) | (totals[-1] > 0)
         values = totals.tolist() if totals.is_cpu else totals.unbind()
-        numbers.update(zip(map(global_sums.total_name, range(shape.sums)), values, strict=False))
+        numbers.update(zip(map(global_sums.total_name, range(needs.sums)), values, strict=False))
+        if not needs.slots:
+            return skip, {}
         groups = sorted({param.group for param in params}) or [0]
-        new = self._renew(
-            opt, shape, groups, totals.device, numbers | {"stays": 0 if stays is None else stays}
-        )
-        return skip, functools.partial(_publish, opt.groups, new)
+        with_verdict = numbers | {"stays": 0 if stays is None else stays}
+        return skip, self._new_slots(opt, needs, groups, totals.device, with_verdict)
 
-    def _own_totals(
-        self, opt: OptimizerView, params: list[Param], inputs: Inputs, numbers: Mapping[str, Any], copies: int
-    ) -> Tensor:
-        launch, arguments = self._surveys.prepare(params, inputs, lambda i: self._tasks[params[i]])
-        results = launch.results_of(params, arguments, opt.applied_groups, numbers)
+    def _common_needs(self, opt: OptimizerView, params: list[Param]) -> _Needs:
+        (needs, first), *others = {self._needs[param]: param for param in params}.items()
+        if others:
+            raise ValueError(
+                f"{opt.definition.name} has sums or state of the whole optimizer, and they differ between "
+                f"{first.label} and {others[0][1].label}. Give their groups the same options"
+            )
+        return needs
+
+    def _own_totals(self, opt: OptimizerView, update: Update, copies: int) -> Tensor:
+        launch, arguments = self._partial_sums.bind(update.params, update.inputs)
+        results = launch.results_of(update.params, arguments, opt.applied_groups, update.numbers)
         places, shares = self._layout_of(opt, launch, results, copies)
         parts = results[places] * shares
-        # In sequence, so that neither threads nor the zeros of absent weights change a bit.
+        # Added in sequence, so that neither threads nor the zeros of absent weights change a bit.
         return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum(0)
 
     def _layout_of(
@@ -152,7 +178,7 @@ class Pool:
         """For each weight and sum, its place in the results, and the share that makes replicas count once."""
         if self._layout is None or self._layout[0] is not launch:
             places, shares, first = [], [], 0
-            for task in (self._tasks[param] for device in launch.devices for param in device.params):
+            for task in (launch.tasks[launch.places[p]] for device in launch.devices for p in device.params):
                 program = task.program
                 starts = result_starts(program, task.signature.extents)
                 places.append([first + starts[program.results.index(each)] for each in program.global_sums])
@@ -167,38 +193,35 @@ class Pool:
             keep_for_replays(*self._layout[1:])
         return self._layout[1:]
 
-    def _renew(
+    def _new_slots(
         self,
         opt: OptimizerView,
-        shape: Shape,
+        needs: _Needs,
         groups: list[int],
         device: torch.device,
         numbers: Mapping[str, Any],
     ) -> dict[str, Any]:
-        """The new value of each of the optimizer's slots, by one more program."""
-        if not shape.slots:
-            return {}
-        program = _new_values(shape, widest_float(device))
+        """The new value of each of the optimizer's slots, by one more program on single numbers."""
+        program = _new_values(needs, widest_float(device))
         _check_options_agree(opt, program, groups)
-        if self._writer is None or self._writer[0] != (program, groups[0], device):
+        if (key := (program, groups[0], device)) not in self._slot_writers:
             with torch.inference_mode(False):
-                tensors: dict[Name, Tensor] = {
+                outputs: dict[Name, Tensor] = {
                     ("state", name): torch.zeros((), dtype=widest_float(device), device=device)
-                    for name, _ in shape.slots
+                    for name, _ in needs.slots
                 }
-            param = Param(next(iter(tensors.values())), groups[0], 0, "the optimizer")
-            self._renewal = self._new_launches()
-            self._writer = (program, groups[0], device), make_task(param, program, _NUMBER, tensors), tensors
-        _, task, tensors = self._writer
-        launch, arguments = self._renewal.prepare([task.param], Inputs.of([tensors]), lambda _: task)
+            param = Param(next(iter(outputs.values())), groups[0], 0, "the optimizer")
+            cache = LaunchCache(self._backend, 1)
+            cache.store([make_task(param, program, _NUMBER, outputs)])
+            self._slot_writers[key] = cache, param, outputs
+        cache, param, outputs = self._slot_writers[key]
+        launch, arguments = cache.bind([param], Inputs.of([outputs]))
         launch.run(arguments, opt.applied_groups, numbers)
-        return {name: x.item() if x.is_cpu else x for (_, name), x in tensors.items()}
+        return {name: x.item() if x.is_cpu else x for (_, name), x in outputs.items()}
 
 
-def _publish(groups: Sequence[dict[str, Any]], values: Mapping[str, Any], whole: bool) -> None:
-    """A device's values stay there, in tensors that a CUDA graph can go on writing."""
-    if not whole:
-        return
+def set_slots(groups: Sequence[dict[str, Any]], values: Mapping[str, Any]) -> None:
+    """A value on a device is copied into the tensor that the groups have, which a CUDA graph may hold."""
     for name, value in values.items():
         if isinstance(value, Tensor):
             held = groups[0][name]
@@ -207,14 +230,3 @@ def _publish(groups: Sequence[dict[str, Any]], values: Mapping[str, Any], whole:
                 value = held.copy_(value) if fits else value.clone()
         for group in groups:
             group[name] = value
-
-
-def ranks_for(sharding: Sequence[RankGroup], partners: Sequence[RankGroup]) -> Ranks:
-    return Ranks(sharding, math.prod(each.size for each in sharding)) if sharding else Ranks(partners, 1)
-
-
-def refuse_in_backward(name: str) -> NoReturn:
-    raise ValueError(
-        f"{name} sums over all weights before it moves any, and step_in_backward() frees each gradient as it "
-        "comes. Use the ordinary step"
-    )

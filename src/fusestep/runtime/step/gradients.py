@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable
 
 import torch
 from torch import Tensor
@@ -15,18 +15,19 @@ from ...rule import reductions
 from ...rule.passes import Program, split
 from ...rule.trace import setting
 from ...rule.value import convert
-from ..launch.cache import Launches
+from ..launch.cache import LaunchCache
 from ..launch.launch import Launch
 from ..launch.pointers import Arguments, Inputs
 from ..launch.task import GRAD, Task, label_of, make_task
 from ..launch.tensors import TensorSpec, check_kind
-from ..params import Param
-from ..ranks.collectives import RankGroup
+from ..options import Settings
+from ..params import Groups, Param, ParamList
 from ..ranks.geometry import Geometry
-from ..ranks.gradients import check_local_shape
+from ..ranks.gradients import check_local_shape, is_split_otherwise, split_like_weights
 from ..ranks.shards import Shard, local, shard_of
 from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import OptimizerView
+from .agreement import Agreement
 from .sparse import Entries
 
 
@@ -45,9 +46,10 @@ def in_memory(param: Param, grad: Tensor) -> Tensor:
     check_local_shape(param, grad)
     piece = local(grad)
     if piece.layout == torch.strided and (is_wrapper(piece) or _is_autograds_zero(piece)):
-        if is_wrapper(piece) and inside(piece) is piece:
-            check_kind(piece, label_of(GRAD, param))
-        copy = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece.detach())
+        values = piece.detach()  # this raises for a gradient that stepping in backward has freed
+        if is_wrapper(values) and inside(values) is values:
+            check_kind(values, label_of(GRAD, param))
+        copy = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(values)
         return copy if piece is grad else shard_of(grad, param.label).wrap(copy)
     return grad.detach().resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
 
@@ -63,11 +65,11 @@ def dense(opt: OptimizerView, param: Param, grad: Tensor) -> Tensor:
     return in_memory(param, grad)
 
 
-def for_a_norm(opt: OptimizerView, param: Param, grad: Tensor) -> Tensor:
+def _for_a_norm(opt: OptimizerView, param: Param, grad: Tensor) -> Tensor:
     """A dense tensor with the gradient's norm."""
     if grad.is_sparse:
         return entries_of(opt, param, grad).summed(opt.settings.backend).values
-    return dense(opt, param, grad)
+    return in_memory(param, grad)
 
 
 @functools.cache
@@ -97,84 +99,129 @@ def _values(grad: Tensor) -> Tensor:
 
 
 class Gradients:
-    """The launches for one optimizer's gradients."""
+    """Norms, clipping and unscaling of one optimizer's gradients, over all ranks."""
 
-    def __init__(self, new_launches: Callable[[], Launches], versions: Sequence[int]) -> None:
-        """`versions` are each group's: how many different weights the ranks hold in one place."""
-        self._expert_counts = versions
-        self._launches: dict[Hashable, Launches] = defaultdict(new_launches)
-        self._pieces: dict[Param, int] = {}  # how many each gradient has over all ranks
+    def __init__(
+        self, groups: Groups, settings: Settings, param_list: ParamList, agreement: Agreement
+    ) -> None:
+        self._param_list, self._agreement = param_list, agreement
+        self._expert_counts = list(map(settings.expert_count, groups))
+        self._caches: dict[Hashable, LaunchCache] = defaultdict(
+            functools.partial(LaunchCache, settings.backend, len(param_list.params))
+        )
         self._shares: tuple[Launch, Tensor] | None = None
 
-    def _prepare(
-        self,
-        purpose: Hashable,
-        program: Callable[[torch.dtype], Program],
-        params: list[Param],
-        grads: list[Tensor],
-        sharded: bool,
-    ) -> tuple[Launch, Arguments]:
-        nothing = [None] * len(params)
-        inputs = Inputs(nothing, list(map(_values, grads) if sharded else grads), nothing, nothing)
+    def split_like_weights(self, params: list[Param], grads: list[Tensor]) -> list[Tensor]:
+        if not (self._agreement.sharded and any(map(is_split_otherwise, params, grads))):
+            return grads
+        self._agreement.before_mixing(params)
+        return split_like_weights(params, grads)
 
-        def renew(i: int) -> Task:
-            param, values = params[i], _values(grads[i])
-            check_kind(values, label_of(GRAD, param))
-            inputs.grads[i] = values
-            self._pieces[param] = (
-                shard_of(param.tensor, param.label).pieces * self._expert_counts[param.group]
-            )
-            geometry = Geometry(Shard(tuple(values.shape)), "stack", values.is_complex())
-            return make_task(param, program(values.dtype), geometry, {GRAD: values})
+    def clip_(self, opt: OptimizerView, max_norm: float, order: float) -> Tensor:
+        """Returns the norm from before."""
+        params, grads = self._writable(opt)
+        total = self.power_sum(params, grads, order)
+        norm = total if order == math.inf else total ** (1 / order)
+        self._scale_(params, grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
 
-        return self._launches[purpose].prepare(params, inputs, renew)
+    def unscale_(self, opt: OptimizerView, inverse: Tensor, left_out: Container[int]) -> Tensor:
+        """Returns whether any gradient is not finite. `left_out` has the ids of weights to pass over."""
+        params, grads = self._writable(opt, left_out)
+        self._scale_(params, grads, inverse)
+        # Checked afterwards, because a scale below 1 can itself make a gradient overflow.
+        return ~self.power_sum(params, grads).isfinite()
 
-    def power_sum(
-        self, params: list[Param], grads: list[Tensor], groups: list[RankGroup], order: float = 2
-    ) -> Tensor:
+    def sum_of_squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> Tensor:
+        """Of gradients as autograd gives them: sparse, wrapped, or split unlike their weights."""
+        pairs = zip(params, split_like_weights(params, grads), strict=True)
+        return self.power_sum(params, [_for_a_norm(opt, param, grad) for param, grad in pairs])
+
+    def power_sum(self, params: list[Param], grads: list[Tensor], order: float = 2) -> Tensor:
         """The sum of |g|^order over all gradients on all ranks, or for inf the largest |g|, in float64.
 
         A rank that has no gradients takes part too.
         """
-        total = self._own_sum(params, grads, groups, order) if params else _zero()
-        for ranks in groups:
+        total = self._own_sum(params, grads, order) if params else _zero()
+        for ranks in self._agreement.groups:
             total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
         return total
 
-    def _own_sum(
-        self, params: list[Param], grads: list[Tensor], groups: list[RankGroup], order: float
-    ) -> Tensor:
+    def _own_sum(self, params: list[Param], grads: list[Tensor], order: float) -> Tensor:
+        groups = self._agreement.groups
         if order != 2:
             grads = [g.detach().abs() if g.is_complex() else g for g in grads]
         kind = order if order in (1, 2, math.inf) else None
-        program = functools.partial(_norm_program, kind)
-        launch, arguments = self._prepare(kind, program, params, grads, bool(groups))
+        values = list(map(_values, grads)) if groups else grads
+        launch, arguments = self._bind(kind, functools.partial(_norm_program, kind), params, values)
         parts = launch.results_of(params, arguments, (), {"order": order})
         if order == math.inf:
             return parts.amax()
         if groups:
             parts = parts * self._shares_of(launch, math.prod(ranks.size for ranks in groups), parts)
-        # In sequence, so that neither threads nor the zeros of absent gradients change a bit.
+        # Added in sequence, so that neither threads nor the zeros of absent gradients change a bit.
         return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum()
 
     def _shares_of(self, launch: Launch, ranks: int, like: Tensor) -> Tensor:
-        """The weight of each gradient's part in the total.
+        """The factor of each gradient's part in the total.
 
         The total is the mean over all ranks of each part times the number of its tensor's pieces. So replicas
         count once, and every rank gets the same answer even from gradients that should be equal and are not.
         """
         if self._shares is None or self._shares[0] is not launch:
-            shares = [self._pieces[param] / ranks for device in launch.devices for param in device.params]
+            shares = [
+                shard_of(param.tensor, param.label).pieces * self._expert_counts[param.group] / ranks
+                for device in launch.devices
+                for param in device.params
+            ]
             self._shares = launch, upload(torch.tensor(shares, dtype=like.dtype, device="cpu"), like.device)
         if capturing(like.device):
             keep_for_replays(self._shares[1])
         return self._shares[1]
 
-    def scale_(self, params: list[Param], grads: list[Tensor], factor: Tensor) -> None:
+    def _writable(
+        self, opt: OptimizerView, left_out: Container[int] = ()
+    ) -> tuple[list[Param], list[Tensor]]:
+        """The weights with gradients, each `.grad` now in a form that a kernel can write."""
+        params, grads = self._param_list.with_gradients(left_out)
+        self._agreement.check(opt, params)
+        for i, grad in enumerate(self.split_like_weights(params, grads)):
+            new = grad.detach().coalesce() if grad.is_sparse else in_memory(params[i], grad)
+            expanded = new.layout == torch.strided and not new.is_nested and 0 in new.stride()
+            new = new.contiguous() if expanded else new
+            if new is not grads[i]:
+                params[i].tensor.grad = grads[i] = new
+        return params, grads
+
+    def _scale_(self, params: list[Param], grads: list[Tensor], factor: Tensor) -> None:
         if params:
-            launch, arguments = self._prepare("scale", _scale_program, params, grads, sharded=True)
+            launch, arguments = self._bind("scale", _scale_program, params, list(map(_values, grads)))
             torch.autograd.graph.increment_version(grads)
             launch.run(arguments, settings={"factor": factor}, skip=factor == 1)
+
+    def _bind(
+        self,
+        key: Hashable,
+        program: Callable[[torch.dtype], Program],
+        params: list[Param],
+        grads: list[Tensor],
+    ) -> tuple[Launch, Arguments]:
+        """The launch of a `program` for each gradient's dtype. `key` tells the programs apart."""
+        cache, nothing = self._caches[key], [None] * len(params)
+        inputs = Inputs(nothing, list(grads), nothing, nothing)
+
+        def task_at(i: int) -> Task:
+            values = inputs.grads[i] = _values(grads[i])
+            check_kind(values, label_of(GRAD, params[i]))
+            geometry = Geometry(Shard(tuple(values.shape)), "stack", values.is_complex())
+            return make_task(params[i], program(values.dtype), geometry, {GRAD: values})
+
+        cache.store(list(map(task_at, cache.unplanned(params))))
+        launch, arguments, misfits = cache.try_bind(params, inputs)
+        if not misfits:
+            return launch, arguments
+        cache.store(list(map(task_at, misfits)))
+        return cache.bind(params, inputs)
 
 
 def _zero() -> Tensor:

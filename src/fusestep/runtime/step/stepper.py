@@ -1,240 +1,191 @@
-"""Takes steps, applies other rules and works on gradients, for one set of weights."""
+"""The step."""
 
-import functools
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...rule.trace import Rule
-from ..launch.cache import Launches
 from ..launch.tensors import is_passive
-from ..options import Settings
+from ..options import Settings, check_before_step
 from ..params import Groups, Param, ParamList
-from ..ranks.gradients import is_split_otherwise, split_like_weights
-from ..ranks.partners import partners
-from ..weights.average import AT_REST, AVERAGE
+from ..ranks.collectives import RankGroup
+from ..weights.average import AVERAGE
 from ..weights.definition import OptimizerView
-from ..weights.flags import traced
-from ..weights.plan import Planner
-from ..weights.program import GradTransform
+from ..weights.program import STEP_ONLY, Action, Variant
 from .agreement import Agreement
-from .global_sums import NOTHING, Pool, Ranks, Shape, ranks_for, refuse_in_backward
-from .gradients import Gradients, for_a_norm, in_memory
-from .multipliers import warn_if_applied_twice
+from .global_sums import Ranks, set_slots, slot_numbers
+from .gradients import Gradients
 from .scaling import UNSCALED, Scaling
-from .update import Record, Sequel, Update, Updater
+from .update import Update
+from .updater import Updater
+
+_AVERAGE_ONLY = Variant(Action.AVERAGE)
 
 
 @dataclass
 class Outcome:
-    """What users can ask about the last step."""
+    """Of the last step."""
 
+    number: int = 0  # counted from 1
     grad_norm: Tensor | None = None
     skipped: Tensor | None = None
 
 
 class Stepper:
-    """When the groups' weights change, another takes its place."""
+    """Steps one list of weights. When the groups' weights change, another takes its place."""
 
-    def __init__(self, groups: Groups, settings: Settings, outcome: Outcome) -> None:
+    def __init__(
+        self, groups: Groups, settings: Settings, outcome: Outcome, partners: list[RankGroup]
+    ) -> None:
+        """`partners` are the ranks that have the model's other weights, as under ZeroRedundancyOptimizer."""
         self.param_list = ParamList(groups)
         self.agreement = Agreement(self.param_list.params)
+        self.gradients = Gradients(groups, settings, self.param_list, self.agreement)
         self.outcome = outcome
-        self._settings = settings
-        self._watch_multipliers = settings.apply_lr_multiplier
-        self._new_launches = functools.partial(Launches, settings.backend, len(self.param_list.params))
-        self._gradients = Gradients(self._new_launches, list(map(settings.expert_count, groups)))
-        self._ranks: Ranks | None = None  # that share the sums over the optimizer
-        self._updaters: dict[tuple[Rule, str, GradTransform], Updater] = {}
+        self._partners = partners
+        self._updaters: dict[tuple[Rule, Variant], Updater] = {}
 
-    def step(
-        self,
-        opt: OptimizerView,
-        params: list[Param],
-        grads: list[Tensor],
-        scaling: Scaling = UNSCALED,
-        rule: Rule | None = None,
-        record: Record | None = None,
-        resting: list[Param] | None = None,
-    ) -> None:
-        """Steps some weights, by the definition's rule unless another is given. There may be no `grads`.
+    def step(self, opt: OptimizerView, scaling: Scaling = UNSCALED, moved: Container[int] = ()) -> None:
+        """Updates every weight that has a gradient, except those (by id) that have `moved` in backward."""
+        settings, number = opt.settings, self.outcome.number + 1
 
-        The averages of those that are `resting` move on too.
-        """
-        settings = self._settings
+        # 1. Collect.
+        params, grads = self.param_list.with_gradients(moved)
+
+        # 2. Check.
+        check_before_step(opt.groups, settings)
         self.agreement.check(opt, params)
-        grads = self._split_like_weights(params, grads)
-        if grads and self._only_allocates(opt, params, grads):
-            self._prepare(opt, params, grads, rule, "", GradTransform()).keep_state_only()
-            self._record(None, None, record, True)
+        grads = self.gradients.split_like_weights(params, grads)
+        if params and not moved and self._only_allocates(opt, params, grads):
+            self._prepare(self._updater(opt, STEP_ONLY), opt, params, grads, {}).install_state_only()
+            self._finish(opt, [], {}, number, None, None)
             return
         opt.definition.check_step()
-        # Stepping in backward comes here for each weight, and once more with the rest.
-        if self._watch_multipliers and len(opt.groups) > 1 and (record is None or len(params) != 1):
-            self._watch_multipliers = not warn_if_applied_twice(opt.groups)
+
+        # 3. Plan. The averages of weights without a gradient move on too, in a second update.
         clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
-        numbers, norm, skip = self._numbers(scaling), None, scaling.skip
-        update = None
-        if params:
-            transform = GradTransform(scaling.inverse is not None and bool(grads), clips)
-            update = self._prepare(opt, params, grads, rule, "", transform)
-            if update.global_sums and record is not None:
-                refuse_in_backward(opt.definition.name)
-        if clips or checks:  # with no gradients too, since other ranks may wait for this one's share
-            squares = self._gradients.power_sum(
-                params, update.inputs.grads if update else [], self.agreement.groups
-            )
+        numbers = _numbers(settings, scaling)
+        updater = self._updater(opt, Variant(Action.STEP, scaling.inverse is not None, clips))
+        update = self._prepare(updater, opt, params, grads, numbers) if params else None
+        updates = [update] if update else []
+        if settings.ema_decay is not None and (idle := self._idle(opt, params, moved)):
+            updates.append(self._prepare(self._updater(opt, _AVERAGE_ONLY), opt, idle, [], numbers))
+
+        # 4. Take the gradients' norm, and the rule's sums over all weights. A rank without gradients takes
+        # part too, because the others wait for its share.
+        norm, skip = None, scaling.skip
+        new_slots: dict[str, Any] = {}
+        if clips or checks:
+            squares = self.gradients.power_sum(params, update.inputs.grads if update else [])
             numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, opt.definition.clip_epsilon
             norm = scaling.unscaled(squares.sqrt()) if update else None
             if checks:
                 skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
-        if update.global_sums if update else record is None:
-            skip, record = self._join_weights(opt, update, numbers, skip)
-        record = functools.partial(self._record, norm, skip if update else None, record)
-        record = self._then_average(opt, resting, numbers, skip, record)
-        if update:
-            update.commit(numbers, skip, record)
-        else:
-            record(True)
+        if update is None or updater.global_sums.in_use:
+            ranks = Ranks.of(self.agreement.groups, self._partners)
+            skip, new_slots = updater.global_sums.add_up(opt, update, numbers, skip, ranks)
 
-    def _join_weights(
-        self, opt: OptimizerView, update: Update | None, numbers: dict[str, Any], skip: Tensor | None
-    ) -> tuple[Tensor | None, Record | None]:
-        """Adds the sums over the optimizer to `numbers`. The record keeps the optimizer's new state."""
-        if self._ranks is None:
-            self._ranks = ranks_for(self.agreement.groups, partners(opt.groups, self.param_list.params))
-        if update and update.global_sums:
-            pool, shape = update.global_sums
-            return pool.prepare(opt, shape, update.params, update.inputs, numbers, skip, self._ranks)
-        # No weight here has a gradient, but those of other ranks may.
-        shape = Shape.of(traced(Planner(opt).flags(0), "f32", 2)) if self._ranks.groups else NOTHING
-        if shape == NOTHING:
-            return skip, None
-        return Pool(self._new_launches).prepare(opt, shape, [], None, numbers, skip, self._ranks)
+        # 5. Launch, and record.
+        try:
+            self._finish(opt, updates, new_slots, number, norm, skip)
+        except BaseException:
+            if updates and updates[0].written:  # the weights have moved, so the rest must follow
+                self._finish(opt, updates, new_slots, number, norm, skip)
+            raise
 
-    def resting(self, opt: OptimizerView, moving: Collection[Param]) -> list[Param] | None:
-        """The other weights that have an average, or are to get one."""
-        if self._settings.ema_decay is None or moving is self.param_list.params:
-            return None
-        moved = {id(param.tensor) for param in moving}
-        others = [m for m in self.param_list.params if id(m.tensor) not in moved and not is_passive(m.tensor)]
-        return [m for m in others if m.tensor.requires_grad or AVERAGE in opt.state.get(m.tensor, ())]
-
-    def _then_average(
+    def _finish(
         self,
         opt: OptimizerView,
-        resting: list[Param] | None,
-        numbers: dict[str, Any],
+        updates: list[Update],
+        new_slots: dict[str, Any],
+        number: int,
+        norm: Tensor | None,
         skip: Tensor | None,
-        record: Record,
-    ) -> Record:
-        if not resting:
-            return record
-        return Sequel(self._prepare(opt, resting, [], None, AT_REST, GradTransform()), numbers, skip, record)
+    ) -> None:
+        """It may run again after an exception: no update is written twice."""
+        for update in updates:
+            update.write(skip)
+        if new_slots:
+            set_slots(opt.groups, new_slots)
+        self.outcome.number, self.outcome.grad_norm, self.outcome.skipped = number, norm, skip
 
-    def apply(
+    def prepare(
         self,
         opt: OptimizerView,
-        rule: Rule,
-        purpose: str,
         params: list[Param],
         grads: list[Tensor],
-        record: Record,
+        rule: Rule | None = None,
+        name: str = "",
         scaling: Scaling = UNSCALED,
-    ) -> None:
-        """Applies a rule that is no step: it is not counted, clipped or skipped. There may be no `grads`."""
+    ) -> Update:
+        """An update that needs nothing from other weights, for stepping in backward and for `apply_rule`.
+
+        With a `name` it is no step, and is not counted. There may be no `grads`.
+        """
         self.agreement.check_again(params)
-        grads = self._split_like_weights(params, grads)
-        if params:
-            update = self._prepare(
-                opt, params, grads, rule, purpose, GradTransform(scaling.inverse is not None)
-            )
-            shared = update.global_sums[1].numbers(opt) if update.global_sums else {}
-            update.commit(self._numbers(scaling) | shared, None, record)
-        else:
-            record(True)
+        grads = self.gradients.split_like_weights(params, grads)
+        unscale = scaling.inverse is not None and bool(grads)
+        variant = Variant(Action.OTHER_RULE if name else Action.STEP, unscale, noise_name=name)
+        updater, numbers = self._updater(opt, variant, rule), _numbers(opt.settings, scaling)
+        if name:
+            numbers |= slot_numbers(opt)
+        update = self._prepare(updater, opt, params, grads, numbers)
+        if updater.global_sums.in_use:
+            raise needs_all_gradients(opt)
+        return update
 
-    def _numbers(self, scaling: Scaling) -> dict[str, Any]:
-        settings = self._settings
-        return {
-            "seed": settings.seed % 2**32,
-            "max_grad_norm": settings.max_grad_norm,
-            "inverse_scale": scaling.inverse,
-            "ema_decay": settings.ema_decay,
-            "ema_warmup": settings.ema_warmup,
-        }
-
-    def _record(self, norm: Tensor | None, skip: Tensor | None, more: Record | None, whole: bool) -> None:
-        self.outcome.grad_norm, self.outcome.skipped = norm, skip
-        if more is not None:
-            more(whole)
+    def _updater(self, opt: OptimizerView, variant: Variant, rule: Rule | None = None) -> Updater:
+        key = rule or opt.definition.rule, variant
+        if key not in self._updaters:
+            self._updaters[key] = Updater(*key, opt.settings.backend, len(self.param_list.params))
+        return self._updaters[key]
 
     def _prepare(
         self,
+        updater: Updater,
         opt: OptimizerView,
         params: list[Param],
         grads: Sequence[Tensor],
-        rule: Rule | None,
-        purpose: str,
-        transform: GradTransform,
+        numbers: dict[str, Any],
     ) -> Update:
-        key = rule or opt.definition.rule, purpose, transform
-        if key not in self._updaters:
-            self._updaters[key] = Updater(*key, self._new_launches)
-        update = self._updaters[key].prepare(opt, params, grads or [None] * len(params))
+        update = updater.prepare(opt, params, grads or [None] * len(params), numbers)
         if update.launch.communicates:
             self.agreement.before_mixing(params)
         return update
 
-    def _split_like_weights(self, params: list[Param], grads: list[Tensor]) -> list[Tensor]:
-        if not (self.agreement.sharded and any(map(is_split_otherwise, params, grads))):
-            return grads
-        self.agreement.before_mixing(params)
-        return split_like_weights(params, grads)
+    def _idle(self, opt: OptimizerView, params: Collection[Param], moved: Container[int]) -> list[Param]:
+        """The weights without a gradient that have an average, or are to get one."""
+        if params is self.param_list.params:
+            return []
+        stepping = set(params)
+        others = [p for p in self.param_list.params if p not in stepping and id(p.tensor) not in moved]
+        others = [p for p in others if not is_passive(p.tensor)]
+        return [p for p in others if p.tensor.requires_grad or AVERAGE in opt.state.get(p.tensor, ())]
 
     def _only_allocates(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> bool:
-        """Distributed Checkpoint creates state with a first step of lr 0 and zero gradients."""
+        """Distributed Checkpoint creates state by a first step with lr 0 and zero gradients."""
         if any(opt.state.values()):
             return False
         rates = [group.get("lr") for group in opt.groups]
         if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
             return False
-        return bool(self.sum_of_squares(opt, params, grads) == 0)
+        return bool(self.gradients.sum_of_squares(opt, params, grads) == 0)
 
-    def sum_of_squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> Tensor:
-        """Of the gradients, as a step would see them."""
-        grads = split_like_weights(params, grads)
-        usable = [for_a_norm(opt, param, grad) for param, grad in zip(params, grads, strict=True)]
-        return self._gradients.power_sum(params, usable, self.agreement.groups)
 
-    def _writable_gradients(self, opt: OptimizerView) -> tuple[list[Param], list[Tensor]]:
-        """The weights with gradients, each `.grad` now in a form that a kernel can write."""
-        params, grads = self.param_list.with_gradients()
-        self.agreement.check(opt, params)
-        for i, grad in enumerate(self._split_like_weights(params, grads)):
-            new = grad.detach().coalesce() if grad.is_sparse else in_memory(params[i], grad)
-            if (
-                new.layout == torch.strided and not new.is_nested and 0 in new.stride()
-            ):  # expanded by autograd
-                new = new.contiguous()
-            if new is not grads[i]:
-                params[i].tensor.grad = grads[i] = new
-        return params, grads
+def _numbers(settings: Settings, scaling: Scaling) -> dict[str, Any]:
+    return {
+        "seed": settings.seed % 2**32,
+        "max_grad_norm": settings.max_grad_norm,
+        "inverse_scale": scaling.inverse,
+        "ema_decay": settings.ema_decay,
+        "ema_warmup": settings.ema_warmup,
+    }
 
-    def clip_gradients(self, opt: OptimizerView, max_norm: float, order: float) -> Tensor:
-        params, grads = self._writable_gradients(opt)
-        total = self._gradients.power_sum(params, grads, self.agreement.groups, order)
-        norm = total if order == math.inf else total ** (1 / order)
-        self._gradients.scale_(params, grads, (max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
 
-    def unscale_gradients(self, opt: OptimizerView, inverse: Tensor) -> Tensor:
-        """Returns whether any is not finite."""
-        params, grads = self._writable_gradients(opt)
-        self._gradients.scale_(params, grads, inverse)
-        # Afterwards, because a scale below 1 can itself make a gradient overflow.
-        return ~self._gradients.power_sum(params, grads, self.agreement.groups).isfinite()
+def needs_all_gradients(opt: OptimizerView) -> ValueError:
+    return ValueError(
+        f"{opt.definition.name} sums over all weights before it moves any, and step_in_backward() frees each "
+        "gradient as it comes. Use the ordinary step"
+    )

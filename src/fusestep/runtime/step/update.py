@@ -1,83 +1,67 @@
-"""An update of some weights by one rule: checked and prepared aside, then written whole or not at all."""
+"""An update of some weights that has been planned and checked. It is written whole or not at all."""
 
 import contextlib
-import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...backends.job import BEGUN, FINISHED
-from ...rule.trace import Rule
-from ...rule.value import RuleError
-from ..launch import counts
-from ..launch.cache import Launches
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
 from ..launch.pointers import Arguments, Inputs
-from ..launch.task import GRAD, INDEX, Task, make_indirect_task, make_task
-from ..params import Param
+from ..params import Param, listed
 from ..ranks.rows import RowGather
 from ..ranks.shards import local
-from ..ranks.wrappers import inside, is_wrapper
-from ..weights.average import AT_REST
+from ..ranks.wrappers import inside
 from ..weights.definition import OptimizerView, StateDict
-from ..weights.flags import ReadFlags
-from ..weights.install import conformed, install
-from ..weights.plan import Planner
-from ..weights.program import PARTIAL_SUMS, GradTransform
-from ..weights.slow_paths import SlowPaths, slow_path
-from ..weights.state import shared_dtypes
-from .global_sums import NOTHING, Pool, Shape
+from ..weights.install import install
 from .interrupts import interrupts_put_off
-from .picking import Picker
-
-_PARAM = operator.attrgetter("tensor")
-_LISTED = 6  # weights named in a message
-
-# Bookkeeping that belongs to an update, told whether all of it was written. It may be called twice.
-Record = Callable[[bool], None]
 
 
-def listed(params: Sequence[Param]) -> str:
-    return ", ".join(param.label for param in params[:_LISTED]) + (", ..." if params[_LISTED:] else "")
+@dataclass(slots=True)
+class Update:
+    """Until `write`, nothing in the optimizer has changed.
 
-
-class Update(NamedTuple):
-    """Everything is checked, and nothing in the optimizer has changed."""
+    An exception, such as Ctrl-C, can come at any line. So a caller that records anything after `write`
+    also records it in an `except` clause, if the update is `written`.
+    """
 
     opt: OptimizerView
     params: list[Param]
     inputs: Inputs  # with gradients that kernels can read
-    new_states: dict[Param, StateDict]
+    new_states: dict[Param, StateDict]  # made aside, for the weights that were planned anew
     launch: Launch
     arguments: Arguments
-    global_sums: tuple[Pool, Shape] | None  # if the rule joins the weights
+    numbers: dict[str, Any]  # for the kernels, beside the groups' options
+    begun: bool = False  # whether any of it may have been written
+    written: bool = False  # whether all of it has been, or was skipped
 
-    def commit(self, settings: Mapping[str, Any], skip: Tensor | None, record: Record) -> None:
-        """Writes it. After an exception at any point, the optimizer knows of whatever was written."""
-        if known_to_skip(skip):
-            self.launch.run(self.arguments, self.opt.applied_groups, settings, skip)
-            record(True)
+    def write(self, skip: Tensor | None = None) -> None:
+        """Runs the kernels, and puts the new state into the optimizer. A second call does nothing."""
+        if self.begun:
             return
-        gather = self._row_gather()
+        if known_to_skip(skip):
+            self.launch.run(self.arguments, self.opt.applied_groups, self.numbers, skip)  # checks the options
+            self.begun = self.written = True
+            return
+        gather = self._row_gather() if self.launch.sharded else None
+        gathered = gather is None
         log: list[Write] = []
-        whole = False
         with contextlib.nullcontext() if self.launch.atomic and not gather else interrupts_put_off():
             try:
-                self.launch.run(self.arguments, self.opt.applied_groups, settings, skip, log)
+                self.launch.run(self.arguments, self.opt.applied_groups, self.numbers, skip, log)
                 if gather:
                     gather.run()
-                whole = True
-                self._keep(self.params)
-                record(True)
+                    gathered = True
+                self._record(self.params)
+                self.begun = self.written = True
             except BaseException as error:
-                self._recover(error, log, record, shared=whole or not gather)
+                self._recover(error, log, gathered)
                 raise
 
-    def keep_state_only(self) -> None:
+    def install_state_only(self) -> None:
         try:
             self._install(self.params)
         except BaseException:
@@ -85,155 +69,43 @@ class Update(NamedTuple):
             raise
 
     def _row_gather(self) -> RowGather | None:
+        """Under `shard_state`, the all-gather that gives each rank the rows that the others have updated."""
         rows = [task.param.tensor for task in self.launch.sharded if task.geometry.shard.kind == "rows"]
         mesh = self.opt.settings.shard_state
         return RowGather(rows, mesh) if rows and mesh is not None and self.launch.writes_weights else None
 
     def _install(self, params: list[Param]) -> None:
-        if not self.new_states:
-            return
         for param in params:
             if param in self.new_states:
                 install(self.opt, param.tensor, self.new_states[param])
 
-    def _keep(self, written: list[Param]) -> None:
-        self._install(written)
+    def _record(self, written: list[Param]) -> None:
+        if self.new_states:
+            self._install(written)
         if self.launch.writes_weights:
-            # Kernels write behind autograd's back; this makes a graph that saved an old weight complain.
-            weights = self.inputs.weights if written is self.params else list(map(_PARAM, written))
-            pieces = (
-                [x for p in weights for x in (local(p), inside(local(p)))] if self.launch.indirect else []
-            )
-            torch.autograd.graph.increment_version(weights + pieces if pieces else weights)
+            # Autograd does not see a kernel's writes. A new version makes it refuse an old graph.
+            weights = self.inputs.weights if written is self.params else [param.tensor for param in written]
+            if self.launch.indirect:
+                weights = weights + [x for each in weights for x in (local(each), inside(local(each)))]
+            torch.autograd.graph.increment_version(weights)
 
-    def _recover(self, error: BaseException, log: list[Write], record: Record, shared: bool) -> None:
-        """`shared` is whether the other ranks have this rank's rows, if they need them."""
+    def _recover(self, error: BaseException, log: list[Write], gathered: bool) -> None:
+        """Records whatever the `log` shows was written, and says so in a note on the exception."""
         present = set(self.params)
-        finished = [m for params, progress in log for m in params[: progress[FINISHED]] if m in present]
-        begun = [m for params, progress in log for m in params[progress[FINISHED] : progress[BEGUN]]]
-        unsure = [m for m in dict.fromkeys(begun) if m in present and m not in finished]
+        finished = [p for params, progress in log for p in params[: progress[FINISHED]] if p in present]
+        begun = [p for params, progress in log for p in params[progress[FINISHED] : progress[BEGUN]]]
+        unsure = [p for p in dict.fromkeys(begun) if p in present and p not in finished]
         if not finished and not unsure:
             return
-        whole = shared and len(finished) == len(present)
-        self._keep(finished + unsure)
-        record(whole)
-        if whole:
+        self._record(finished + unsure)
+        self.begun, self.written = True, gathered and len(finished) == len(present)
+        if self.written:
             error.add_note("fusestep had completed this update before the exception.")
             return
         text = f"fusestep has updated {len(finished)} of {len(present)} weights"
         text += f": {listed(finished)}." if finished else "."
         if unsure:
             text += f" It may have written part of {len(unsure)} more: {listed(unsure)}."
-        if not shared:
+        if not gathered:
             text += " The other ranks may lack this rank's rows of them."
         error.add_note(f"{text} Load a checkpoint to undo that.")
-
-
-class Sequel:
-    """A `Record` that first writes a second update, once. So an exception finds both written, or neither."""
-
-    def __init__(
-        self, update: Update, settings: Mapping[str, Any], skip: Tensor | None, record: Record
-    ) -> None:
-        self._update, self._settings, self._skip, self._record = update, settings, skip, record
-        self._written = False
-
-    def __call__(self, whole: bool) -> None:
-        if whole and not self._written:
-            self._update.commit(self._settings, self._skip, self._note)
-        self._record(whole)
-
-    def _note(self, whole: bool) -> None:
-        self._written = True
-
-
-class Updater:
-    """Prepares the updates by one rule. It plans each weight once, and again only if something changes."""
-
-    def __init__(
-        self, rule: Rule, purpose: str, transform: GradTransform, new_launches: Callable[[], Launches]
-    ) -> None:
-        """A `purpose` makes the update no step: it is not counted, and has rounding noise of its own."""
-        self._rule, self._purpose, self._transform = rule, purpose, transform
-        self._launches, self._new_launches = new_launches(), new_launches
-        self._slow_paths = SlowPaths()
-        self._flags: dict[int, ReadFlags] = {}
-        self._shapes: dict[Param, Shape] = {}
-        self._picker = Picker(None if purpose else rule, self._launches)
-        self._pool: Pool | None = None  # once the rule has joined any weights
-
-    def _shape(self, opt: OptimizerView, params: list[Param]) -> Shape:
-        first, *others = {self._shapes.get(param, NOTHING): param for param in params}.items()
-        for _, param in others:
-            raise ValueError(
-                f"{opt.definition.name} has sums or state of the whole optimizer, and they differ between "
-                f"{first[1].label} and {param.label}. Give their groups the same options"
-            )
-        return first[0]
-
-    def prepare(self, opt: OptimizerView, params: list[Param], grads: Sequence[Tensor | None]) -> Update:
-        """The gradients are split as their weights are, or all None."""
-        # Stepping in backward comes here for each weight, and must not read every group each time.
-        for group in [params[0].group] if len(params) == 1 else list(self._flags):
-            if group in self._flags and not self._flags[group].hold_for(opt.groups[group]):
-                self._launches.forget_group(group)
-                del self._flags[group]
-        weights = list(map(_PARAM, params))
-        inputs = Inputs(weights, list(grads), list(map(opt.state.get, weights)), [None] * len(params))
-        self._picker.refresh(opt, params, inputs)
-        new_states: dict[Param, StateDict] = {}
-        planner = Planner(opt, self._rule)
-        renew = functools.partial(self._renew, opt, planner, params, grads, inputs, new_states)
-        launch, arguments = self._launches.prepare(params, inputs, renew)
-        self._slow_paths.warn(opt)
-        global_sums = None
-        if self._pool is not None and (shape := self._shape(opt, params)) != NOTHING:
-            global_sums = self._pool, shape
-        return Update(opt, params, inputs, new_states, launch, arguments, global_sums)
-
-    def _renew(
-        self,
-        opt: OptimizerView,
-        planner: Planner,
-        params: list[Param],
-        grads: Sequence[Tensor | None],
-        inputs: Inputs,
-        new_states: dict[Param, StateDict],
-        i: int,
-    ) -> Task:
-        param, grad = params[i], grads[i]
-        held = inputs.states[i] or {}
-        plan, group = planner.plan(param, shared_dtypes(held)), opt.groups[param.group]
-        tensors, geometry, marked = self._picker.usable(opt, param, plan, grad, held)
-        state = new_states[param] = inputs.states[i] = conformed(opt, param, plan, held)
-        counts.forget(state.get("step"))  # another program may have counted since
-        for part, _ in plan.state:
-            tensors["state", part.key] = state[part.key]
-        transform = self._transform._replace(marked=True) if marked else self._transform
-        inputs.grads[i], inputs.indices[i] = tensors.get(GRAD), tensors.get(INDEX)
-        flags = self._flags.get(param.group) or ReadFlags(group)
-        self._flags[param.group] = flags.widened(
-            group, {**plan.trace.options, **planner.flags_of(param).read_for_slots}
-        )
-        direct = plan.geometry.shard.mesh is None and not is_wrapper(param.tensor)
-
-        def task(purpose: str) -> Task:
-            program = plan.program(
-                None if grad is None else grad.dtype, transform, purpose, geometry.indexing
-            )
-            make = make_task if direct else make_indirect_task
-            program = plan.fitted(program, opt.settings.backend)
-            return make(param, program, geometry, tensors, plan.decoded_keys)
-
-        self._shapes.pop(param, None)
-        if plan.trace.spans_weights and self._purpose != AT_REST:
-            if self._purpose and (plan.trace.global_sums or plan.trace.assigns_shared):
-                raise RuleError("Only a step may sum over the optimizer, or assign a slot of the optimizer.")
-            self._shapes[param] = Shape.of(plan.trace)
-            self._pool = self._pool or Pool(self._new_launches)
-            self._pool.note(param, task(PARTIAL_SUMS if plan.trace.global_sums else self._purpose))
-        made = task(self._purpose)
-        if not self._purpose:
-            layout = made.signature.ndim, made.signature.facts
-            self._slow_paths.note(param, slow_path(opt, param, plan, made.program, grad, layout))
-        return made

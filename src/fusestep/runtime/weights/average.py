@@ -9,7 +9,6 @@ from ...rule.value import Value
 
 AVERAGE, COUNT = "weight_ema", "weight_ema_count"
 SLOTS = {AVERAGE: Slot(narrowest="fp32"), COUNT: Slot(per="tensor")}
-AT_REST = "at rest"  # the purpose of an update that only averages weights without a gradient
 
 
 def averaged(average: Value, count: Value, old: Value, new: Value) -> dict[str, Value]:

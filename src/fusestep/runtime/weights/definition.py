@@ -68,6 +68,6 @@ class OptimizerView(NamedTuple):
     @property
     def applied_groups(self) -> list[dict[str, Any]]:
         """The groups as rules see them."""
-        if self.settings.apply_lr_multiplier:
+        if self.settings.apply_lr_multiplier is not False:
             return self.groups
         return [group | {"lr_multiplier": 1.0} for group in self.groups]

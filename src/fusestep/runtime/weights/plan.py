@@ -28,7 +28,7 @@ from ..ranks.wrappers import is_wrapper
 from . import average, named
 from .definition import Group, OptimizerView
 from .flags import ANY_MATRIX, Flags, check_masks_are_served, traced
-from .program import GradTransform, update_program
+from .program import STEP_ONLY, Variant, update_program
 
 SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
 OpaqueShapes = tuple[tuple[str, Shape], ...]
@@ -49,17 +49,13 @@ class Plan:
     _programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def program(
-        self,
-        grad: torch.dtype | None,
-        transform: GradTransform,
-        purpose: str = "",
-        indexing: Indexing | None = None,
+        self, grad: torch.dtype | None, variant: Variant = STEP_ONLY, indexing: Indexing | None = None
     ) -> Program:
         indexing = indexing or self.geometry.indexing
-        key = grad, transform, purpose, indexing
+        key = grad, variant, indexing
         if key not in self._programs:
             own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
-            self._programs[key] = update_program(*own, grad, transform, purpose)
+            self._programs[key] = update_program(*own, grad, variant)
         return self._programs[key]
 
     def fitted(self, program: Program, backend: Backend) -> Program:

@@ -1,5 +1,6 @@
-"""Joins a traced rule, the gradient's prologue and the formats into one program."""
+"""Joins a traced rule, the unscaling and clipping of its gradient, and the formats into one program."""
 
+import enum
 import functools
 from typing import NamedTuple
 
@@ -18,25 +19,37 @@ from . import average
 from .named import is_named, kept_elsewhere, with_idle_blocks_kept
 
 STEP = Slot(per="tensor")
-PARTIAL_SUMS = (
-    "for the sums"  # the purpose of a program that leaves a step's parts of the sums over the optimizer
-)
 
 
-class GradTransform(NamedTuple):
-    """What happens to a gradient before the rule sees it."""
+class Action(enum.IntEnum):
+    """What a weight's program does."""
 
+    STEP = enum.auto()
+    PARTIAL_SUMS = enum.auto()  # only reads, and leaves the weight's part of each sum over the optimizer
+    OTHER_RULE = enum.auto()  # applies a rule that is not counted as a step, such as schedule-free's `eval()`
+    AVERAGE = enum.auto()  # updates only the average, for a weight that has no gradient
+
+
+class Variant(NamedTuple):
+    """Which of a plan's programs is wanted."""
+
+    action: Action = Action.STEP
     unscale: bool = False
     clip: bool = False
     marked: bool = False  # whether -0.0 marks the entries that a sparse gradient lacks, which then stay
+    noise_name: str = ""  # gives each `OTHER_RULE` rounding noise of its own
 
-    def apply(self, g: Value) -> Value:
-        factor = setting("inverse_scale") if self.unscale else None
-        if self.clip:
-            norm = sqrt(setting("grad_square_sum")) * (1 if factor is None else factor)
-            clipping = minimum(setting("max_grad_norm") / (norm + setting("clip_epsilon")), 1)
-            factor = clipping if factor is None else clipping * factor
-        return g if factor is None else g * factor
+
+STEP_ONLY, PARTIAL_SUMS = Variant(), Variant(Action.PARTIAL_SUMS)
+
+
+def _unscaled_and_clipped(g: Value, variant: Variant) -> Value:
+    factor = setting("inverse_scale") if variant.unscale else None
+    if variant.clip:
+        norm = sqrt(setting("grad_square_sum")) * (1 if factor is None else factor)
+        clipping = minimum(setting("max_grad_norm") / (norm + setting("clip_epsilon")), 1)
+        factor = clipping if factor is None else clipping * factor
+    return g if factor is None else g * factor
 
 
 def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
@@ -65,14 +78,11 @@ def update_program(
     indexing: Indexing,
     maximize: bool,
     grad: torch.dtype | None,
-    transform: GradTransform,
-    purpose: str,
+    variant: Variant,
 ) -> Program:
-    """A step, or with a `purpose` some other update, which is not counted as one.
-
-    `averages` are the codecs of the weight's average and of its count, if it has them.
-    """
-    if purpose == average.AT_REST:
+    """`averages` are the codecs of the weight's average and of its count, if it has them."""
+    action = variant.action
+    if action == Action.AVERAGE:
         return split(_average(averages, weight.decode(), weight.decode()))
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
@@ -80,24 +90,24 @@ def update_program(
     g = named = None
     if grad is not None:
         g = convert(read_float("grad", grad), real)
-        named = is_named(g) if transform.marked else None
-        g = transform.apply(g)
+        named = is_named(g) if variant.marked else None
+        g = _unscaled_and_clipped(g, variant)
         old[weight_input("grad", real)] = -g if maximize else g
 
     stores: ir.Stores = ()
     step = old.get(slot_input("step", STEP, real), Value(ir.const(0, "f64")))
     counter = next((each for each in codecs if each.name == "step"), None)
-    if counter is not None and purpose in ("", PARTIAL_SUMS):
+    if counter is not None and action != Action.OTHER_RULE:
         step = old[slot_input("step", STEP, real)] = step + 1
         stores += counter.encode(step, Noise(step, indexing))
-    noise = Noise(step, indexing, purpose, g)
+    noise = Noise(step, indexing, variant.noise_name, g)
 
     if grad is None and weight_input("grad", real) in ir.walk(trace.roots):
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
-    if purpose == PARTIAL_SUMS:
+    if action == Action.PARTIAL_SUMS:
         return split((), tuple(ir.substitute(trace.global_sums, inputs)))
-    if purpose and any(each.attr.counts for each in trace.calls):
+    if action == Action.OTHER_RULE and any(each.attr.counts for each in trace.calls):
         raise RuleError("Only a step may call() with `every` or with state.step.")
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
     new = dict(zip(trace.state, values, strict=True))
@@ -114,7 +124,7 @@ def update_program(
         stores += weight.encode(moved, noise)
     if named is not None:
         stores = with_idle_blocks_kept(named, codecs, stores)
-    if averages and not purpose:
+    if averages and action == Action.STEP:
         stores += _average(averages, weight.decode(), moved)
     kept = tuple(ir.substitute([x for x in trace.kept.values() if x.args], inputs))
     return split(stores, kept, indexing.picked)

@@ -1,4 +1,4 @@
-"""Gives a step its gradients, and keeps to the rows of a sparse one where the optimizer asks for that."""
+"""Lets a step visit only the rows that a sparse gradient names, where the optimizer asks for that."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...rule.trace import Rule
-from ..launch.cache import Launches
+from ..launch.cache import LaunchCache
 from ..launch.pointers import Inputs
 from ..launch.task import GRAD, INDEX, WEIGHT, Name, label_of
 from ..launch.tensors import check_gradient, check_kind
@@ -25,11 +25,11 @@ class Usable(NamedTuple):
     marked: bool = False
 
 
-class Picker:
-    def __init__(self, rule: Rule | None, launches: Launches) -> None:
+class SparseRows:
+    def __init__(self, rule: Rule | None, launches: LaunchCache) -> None:
         """`rule` is the step's, or None for an update that is no step."""
         self._rule, self._launches = rule, launches
-        self._capacities: dict[Param, int] = {}  # of the tasks that keep to a gradient's entries
+        self._capacities: dict[Param, int] = {}  # how many rows each sparse weight's task has room for
 
     def _applies(self, opt: OptimizerView, param: Param, grad: Tensor | None) -> bool:
         definition, group = opt.definition, opt.groups[param.group]
@@ -37,15 +37,15 @@ class Picker:
         return sparse and self._rule == definition.rule and definition.updates_named_entries(group)
 
     def _note(self, param: Param, capacity: int | None) -> None:
-        """A task of another kind goes first: its form could fit a gradient that means something else."""
+        """Drops the weight's task if its capacity differs, or a dense gradient of that shape would fit it."""
         if capacity != self._capacities.get(param):
-            self._launches.forget([param])
+            self._launches.forget(param)
             self._capacities.pop(param, None)
             if capacity is not None:
                 self._capacities[param] = capacity
 
     def refresh(self, opt: OptimizerView, params: list[Param], inputs: Inputs) -> None:
-        """Fits sparse gradients to the tasks that picked rows before. Any other fits no task."""
+        """Replaces each sparse gradient in `inputs` by its summed rows, if its task expects those."""
         if not self._capacities:
             return
         for i in [i for i, x in enumerate(params) if x in self._capacities]:
