@@ -5,7 +5,7 @@ import copy
 import pytest
 import pytorch_optimizer
 import torch
-from helpers import movement_error, train, weights
+from helpers import movement_error, set_gradients, train, weights
 
 import fusestep
 from fusestep.optimizers import soap
@@ -80,9 +80,35 @@ def test_narrow_moments_take_no_long_steps_in_directions_that_gradients_never_ha
     assert lengths[1] < 2 and lengths[0] < 2
 
 
-def test_a_gradient_that_is_not_finite_raises_nothing_halfway_and_shows():
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_raises_nothing_halfway_and_shows(bad):
     params = weights([(5, 7)])
     optimizer = fusestep.SOAP(params, precondition_frequency=2)
-    train(optimizer, params, 1, scale=torch.nan)
+    train(optimizer, params, 1, scale=bad)
     train(optimizer, params, 3)
     assert params[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "state_format"),
+    [
+        (torch.float32, 1e20, "fp32"),
+        (torch.float32, 3e38, "fp32"),
+        (torch.bfloat16, 1e20, "int8"),
+        (torch.float64, 1e200, "fp32"),
+    ],
+)
+@pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.parametrize("entries", [slice(3, 4), slice(None)])
+def test_a_finite_gradient_whose_square_overflows_leaves_all_finite(dtype, size, state_format, at, entries):
+    shapes = [(64, 70), (9,), (3, 4, 5)]
+    params = weights(shapes, dtype)
+    optimizer = fusestep.SOAP(params, precondition_frequency=2, state_format=state_format)
+    for step in range(8):
+        set_gradients(params, step)
+        for p in params if step == at else ():
+            p.grad.view(-1)[entries] = size
+        optimizer.step()
+    for p, start in zip(params, weights(shapes, dtype), strict=True):
+        assert 0 < (p - start).abs().max() < 1
+        assert all(torch.as_tensor(x).isfinite().all() for x in optimizer.state[p].values())

@@ -18,6 +18,7 @@ from ..rule import (
     Weight,
     call,
     clamp,
+    count,
     from_group,
     lerp,
     masked,
@@ -28,7 +29,7 @@ from ..rule import (
 from .signatures import Betas
 
 _MOST_SIDES = 8
-_NARROW_LIMIT = 2  # of |m̂| / √v̂, which exact moments hardly ever pass
+_NARROW_LIMIT = 2  # on |m̂| / √v̂ with narrow state; with exact moments the ratio hardly ever gets so large
 _SYMMETRIC_BLOCK = 192  # rows from which a CPU gains by forming only half of GGᵀ
 _WIDE = 64  # entries after a side from which many small products beat moving it to the end (Intel Xeon)
 _PEERS_KEYS = ("GG", "Q", "precondition_frequency", "shampoo_beta")
@@ -122,12 +123,13 @@ def _statistics(averages: Factors, g: Tensor, beta: Any, sides: _Sides) -> Facto
 
 def _basis(old: Tensor, average: Tensor, step: int) -> Tensor:
     if step == 1:
-        # A NaN would raise here, in the middle of a step. It stays in the average, and shows later.
+        # The solver would raise on a NaN, halfway through the step. The NaN still reaches the weights later.
         finite = average.nan_to_num(0, 0, 0)
-        # In fp32 the solver gives up on many a matrix of low rank. Few kinds of device have it, or fp64.
+        # fp64, because in fp32 the solver often fails on matrices of low rank. Only CPUs and CUDA have it.
         vectors: Tensor = torch.linalg.eigh((finite if finite.is_cuda else finite.cpu()).double())[1]
         return vectors.flip(2).to(old.dtype).to(old.device)
-    # One power iteration. QR needs the strongest directions first; putting them back spares sorting v.
+    # One power iteration. QR needs the strongest directions first. Their old order is then restored,
+    # so that the second moment need not be permuted.
     product = average @ old
     order = (old * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True).expand_as(old)
     return torch.empty_like(old).scatter_(2, order, torch.linalg.qr(product.gather(2, order))[0])
@@ -137,6 +139,13 @@ def _renewed(bases: Factors, averages: Factors, step: int) -> Factors:
     return [
         None if q is None or x is None else _basis(q, x, step) for q, x in zip(bases, averages, strict=True)
     ]
+
+
+def _saturated(g: Value, w: Weight) -> Value:
+    """Caps a finite gradient where its sum of squares could overflow, which would turn the bases into NaN."""
+    largest_sum = 1e36 if w.epsilon > 1e-10 else 1e300  # fp32 or fp64, with room for the products with Q
+    limit = sqrt(largest_sum / count(w, "matrix"))
+    return where(abs(g) < math.inf, clamp(g, -limit, limit), g)
 
 
 class SOAP(
@@ -201,6 +210,7 @@ class SOAP(
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         (beta1, beta2), first, sides = h.betas, state.step == 1, from_group(_Sides.of)
+        g = _saturated(g, w)
         bases = [getattr(state, f"Q_{side}") for side in range(h.sides)]
 
         def rotated(x: Value, back: bool = False) -> Value:
