@@ -207,3 +207,83 @@ def test_code_inside_the_step_sees_unscaled_gradients(how, dtype, request):
     assert seen == ([[0.5, small]] if how else [])
     assert optimizer.master_weight(w).tolist() == [-0.5 * lr, -small * lr]
     assert (w.grad.dtype, w.grad.data_ptr(), w.grad[0]) == (dtype, address, 0.5 if how else 512)
+
+
+def descend(optimizer, *_):
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            p.data.sub_(p.grad, alpha=0.1)
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("how", ["assigned", "subclass", "pre", "post", "wrapper"])
+def test_other_code_that_writes_weights_is_skipped_on_overflow_as_by_torchs_scaler(how, unscale):
+    def run(base, scaler):
+        params = weights(SHAPES)
+        optimizer = inner = (type("Own", (base,), {"step": descend}) if how == "subclass" else base)(params)
+        if how == "wrapper":
+            optimizer = Wrapper(inner)
+        if how in ("assigned", "wrapper"):
+            optimizer.step = types.MethodType(descend, optimizer)
+        elif how != "subclass":
+            getattr(optimizer, f"register_step_{how}_hook")(descend)
+        for step in range(7):
+            scaled_step(scaler, [optimizer], params, step, SPOILED.get(step), unscale)
+            assert base is torch.optim.SGD or inner.step_skipped == (step in SPOILED)
+        return params, scaler.get_scale()
+
+    ours, theirs = run(fusestep.SGD, GradScaler("cpu")), run(torch.optim.SGD, torch.amp.GradScaler("cpu"))
+    assert movement_error(ours[0], theirs[0], weights(SHAPES)) < 1e-6 and ours[1] == theirs[1]
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_no_fp16_gradient_underflows_in_unscale(steps):
+    w, small, lr = nn.Parameter(torch.zeros(2).half()), 2.0**-26, 2.0**12  # fp16 cannot hold `small`
+    optimizer, scaler = fusestep.SGD([w], lr=lr), GradScaler("cpu", 1024)
+    scaler.scale((w.float() * torch.tensor([0.5, small])).sum()).backward()
+    scaler.unscale_(optimizer)
+    assert w.grad.tolist() == [0.5, small]
+    if steps:
+        nn.utils.clip_grad_norm_([w], 1.0)
+        optimizer.clip_grad_norm_(1.0)
+        scaler.step(optimizer)
+        assert optimizer.master_weight(w).tolist() == [-0.5 * lr, -small * lr]
+    scaler.update()
+    assert w.grad.dtype == torch.float16
+
+
+def test_a_sparse_fp16_gradient_is_unscaled_only_inside_the_step():
+    table = nn.Embedding.from_pretrained(torch.zeros(1, 2).half(), freeze=False, sparse=True)
+    optimizer, scaler = fusestep.SGD(table.parameters(), lr=2.0**12), GradScaler("cpu", 1024)
+    scaler.scale(table(torch.tensor([0])).float().sum() * 2.0**-26).backward()
+    with pytest.raises(ValueError, match="would underflow"):
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert table.weight.tolist() == [[-(2.0**-14)] * 2]
+
+
+@pytest.mark.parametrize("second", [fusestep.SGD, torch.optim.SGD])
+def test_a_gradient_that_two_optimizers_share_is_never_unscaled_twice(second):
+    w, scaler = nn.Parameter(torch.zeros(2)), GradScaler("cpu")
+    optimizers = fusestep.SGD([w], lr=1), second([w], lr=1)
+    scaler.scale(w.sum()).backward()
+    for optimizer in optimizers:  # the first leaves `.grad` scaled
+        scaler.step(optimizer)
+    scaler.update()
+    assert w.tolist() == [-2, -2]
+
+    for optimizer in optimizers:  # each has a backward pass of its own
+        optimizer.zero_grad()
+        scaler.scale(w.sum()).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+    scaler.update()
+    assert w.tolist() == [-4, -4]
+
+    w.grad = None
+    scaler.scale(w.sum()).backward()
+    scaler.unscale_(optimizers[0])
+    for action in (scaler.unscale_, scaler.step):
+        with pytest.raises(RuntimeError, match="two optimizers share a weight"):
+            action(optimizers[1])
+    assert (w.tolist(), w.grad.tolist()) == ([-4, -4], [1, 1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -19,19 +20,29 @@ _SAVED = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growt
 
 
 def _runs_other_code(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook, a subclass or a wrapper takes part in the step, and so may read the gradients."""
+    """Whether a hook, a subclass or a wrapper takes part in the step, and so may use the gradients."""
     step: Any = getattr(optimizer.step, "__func__", optimizer.step)
-    if getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler):  # it only counts the calls
+    # A scheduler wraps `step`, but only to note that it was called.
+    if getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler):
         step = getattr(step, "__wrapped__", step)
     return step is not Optimizer.step or _torch.has_step_hooks(optimizer)
+
+
+def _skip() -> None:
+    """Stands in for the step after an overflow."""
+
+
+def _with_gradients(optimizer: torch.optim.Optimizer) -> set[Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"] if param.grad is not None}
 
 
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, with a static mode and with the unscaling inside our optimizers' kernels.
 
     With our optimizers, `step` leaves `.grad` scaled, waits for no device and allows fp16 gradients, and
-    all ranks agree on a skip. If a step hook, a subclass's `step` or a wrapper could read `.grad`, it is
-    unscaled first. Any other optimizer is treated as torch's scaler treats it.
+    all ranks agree on a skip. If a step hook, a wrapper, or a `step` that is not ours takes part, the scaler
+    does as torch's: it unscales `.grad` first, and calls none of them after an overflow. It does the same
+    with any other optimizer.
 
     With `dynamic=False` the scale stays at `init_scale`. A step with an inf or NaN gradient is still skipped.
     """
@@ -57,23 +68,55 @@ class GradScaler(torch.amp.GradScaler):
         """Whether `update` changes the scale."""
         return self._dynamic
 
+    def _record(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """What is known of an optimizer until `update`: torch's entries, and some of ours."""
+        return _torch.scaler_records(self)[id(optimizer)]
+
     def _note(self, optimizer: Optimizer, overflow: Tensor | None, stage: str) -> None:
         scale = _torch.checked_loss_scale(self, "step")
         found = torch.zeros_like(scale) if overflow is None else overflow.float()
-        # torch's `update` copies without blocking, which towards the CPU would read a stale value.
+        # Copied here, because torch's `update` does not wait for a copy to the CPU to finish.
         found = found.to(scale.device, non_blocking=not scale.is_cpu)
-        _torch.scaler_records(self)[id(optimizer)].update(
+        self._record(optimizer).update(
             stage=_torch.scaler_stage(stage), found_inf_per_device={scale.device: found}, overflow=overflow
         )
 
     def _is_at(self, optimizer: Optimizer, stage: str) -> bool:
-        return _torch.scaler_records(self)[id(optimizer)]["stage"] is _torch.scaler_stage(stage)
+        return self._record(optimizer)["stage"] is _torch.scaler_stage(stage)
+
+    def _check_still_scaled(self, optimizer: torch.optim.Optimizer) -> None:
+        """Refuses to unscale a gradient that was already unscaled for another optimizer."""
+        for record in _torch.scaler_records(self).values():
+            other = record.get("unscaled", optimizer)
+            if other is not optimizer and _with_gradients(other) & _with_gradients(optimizer):
+                raise RuntimeError(
+                    "two optimizers share a weight, and its gradient is already unscaled for the first. "
+                    "Give the weight to one of them, or run a backward pass for each"
+                )
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiplies a loss, or an iterable of them, by the scale."""
+        if self.is_enabled():
+            for record in _torch.scaler_records(self).values():
+                record.pop("unscaled", None)  # a new backward pass brings scaled gradients
+        return super().scale(outputs)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """Divides `.grad` by the scale, in place, and notes whether it is finite. Once for each step."""
+        """Divides `.grad` by the scale, in place, and notes whether it is finite. Once for each step.
+
+        With our optimizers, fp16 gradients are fp32 from here until the step ends, so that none underflows.
+        """
+        if not self.is_enabled():
+            return
         ours = unwrapped(optimizer)
-        if ours is None or not self.is_enabled():
-            return super().unscale_(optimizer)
+        self._check_still_scaled(ours or optimizer)
+        if ours is None:
+            super().unscale_(optimizer)
+        else:
+            self._unscale(ours)
+        self._record(ours or optimizer)["unscaled"] = ours or optimizer
+
+    def _unscale(self, ours: Optimizer) -> None:
         _torch.checked_loss_scale(self, "unscale_")
         if self._is_at(ours, "UNSCALED"):
             raise RuntimeError(
@@ -81,7 +124,10 @@ class GradScaler(torch.amp.GradScaler):
             )
         if self._is_at(ours, "STEPPED"):
             raise RuntimeError("unscale_() is being called after step().")
-        self._note(ours, integration.unscale(ours, self), "UNSCALED")
+        with contextlib.ExitStack() as widened:
+            widened.enter_context(integration.fp16_gradients_widened(ours))
+            self._note(ours, integration.unscale(ours, self), "UNSCALED")
+            self._record(ours)["widened"] = widened.pop_all()
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         """Steps on the unscaled gradients, unless one is not finite. Returns what `optimizer.step` does."""
@@ -93,24 +139,30 @@ class GradScaler(torch.amp.GradScaler):
         _torch.checked_loss_scale(self, "step")
         if self._is_at(ours, "STEPPED"):
             raise RuntimeError("step() has already been called since the last update().")
+        self._check_still_scaled(ours)
+        record = self._record(ours)
         step: Callable[[], float | None] = functools.partial(optimizer.step, *args, **kwargs)
-        if self._is_at(ours, "READY") and _runs_other_code(optimizer):
-            with integration.fp16_gradients_widened(ours):
+        if _runs_other_code(optimizer):
+            if self._is_at(ours, "READY"):
                 self.unscale_(ours)
-                return self._step(ours, step)
-        return self._step(ours, step)
-
-    def _step(self, ours: Optimizer, step: Callable[[], float | None]) -> float | None:
-        known = _torch.scaler_records(self)[id(ours)].get("overflow")
-        result, overflow = integration.step_scaled(ours, self, known, step)
+            # Only our kernels skip by themselves. A step in backward has begun, and so must be ended.
+            if record["overflow"] and not integration.steps_in_backward(ours):
+                step = _skip
+        with record.pop("widened", contextlib.nullcontext()):
+            result, overflow = integration.step_scaled(ours, self, record.get("overflow"), step)
         self._note(ours, overflow, "STEPPED")
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends the iteration, and adjusts a dynamic scale. `new_scale` sets the scale in either mode."""
+        if not self.is_enabled():
+            return
+        for record in _torch.scaler_records(self).values():
+            if "widened" in record:  # the loop has left out the step
+                record.pop("widened").close()
         if self._dynamic or new_scale is not None:
             super().update(new_scale)
-        elif self.is_enabled():
+        else:
             _torch.scaler_records(self).clear()
 
     def state_dict(self) -> dict[str, Any]:

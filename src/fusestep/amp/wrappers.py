@@ -1,4 +1,4 @@
-"""Finds our optimizer inside a host's wrapper."""
+"""Finds our optimizer inside a framework's wrapper."""
 
 from ..runtime.optimizer import Optimizer
 

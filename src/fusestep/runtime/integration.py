@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
-from .ranks.shards import local
+from .ranks.shards import is_dtensor, local
 from .step.scaling import Scaling, inverse_scale
 from .weights.master import widened as widened
 from .weights.plan import Planner
@@ -32,11 +32,13 @@ def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
 def fp16_gradients_widened(optimizer: Optimizer) -> Iterator[None]:
     """Inside, dense fp16 gradients are fp32, so that unscaling them flushes none to zero."""
     _, grads = optimizer._engine.stepper(optimizer._view()).param_list.with_gradients()
-    halves = [
-        (grad, grad.data)
-        for grad in grads
-        if grad.dtype == torch.float16 and grad.layout == torch.strided and type(grad) is Tensor
-    ]
+    grads = [grad for grad in grads if grad.dtype == torch.float16]
+    if any(is_dtensor(grad) or grad.layout != torch.strided for grad in grads):
+        raise ValueError(
+            "sparse or sharded fp16 gradients would underflow if unscaled in place. Keep those weights in "
+            "fp32, or call scaler.step() with no unscale_(), hook or wrapper, and clip by max_grad_norm"
+        )
+    halves = [(grad, grad.data) for grad in grads if type(grad) is Tensor]
     try:
         for grad, half in halves:
             grad.data = half.float()
@@ -55,7 +57,7 @@ def step_scaled(
     """
     engine = optimizer._engine
     with engine.lock:
-        before, engine.outcome.skipped = engine.scaling, None
+        before, engine.outcome.skipped = engine.scaling, overflow
         try:
             engine.scaling = (
                 Scaling(inverse_scale(scaler), True) if overflow is None else Scaling(skip=overflow)
