@@ -1,7 +1,9 @@
+import copy
 import gc
 
 import lightning.pytorch as pl
 import pytest
+import schedulefree
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
@@ -10,7 +12,7 @@ from loop_models import mlp, regression
 from torch.utils.data import DataLoader
 
 import fusestep
-from fusestep.compat.lightning import StepInBackward
+from fusestep.compat.lightning import ScheduleFree, StepInBackward
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
@@ -94,11 +96,10 @@ def test_accelerate_follows_torchs_adamw():
     assert accelerate_run(clip=None)[1] != pytest.approx(theirs[1], rel=1e-5)  # the clipping matters
 
 
-def test_accelerate_sees_a_step_that_the_scaler_skips():
-    ours, theirs = (
-        accelerate_run(cls, clip=None, scaler=torch.amp.GradScaler("cpu"))
-        for cls in (fusestep.AdamW, torch.optim.AdamW)
-    )
+@pytest.mark.parametrize("scaler", [torch.amp.GradScaler, fusestep.amp.GradScaler])
+def test_accelerate_sees_a_step_that_the_scaler_skips(scaler):
+    ours = accelerate_run(clip=None, scaler=scaler("cpu"))
+    theirs = accelerate_run(torch.optim.AdamW, clip=None, scaler=torch.amp.GradScaler("cpu"))
     assert ours[3] == theirs[3] and set(ours[3]) == {True, False}
     assert_follows(ours, theirs)
 
@@ -227,3 +228,64 @@ def test_lightnings_wrapper_serves_every_method():
 
     manual = fit(Manual(), gradient_clip_val=None, accumulate_grad_batches=1)[0]
     assert snapshot(manual.inner) == snapshot(fit(Module(), gradient_clip_val=None)[0].inner)
+
+
+class Averaging(Module):
+    """Validates, and has no scheduler."""
+
+    def __init__(self, cls=fusestep.ScheduleFreeAdamW, **options):
+        super().__init__(cls, lr=0.02, **options)
+        self.validated = {}
+
+    def configure_optimizers(self):
+        self.inner = self.cls(self.parameters(), **self.options)
+        return self.inner
+
+    def val_dataloader(self):
+        return DataLoader(regression(), batch_size=64)
+
+    def validation_step(self, batch):
+        self.validated[self.global_step] = copy.deepcopy(list(self.parameters()))
+
+
+def checkpoints(folder, **options):
+    saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **options)
+    return dict(enable_checkpointing=True, callbacks=[ScheduleFree(), saver], gradient_clip_val=None)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_lightning_validates_saves_and_ends_on_the_schedule_free_average(tmp_path, weights_only):
+    model, averages = mlp(), [None]
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.02)
+    for batch in DataLoader(regression(), batch_size=8):
+        optimizer.train()
+        loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.eval()
+        averages.append(copy.deepcopy(list(model.parameters())))
+
+    saving = checkpoints(tmp_path, every_n_train_steps=2, save_weights_only=weights_only)
+    module = fit(Averaging(), max_epochs=1, accumulate_grad_batches=1, val_check_interval=3, **saving)[0]
+    saved = torch.load(tmp_path / "step=4.ckpt", weights_only=True)["state_dict"].values()
+    for step, seen in ((3, module.validated[3]), (4, saved), (5, module.parameters())):
+        assert movement_error(list(seen), averages[step], list(mlp().parameters())) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "RAdamScheduleFree", "SGDScheduleFree"])
+@pytest.mark.parametrize(("dtype", "options"), FORMATS[::2])
+def test_lightning_resumes_a_schedule_free_run_on_the_same_bits(tmp_path, name, dtype, options):
+    def run(folder, checkpoint=None):
+        module = Averaging(getattr(fusestep, name), **options)
+        precision = "bf16-true" if dtype == torch.bfloat16 else "32-true"
+        fit(module, checkpoint, max_epochs=3, precision=precision, **checkpoints(folder))
+        return snapshot(module.inner)
+
+    assert run(tmp_path) == run(tmp_path / "again", tmp_path / "step=6.ckpt")
+
+
+def test_a_schedule_free_class_and_its_callback_need_each_other():
+    with pytest.raises(RuntimeError, match=r"compat\.lightning\.ScheduleFree"):
+        fit(Averaging())
+    with pytest.raises(TypeError, match="schedule-free"):
+        fit(Module(), callbacks=[ScheduleFree()])

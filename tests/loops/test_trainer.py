@@ -179,6 +179,8 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
     cls = getattr(fusestep, name)
     decay = 0.0 if name in WITHOUT_DECAY else 0.1
     changes = dict(adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8, weight_decay=decay)
+    if name == "Rprop":  # it follows no schedule
+        changes |= dict(warmup_steps=0, lr_scheduler_type="constant")
     optimizer = make(extra={"optimizer_cls_and_kwargs": (cls, {})}, **changes).create_optimizer()
     assert type(optimizer) is cls and optimizer._engine.settings.max_grad_norm == 1.5
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
@@ -197,6 +199,7 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
     [
         (fusestep.AdamW, {"eps": 0.5, "lr": 1.0}, dict(betas=(0.8, 0.95), eps=0.5, lr=1.0)),
         (fusestep.AdEMAMix, {}, dict(betas=(0.8, 0.95, 0.9999), eps=1e-5)),
+        (fusestep.Adan, {}, dict(betas=(0.8, 0.92, 0.95), eps=1e-5)),
         (fusestep.BertAdam, {}, dict(b1=0.8, b2=0.95, e=1e-5)),
         (fusestep.Muon, {}, dict(adamw_betas=(0.8, 0.95), adamw_eps=1e-5, eps=1e-7)),
         (fusestep.NorMuon, {"adamw_lr": 0.5}, dict(adamw_betas=(0.8, 0.95), adamw_eps=1e-5, adamw_lr=0.5)),
@@ -220,7 +223,7 @@ def test_betas_and_epsilon_reach_their_place(make, cls, given, expected):
 )
 def test_what_would_be_ignored_is_refused(make, extra, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        make(extra=extra, **changes)
+        make(extra=extra, **changes).create_optimizer()
 
 
 @pytest.mark.parametrize(

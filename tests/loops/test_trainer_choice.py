@@ -13,7 +13,7 @@ from transformers.training_args import OptimizerNames
 
 import fusestep
 from fusestep.amp.wrappers import unwrapped
-from fusestep.compat.trainer_choice import choice, parsed
+from fusestep.compat.trainer_choice import choose, parsed
 from fusestep.compat.transformers import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*unpaged")
@@ -51,7 +51,7 @@ def test_every_name_is_served_or_refused(tmp_path):
     args, refused = transformers.TrainingArguments(tmp_path, use_cpu=True), set()
     for args.optim in OptimizerNames:
         try:
-            cls, options = choice(args, None)
+            cls, options, _ = choose(args, None)
         except ValueError as error:
             assert "no optimizer for" in str(error)
             refused.add(args.optim.value.partition("_")[0])
@@ -66,7 +66,7 @@ def test_every_name_is_served_or_refused(tmp_path):
 
 def test_a_paged_name_warns(make):  # noqa: F811
     with pytest.warns(UserWarning, match="unpaged"):
-        make(optim="paged_adamw_8bit")
+        make(optim="paged_adamw_8bit").create_optimizer()
 
 
 def test_optim_args_are_read_as_values():

@@ -1,16 +1,61 @@
-"""Stepping in backward under Lightning. The ordinary step needs nothing from here."""
+"""Lightning callbacks, for schedule-free optimizers and for stepping in backward."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import lightning.pytorch as pl
 from torch import Tensor
 
+from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime.optimizer import Optimizer
 
-__all__ = ["StepInBackward"]
+__all__ = ["ScheduleFree", "StepInBackward"]
+
+
+class ScheduleFree(pl.Callback):
+    """Calls a schedule-free optimizer's `train()` and `eval()`, which Lightning does not.
+
+    The model holds the averaged weights for validation, in every checkpoint, and after `fit()`.
+    """
+
+    def __init__(self) -> None:
+        self._optimizers: list[ScheduleFreeOptimizer] = []
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Forgets the optimizers of an earlier `fit()`, since other weights may now be loaded."""
+        self._optimizers = []
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Finds the optimizers, and makes each checkpoint hold their average."""
+        self._optimizers = [each for each in trainer.optimizers if isinstance(each, ScheduleFreeOptimizer)]
+        if not self._optimizers:
+            raise TypeError("the ScheduleFree callback needs one of fusestep's schedule-free optimizers")
+        # `on_save_checkpoint` would not do: it runs after the weights are read, and not for `weights_only`.
+        vars(trainer)["save_checkpoint"] = functools.partial(self._save_checkpoint, trainer)
+
+    def _save_checkpoint(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        self._eval()
+        type(trainer).save_checkpoint(trainer, *args, **kwargs)
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        """Moves to the point at which gradients are taken, if the model holds the average."""
+        for optimizer in self._optimizers:
+            optimizer.train()
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Moves to the average."""
+        self._eval()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Moves to the average."""
+        self._eval()
+
+    def _eval(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.eval()
 
 
 class StepInBackward(pl.Callback):

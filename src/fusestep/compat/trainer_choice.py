@@ -1,22 +1,24 @@
 """The optimizer's class and options that transformers' `TrainingArguments` stand for."""
 
 import ast
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
 from ..extend import CommonOptions
+from ..optimizers.adan import Adan
+from ..optimizers.rprop import Rprop
 from ..registry import class_named
 from ..runtime.optimizer import Optimizer
 
-Choice = tuple[type[Optimizer], dict[str, Any]]
-
-_ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+# A step of these is far shorter than AdamW's at the same rate. So is that of a class whose default lr is 1.
+_OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon")
 _WORDS = {"true": True, "false": False, "none": None}
-# Such a name is chosen for memory, and a 16-bit weight's low bits would double its state.
+# Users pick these names to save memory, so 16-bit weights keep no extra bits either.
 _NARROW = {
     "8bit": {"state_format": "int8", "weight_format": "stochastic"},
     "4bit": {"state_format": "int4", "weight_format": "stochastic"},
@@ -36,6 +38,12 @@ _CLASSES = {
     "sgd": "SGD",
     "stable_adamw": "StableAdamW",
 }
+
+
+class Choice(NamedTuple):
+    cls: type[Optimizer]
+    options: dict[str, Any]
+    like_stock: bool  # picked by `optim=`, and so must train as under the stock Trainer
 
 
 def parsed(text: str | None) -> dict[str, Any]:
@@ -60,7 +68,7 @@ def parsed(text: str | None) -> dict[str, Any]:
 
 
 def _of_bitsandbytes_ademamix(args: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Takes its own names out of `given`."""
+    """Translates bitsandbytes' names of AdEMAMix's options, and removes them from `given`."""
     usual = {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "beta3": 0.9999}
     betas, steps = tuple(given.pop(*each) for each in usual.items()), given.pop("t_alpha", None)
     if steps != given.pop("t_beta3", None):
@@ -69,14 +77,14 @@ def _of_bitsandbytes_ademamix(args: Any, given: dict[str, Any]) -> dict[str, Any
 
 
 def _by_name(args: Any, given: dict[str, Any]) -> Choice:
-    """With the settings that Trainer would give the class of that name."""
+    """The class that `optim` names, with the settings that the stock Trainer would give it."""
     optim = getattr(args.optim, "value", args.optim)
     stem, _, bits = optim.rpartition("_") if optim.endswith("bit") else (optim, "", "")
     options: dict[str, Any] = dict(_NARROW.get(bits, {}))
     if "optimizer" in given:
         if stem not in ("adamw_torch", "adamw_torch_fused") or bits:
             raise ValueError(f"optim={optim!r} and optim_args both choose the optimizer. Drop one")
-        return class_named(str(given.pop("optimizer"))), {}
+        return Choice(class_named(str(given.pop("optimizer"))), {}, like_stock=False)
     if (name := _CLASSES.get(stem.removeprefix("paged_"))) is None:
         raise ValueError(
             f"fusestep has no optimizer for optim={optim!r}. Name ours, as in optim_args='optimizer=Lamb'"
@@ -86,23 +94,23 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
     if name == "AdEMAMix":
         options |= _of_bitsandbytes_ademamix(args, given)
     if stem in ("schedule_free_adamw", "schedule_free_sgd"):
-        options["warmup_steps"] = args.warmup_steps
-    return class_named(name), options
+        options["warmup_steps"] = args.warmup_steps  # `create_scheduler` turns a share into a count
+    return Choice(class_named(name), options, like_stock=True)
 
 
 def _unknown(cls: type[Optimizer], given: Mapping[str, Any]) -> list[str]:
     return sorted(given.keys() - inspect.signature(cls).parameters.keys() - CommonOptions.__optional_keys__)
 
 
-def choice(args: Any, explicit: tuple[Any, Mapping[str, Any]] | None) -> Choice:
-    """`explicit` is `optimizer_cls_and_kwargs`. It wins, and what it leaves no place for is warned of."""
+def choose(args: Any, explicit: tuple[Any, Mapping[str, Any]] | None) -> Choice:
+    """The optimizer for these `TrainingArguments`. `explicit`, or `optimizer_cls_and_kwargs`, goes first."""
     given = parsed(args.optim_args)
     if explicit is None:
-        cls, implied = _by_name(args, given)
+        cls, implied, like_stock = _by_name(args, given)
         if unknown := _unknown(cls, given):
             raise ValueError(f"optim_args has {unknown}, which {cls.__name__} does not take")
     else:
-        cls, implied = explicit[0], {}
+        cls, implied, like_stock = explicit[0], {}, False
         if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
             raise TypeError(f"this Trainer needs a fusestep optimizer's class, not {cls!r}")
         if unused := sorted({*_unknown(cls, given), *(given.keys() & explicit[1].keys())}):
@@ -112,37 +120,86 @@ def choice(args: Any, explicit: tuple[Any, Mapping[str, Any]] | None) -> Choice:
         given = {name: x for name, x in given.items() if name not in unused} | dict(explicit[1])
     for name in given.keys() & {"weight_decay", "max_grad_norm"}:
         raise ValueError(f"Trainer would override the optimizer's {name}. Set it in TrainingArguments")
-    return cls, _options(cls, args) | implied | given
 
-
-def _options(cls: type[Optimizer], args: Any) -> dict[str, Any]:
-    """The `TrainingArguments`, under the names that the class has for them."""
     defaults = {name: x.default for name, x in inspect.signature(cls).parameters.items()}
-    betas, epsilon = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
-    options = {
-        "lr": args.learning_rate,
-        "max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else None,
-    }
+    if "weight_decay" not in defaults:
+        _refuse(cls, args, "weight_decay")
+    options = {"max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else None}
+    options |= _adam_options(cls, defaults, args, like_stock)
+    options |= _rate_options(cls, defaults, args, given, like_stock)
+    options |= implied | given
+    if options.get("relative_step") or issubclass(cls, Rprop):  # their steps do not follow `group["lr"]`
+        _refuse(cls, args, "warmup_steps", "lr_scheduler_type")
+    return Choice(cls, options, like_stock)
+
+
+def is_set(args: Any, name: str) -> bool:
+    """Whether an argument differs from its default, which is all that `TrainingArguments` records."""
+    # TRL's subclasses each have a default rate of their own, also meant for AdamW.
+    owner = type(args) if name == "learning_rate" else transformers.TrainingArguments
+    default = next(field.default for field in dataclasses.fields(owner) if field.name == name)
+    return bool(getattr(args, name) != default)
+
+
+def _refuse(cls: type[Optimizer], args: Any, *names: str) -> None:
+    """Raises if the user has set one of these arguments, which the class would ignore."""
+    for name in names:
+        if is_set(args, name) and getattr(args, name) != "constant":
+            raise ValueError(f"TrainingArguments sets {name}, which {cls.__name__} has no place for")
+
+
+def _adam_options(
+    cls: type[Optimizer], defaults: Mapping[str, Any], args: Any, like_stock: bool
+) -> dict[str, Any]:
+    """`adam_beta1`, `adam_beta2` and `adam_epsilon`, under the names that the class has for them."""
+
+    def value(argument: str, own_default: Any) -> Any:
+        return getattr(args, argument) if like_stock or is_set(args, argument) else own_default
+
+    if "b1" in defaults:
+        names = {"b1": "adam_beta1", "b2": "adam_beta2", "e": "adam_epsilon"}
+        return {name: value(argument, defaults[name]) for name, argument in names.items()}
+    betas_name, eps_name = ("adamw_betas", "adamw_eps") if "adamw_betas" in defaults else ("betas", "eps")
+    if not isinstance(defaults.get(betas_name), tuple):
+        _refuse(cls, args, "adam_beta1", "adam_beta2", "adam_epsilon")
+        return {}
+    betas = list(defaults[betas_name])
+    second_moment = 2 if issubclass(cls, Adan) else 1  # Adan's second beta averages differences of gradients
+    betas[0], betas[second_moment] = value("adam_beta1", betas[0]), value("adam_beta2", betas[second_moment])
+    if not isinstance(defaults.get(eps_name), float):
+        _refuse(cls, args, "adam_epsilon")
+        return {betas_name: tuple(betas)}
+    return {betas_name: tuple(betas), eps_name: value("adam_epsilon", defaults[eps_name])}
+
+
+def _rate_options(
+    cls: type[Optimizer], defaults: Mapping[str, Any], args: Any, given: Mapping[str, Any], like_stock: bool
+) -> dict[str, Any]:
+    """`learning_rate`. Its default is a rate for AdamW, so a class with another scale keeps its own."""
+    options: dict[str, Any] = {"lr": args.learning_rate}
     if defaults.get("adamw_lr") is not None:  # or embeddings and norms would ignore `learning_rate`
         options["adamw_lr"] = args.learning_rate
-    unused: tuple[str, ...] = ()
-    if "adamw_betas" in defaults:
-        options |= {"adamw_betas": betas, "adamw_eps": epsilon}
-    elif "b1" in defaults:
-        options |= {"b1": betas[0], "b2": betas[1], "e": epsilon}
-    elif isinstance(defaults.get("betas"), tuple):
-        options["betas"] = (*betas, *defaults["betas"][2:])
-        if isinstance(defaults.get("eps"), float):
-            options["eps"] = epsilon
-        else:
-            unused = _ADAM_ARGUMENTS[2:]
-    else:
-        unused = _ADAM_ARGUMENTS
-    if "relative_step" in defaults:  # as Trainer sets up its own Adafactor
-        options |= {"relative_step": False, "scale_parameter": False}
-    if "weight_decay" not in defaults:
-        unused += ("weight_decay",)
-    for name in unused:
-        if getattr(args, name) != getattr(transformers.TrainingArguments, name):
-            raise ValueError(f"TrainingArguments sets {name}, which {cls.__name__} has no place for")
+    chosen = like_stock or is_set(args, "learning_rate") or given.get("lr") is not None
+    if "relative_step" in defaults:
+        if not given.get("relative_step", not chosen):
+            return options | {"relative_step": False, "scale_parameter": False}  # as the stock Trainer does
+        _refuse(cls, args, "learning_rate")
+        options = {"lr": None, "relative_step": True}
+        chosen = "relative_step" in given
+    elif not chosen and _has_own_scale(cls, defaults, given):
+        options["lr"] = defaults["lr"]
+    # The user may have typed the default on purpose, though hardly for a class whose rate is a factor of 1.
+    if not chosen and options["lr"] not in (args.learning_rate, 1):
+        warnings.warn(
+            f"learning_rate={args.learning_rate} is the default, which is meant for AdamW, so {cls.__name__} "
+            f"keeps its own lr={options['lr']}. To choose, put lr in optim_args",
+            stacklevel=1,
+        )
     return options
+
+
+def _has_own_scale(cls: type[Optimizer], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """False if a step moves each weight by about `lr`, as AdamW's does, or if there is no default to keep."""
+    if not isinstance(defaults.get("lr"), float) or given.get("adjust_lr_fn") == "match_rms_adamw":
+        return False
+    return defaults["lr"] == 1 or issubclass(cls, tuple(map(class_named, _OWN_SCALE)))

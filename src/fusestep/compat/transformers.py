@@ -17,12 +17,13 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from ..amp.masters import master_state_dict
 from ..amp.wrappers import unwrapped
 from ..extend import one_of
+from ..optimizers.factored import TransformersAdafactor
 from ..optimizers.muon import MuonLike
 from ..optimizers.routing import muon_groups
-from ..optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
+from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime import integration, persistence
 from ..runtime.optimizer import Optimizer, StepInBackward
-from .trainer_choice import choice
+from .trainer_choice import choose, is_set
 
 __all__ = ["Trainer"]
 
@@ -34,7 +35,13 @@ if not all(hasattr(transformers.Trainer, name) for name in ("_clip_grad_norm", "
 
 Weights = Literal["model", "master", "ema"]
 _CHOICE = "optimizer_cls_and_kwargs"
-_SCHEDULE_FREE = (ScheduleFreeAdamW, RAdamScheduleFree, SGDScheduleFree)
+
+
+def _has_own_schedule(optimizer: Optimizer) -> bool:
+    """True for the schedule-free classes, BertAdam with `t_total`, and Adafactor with `relative_step`."""
+    group = optimizer.param_groups[0]
+    built_in = group.get("t_total", -1) != -1 or group.get("relative_step", False)
+    return built_in or isinstance(optimizer, ScheduleFreeOptimizer)
 
 
 class Trainer(transformers.Trainer):
@@ -44,7 +51,8 @@ class Trainer(transformers.Trainer):
     another subclass of Trainer, inherit from both, this one first.
 
     `optim=` picks our class of that name, and `optim_args` gives it options, as in "state_format=int8". With
-    "optimizer=Lamb" among them, they pick any class of ours.
+    "optimizer=Lamb" among them, they pick any class of ours. Such a class keeps its own betas and epsilon
+    unless the arguments change them, and its own learning rate too if that is not on AdamW's scale.
 
     Keyword Args:
         optimizer_cls_and_kwargs: the same choice, from code. A learning rate, betas or epsilon given here
@@ -59,7 +67,7 @@ class Trainer(transformers.Trainer):
         self, *args: Any, step_in_backward: bool = False, save_weights: Weights = "model", **kwargs: Any
     ) -> None:
         one_of("save_weights", save_weights, get_args(Weights))
-        # Seq2SeqTrainer and most of TRL's do not pass it on.
+        # Seq2SeqTrainer and most of TRL's trainers do not take `optimizer_cls_and_kwargs`.
         passes_on = _CHOICE in inspect.signature(super().__init__).parameters
         explicit = None if passes_on else kwargs.pop(_CHOICE, None)
         super().__init__(*args, **kwargs)
@@ -70,6 +78,7 @@ class Trainer(transformers.Trainer):
         self._in_backward, self._saved_weights = step_in_backward, save_weights
         self._handle: StepInBackward | None = None
         self._norm: Tensor | None = None
+        self._like_stock = False  # whether `optim=` picked the optimizer
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2):
             raise ValueError(
@@ -86,31 +95,34 @@ class Trainer(transformers.Trainer):
                 "fp16=True uses a dynamic loss scale, which needs all gradients before any weight moves. "
                 "With step_in_backward, use bf16=True"
             )
-        if self.optimizer is None:
-            _, options = choice(self.args, self.optimizer_cls_and_kwargs)
-        else:
-            options = self._ours().defaults
+        if self.optimizer is not None:
+            self._check_average(self._ours().defaults)
             if self.args.optim_args:
                 warnings.warn("optim_args has no effect, since the optimizer came ready-made", stacklevel=2)
         if save_weights != "model" and self.args.load_best_model_at_end and self.args.save_only_model:
             raise ValueError(
                 f"save_weights={save_weights!r} needs the best step's optimizer. Drop save_only_model"
             )
-        if save_weights == "ema" and options.get("ema_decay") is None:
+
+    def _check_average(self, options: dict[str, Any]) -> None:
+        if self._saved_weights == "ema" and options.get("ema_decay") is None:
             raise ValueError("save_weights='ema' needs an average, as from optim_args='ema_decay=0.999'")
 
-    def _ours(self) -> Optimizer:
-        optimizer = None if self.optimizer is None else unwrapped(self.optimizer)
-        if optimizer is None:
-            raise TypeError(f"this Trainer needs a fusestep optimizer, not {type(self.optimizer).__name__}")
-        return optimizer
+    def _ours(self, optimizer: object = None) -> Optimizer:
+        """The fusestep optimizer inside accelerate's wrapper; by default, this Trainer's."""
+        optimizer = optimizer or self.optimizer
+        if (ours := unwrapped(optimizer)) is None:
+            raise TypeError(f"this Trainer needs a fusestep optimizer, not {type(optimizer).__name__}")
+        return ours
 
     def create_optimizer(self, model: Any = None) -> Any:
         """Builds the optimizer, over Trainer's usual groups with and without weight decay."""
         if self.optimizer is not None:
             return self.optimizer
         model = self.model if model is None else model
-        cls, options = choice(self.args, self.optimizer_cls_and_kwargs)
+        # Not in the constructor, because a hyperparameter search changes the arguments for each trial.
+        cls, options, self._like_stock = choose(self.args, self.optimizer_cls_and_kwargs)
+        self._check_average(options)
         if issubclass(cls, MuonLike):
             options.setdefault("params", self._muon_groups(model))
         given, self.optimizer_cls_and_kwargs = self.optimizer_cls_and_kwargs, (cls, options)
@@ -119,9 +131,36 @@ class Trainer(transformers.Trainer):
         finally:
             self.optimizer_cls_and_kwargs = given
         names = {id(param): name for name, param in model.named_parameters()}
-        for group in optimizer.param_groups:  # for error messages
+        decayed = set(self.get_decay_parameter_names(model))
+        for group in optimizer.param_groups:
             group.setdefault("param_names", [names.get(id(param), "?") for param in group["params"]])
+            # Lamb and Lars drop their trust ratio where there is no decay, and Trainer's default is none.
+            if "always_adapt" in group.keys() - options.keys() and decayed.issuperset(group["param_names"]):
+                group["always_adapt"] = True
         return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Builds the scheduler. By default it adds no decay to an optimizer that has its own schedule."""
+        optimizer, ours = optimizer or self.optimizer, self._ours(optimizer)
+        for group in ours.param_groups:
+            if 0 < group.get("warmup_steps", 0) < 1:  # a share of the run
+                group["warmup_steps"] = math.ceil(group["warmup_steps"] * num_training_steps)
+            if group["lr"] is None:  # `relative_step` reads no rate, but every scheduler needs a number
+                group["lr"] = 0.0
+        wanted = self._like_stock or is_set(self.args, "lr_scheduler_type")
+        if self.lr_scheduler is None and _has_own_schedule(ours) and not wanted:
+            warmup = self.args.get_warmup_steps(num_training_steps)
+            self.lr_scheduler = transformers.get_constant_schedule_with_warmup(optimizer, warmup)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def _get_learning_rate(self) -> float:
+        """The rate to log. With `relative_step` the optimizer works it out, and not the scheduler."""
+        optimizer = self._ours()
+        if isinstance(optimizer, TransformersAdafactor) and optimizer.param_groups[0]["relative_step"]:
+            group = next(group for group in optimizer.param_groups if group["params"])
+            return optimizer._get_lr(group, optimizer.state.get(group["params"][0], {}))
+        return super()._get_learning_rate()
 
     def _muon_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         decayed = set(self.get_decay_parameter_names(model))
@@ -167,8 +206,8 @@ class Trainer(transformers.Trainer):
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = self._ours()
         if integration.max_grad_norm(optimizer) == self.args.max_grad_norm:
-            return None
-        return self._fused_clip(self.args.max_grad_norm)  # the optimizer came ready-made
+            return None  # the step clips
+        return self._fused_clip(self.args.max_grad_norm)  # a ready-made optimizer may not clip so
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
         """Leaves the norm to `log`, since the step has yet to take it."""
@@ -195,7 +234,7 @@ class Trainer(transformers.Trainer):
 
     def _show_average(self) -> None:
         """Trainer switches a schedule-free optimizer to its averaged weights only to evaluate them."""
-        if self.optimizer is not None and isinstance(optimizer := self._ours(), _SCHEDULE_FREE):
+        if self.optimizer is not None and isinstance(optimizer := self._ours(), ScheduleFreeOptimizer):
             optimizer.eval()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -211,7 +250,7 @@ class Trainer(transformers.Trainer):
             return
         output_dir = str(output_dir or self.args.output_dir)
         self._save(output_dir, state_dict=weights)
-        if isinstance(model, transformers.PreTrainedModel):  # or `from_pretrained` would round them again
+        if isinstance(model, transformers.PreTrainedModel):  # `from_pretrained` casts to the config's dtype
             config = copy.deepcopy(model.config)
             config.dtype = torch.float32
             config.save_pretrained(output_dir)
@@ -219,12 +258,12 @@ class Trainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """Trainer asks only the rank that writes, which under `shard_state` has only its own rows."""
+        """Gathers the state first: under `shard_state`, the rank that writes holds only its own rows."""
         with persistence.saving_whole(self._ours(), keep=self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Trainer would put all the state on every device. Under `shard_state`, a rank reads its rows."""
+        """Under `shard_state` a rank reads only its rows, where Trainer would load all onto each device."""
         paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if not (checkpoint and persistence.shards_state(self._ours()) and all(map(os.path.isfile, paths))):
             return super()._load_optimizer_and_scheduler(checkpoint)
@@ -233,7 +272,7 @@ class Trainer(transformers.Trainer):
             owner.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
 
     def _load_best_model(self) -> None:
-        self._show_average()  # or the loaded average would be taken for the training point
+        self._show_average()  # the checkpoint holds the average, so a later eval() must not move it
         super()._load_best_model()
         if self._saved_weights != "model":  # the low bits and the average must be that step's too
             self._load_optimizer_and_scheduler(self.state.best_model_checkpoint)

@@ -53,7 +53,7 @@ def _towards_z(w: Value, state: State, share: Value | float) -> Value:
     return where(state.step == 0, w, lerp(w, state.z, share))
 
 
-class _ScheduleFree(Optimizer):
+class ScheduleFreeOptimizer(Optimizer):
     """A subclass gives the rules that move the weights from y to x, and back."""
 
     @staticmethod
@@ -86,7 +86,8 @@ class _ScheduleFree(Optimizer):
     def check_step(self) -> None:
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError(
-                f"{type(self).__name__} is in eval mode. Call optimizer.train() before the forward pass"
+                f"{type(self).__name__} is in eval mode. Call optimizer.train() before the forward pass. "
+                "With Lightning, add the callback fusestep.compat.lightning.ScheduleFree"
             )
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +109,7 @@ class _ScheduleFree(Optimizer):
         group["scheduled_lr"] = group["lr"] * min(1, group["k"] / max(group.get("warmup_steps", 0), 1))
 
 
-class _Adaptive(_ScheduleFree, non_negative=("eps", "weight_decay", "warmup_steps")):
+class _Adaptive(ScheduleFreeOptimizer, non_negative=("eps", "weight_decay", "warmup_steps")):
     slots = {**_SLOTS, "exp_avg_sq": Slot("square", flush="eps")}
 
     def check_group(self, group: Mapping[str, Any]) -> None:
@@ -205,7 +206,9 @@ class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree", peer_always_has=(
         return _advance(w, update, lr, beta1, state, h)
 
 
-class SGDScheduleFree(_ScheduleFree, family="SGDScheduleFree", non_negative=("weight_decay", "warmup_steps")):
+class SGDScheduleFree(
+    ScheduleFreeOptimizer, family="SGDScheduleFree", non_negative=("weight_decay", "warmup_steps")
+):
     """SGD without a schedule, as `schedulefree.SGDScheduleFree`.
 
     It is `ScheduleFreeAdamW` with u = g + λy, and with `momentum` for β1.
