@@ -1,4 +1,4 @@
-"""Level O2: a model in 16 bits, whose optimizer holds the rest of each weight."""
+"""`decorate`, which is apex's level O2: a model in 16 bits, whose optimizer holds the dropped bits."""
 
 from __future__ import annotations
 
@@ -21,9 +21,6 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=torch.optim.Optimizer | Sequence[torch.optim.Optimizer])
 
 
-# Pickled models name these hooks. Their fields after the first have defaults, which older pickles rely on.
-
-
 def _floats(module: nn.Module, recurse: bool) -> Iterator[Tensor]:
     yield from (x for x in module.parameters(recurse) if x.is_floating_point())
     yield from (x for x in module.buffers(recurse) if x.is_floating_point())
@@ -31,11 +28,14 @@ def _floats(module: nn.Module, recurse: bool) -> Iterator[Tensor]:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Cast:
-    """Casts floating tensors to `dtype`, or to what some modules have been cast to since."""
+    """A hook that casts floating tensors to `dtype`, or after a later `model.to()` to the weights' new dtype.
+
+    Pickled models refer to its subclasses by name, and may lack every field but `dtype`.
+    """
 
     dtype: torch.dtype
-    follows: tuple[nn.Module, ...] = ()
-    follows_own: bool = False  # the hooked module itself, which a reference from here would keep alive
+    follows: tuple[nn.Module, ...] = ()  # the modules whose weights show the present dtype
+    follows_own: bool = False  # look at the hooked module instead; to store it would make a cycle
 
     def _target(self, module: nn.Module) -> torch.dtype:
         first = None
@@ -48,6 +48,8 @@ class _Cast:
 
 
 class _OpenCalls(threading.local):
+    """The containers that were copied for the forward passes now running, innermost last."""
+
     def __init__(self) -> None:
         self.copies: list[tuple[nn.Module, list[containers.Copy]]] = []
 
@@ -65,7 +67,7 @@ class _CastInputs(_Cast):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         dtype = self._target(module)
-        if self.follows and dtype != torch.float64:  # a kept module without weights never narrows
+        if self.follows and dtype != torch.float64:  # an fp32 module without weights stays wide
             dtype = self.dtype
         copies: list[containers.Copy] = []
 
@@ -74,7 +76,8 @@ class _CastInputs(_Cast):
 
         args = tuple(cast(i, x) for i, x in enumerate(args))
         kwargs = {name: cast(name, x) for name, x in kwargs.items()}
-        # Only if need be, since a compiled checkpoint allows no side effect. A recursive call needs its own.
+        # Nothing is recorded without need, because torch.compile allows no side effect inside a checkpoint.
+        # A recursive call always records, or its `_WriteBack` would take the outer call's entry.
         if self.written_back and (copies or _calls.innermost_is(module)):
             _calls.copies.append((module, copies))
         return args, kwargs
@@ -95,7 +98,7 @@ class _CastOutput(_Cast):
 def _walk(
     module: nn.Module, kept: set[nn.Module], prefix: str = "", inside: bool = False, wide: bool = False
 ) -> Iterator[tuple[str, nn.Module, bool, bool]]:
-    """Each module's prefix, itself, whether it is fp32, and whether a caller in 16 bits enters fp32 there."""
+    """Yields each module's prefix, the module, whether it stays fp32, and whether casts go around it."""
     wide = wide or module in kept
     border = wide and not inside and not isinstance(module, nn.ModuleList | nn.ModuleDict)
     yield prefix, module, wide, border
@@ -137,7 +140,7 @@ def _set_hooks(
     spared: frozenset[str | int],
     dtype: torch.dtype,
 ) -> None:
-    for module in model.modules():  # those of an earlier call
+    for module in model.modules():  # removes the hooks of an earlier decorate()
         for key, hook in _torch.forward_hooks(module).items():
             if isinstance(hook, _Cast):
                 _torch.remove_forward_hook(module, key)
@@ -159,7 +162,10 @@ def _cast_inputs(module: nn.Module, hook: _CastInputs) -> None:
 
 
 def _neighbours(prefix: str, narrow: dict[str, nn.Module]) -> tuple[nn.Module, ...]:
-    """The 16-bit modules of the smallest block around a module, so that a copy of the block is complete."""
+    """The 16-bit modules of the smallest block around a module, which its hooks take their dtype from.
+
+    They are from one block, so that a `deepcopy` of that block takes nothing else of the model along.
+    """
     scope = prefix
     while scope:
         scope = scope[: scope.rfind(".", 0, -1) + 1]

@@ -31,7 +31,7 @@ def _entries(value: Any) -> dict[Any, Any] | None:
     """What a container that can be written holds: its items, or its attributes."""
     if isinstance(value, _ITEMS):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
-    # A batch of a class of its own shows itself by the methods that loops and DataLoader call.
+    # Custom batch classes are known by the methods that training loops and DataLoader call on them.
     is_batch = hasattr(type(value), "to") or hasattr(type(value), "pin_memory")
     if isinstance(value, tuple) or not (
         is_batch or isinstance(value, _RECORDS) or dataclasses.is_dataclass(value)
@@ -60,6 +60,8 @@ def _shallow_copy(container: Any) -> Any:
 
 
 class Copy(NamedTuple):
+    """A container, and the copy with cast tensors that `forward` got in its place."""
+
     original: Any
     twin: Any
     had: dict[Any, Any]  # the original's entries
@@ -72,6 +74,7 @@ class Copy(NamedTuple):
         return value
 
     def write_back(self) -> None:
+        """Repeats on the original what `forward` has added, replaced or removed in the copy."""
         now = _entries(self.twin) or {}
         changed = [key for key, x in now.items() if key not in self.given or not _same(x, self.given[key])]
         dropped = [key for key in self.given if key not in now]

@@ -25,12 +25,12 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _is_a(module: nn.Module, package: str, name: str) -> bool:
-    """Without importing the package."""
+    """`isinstance` for a class of a package that may not be installed or imported."""
     return any((x.__module__.partition(".")[0], x.__name__) == (package, name) for x in type(module).__mro__)
 
 
 def _kept_by_the_model(model: nn.Module, dtype: torch.dtype) -> Iterator[Tensor]:
-    """The code of transformers' and diffusers' models casts what it computes from these."""
+    """The tensors that transformers and diffusers keep in fp32. Their models cast the results themselves."""
     for each in model.modules():
         of_diffusers = _is_a(each, "diffusers", "ModelMixin")
         if not (of_diffusers or _is_a(each, "transformers", "PreTrainedModel")):
@@ -47,7 +47,7 @@ def _kept_by_the_model(model: nn.Module, dtype: torch.dtype) -> Iterator[Tensor]
 def kept_in_fp32(
     model: nn.Module, keep_fp32: Kept | Iterable[Kept], dtype: torch.dtype
 ) -> tuple[set[nn.Module], set[Tensor]]:
-    """The modules, whose inputs and outputs are then cast; and single tensors, around which nothing is."""
+    """The modules that stay fp32, with casts around them, and the single tensors that do, without casts."""
     named = dict(model.named_modules(remove_duplicate=False))
     tensors = dict(
         [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]

@@ -59,7 +59,7 @@ def master_state_dict(
         raise TypeError("master_state_dict() takes the model's optimizers after the model")
     model = _bare(model)
     state = model.state_dict(keep_vars=True)
-    # A hook may have replaced a weight by another tensor; then its name finds it.
+    # A state dict hook may have replaced a weight by another tensor, so weights are looked up by name.
     named = dict(model.named_parameters(remove_duplicate=False))
     sources = {key: named.get(key, x) for key, x in state.items() if isinstance(x, Tensor)}
     makers: dict[Tensor, Callable[[], Tensor]] = {}

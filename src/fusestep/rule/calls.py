@@ -16,7 +16,7 @@ from .value import RuleError, Value, convert
 
 Group = Mapping[str, Any]
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
-_ON_THE_HOST: dict[str, Callable[..., Any]] = {
+_PYTHON_OPS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -66,7 +66,7 @@ class TensorArgument:
 @dataclass(frozen=True)
 class Constant:
     value: Any
-    kind: type  # because 1 == 1.0 == True
+    kind: type  # keeps 1, 1.0 and True apart, which Python finds equal
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Call:
 
     @property
     def counts(self) -> bool:
-        """Whether the host has to know the weight's count of steps."""
+        """Whether it depends on the weight's step count, which Python must then read."""
         return self.every is not None or StepCount() in self.leaves
 
 
@@ -106,7 +106,7 @@ def _evaluate(x: Node, group: Group) -> Any:
     if x.op == "const":
         return x.attr
     if x.op != "load":
-        return _ON_THE_HOST[x.op](*(_evaluate(each, group) for each in x.args))
+        return _PYTHON_OPS[x.op](*(_evaluate(each, group) for each in x.args))
     value = plain(group[x.attr.name])
     for index in x.attr.indices:
         value = value[index]
@@ -115,7 +115,7 @@ def _evaluate(x: Node, group: Group) -> Any:
 
 def _is_of_options(x: Node) -> bool:
     return all(
-        each.op == "const" or each.op in _ON_THE_HOST or (each.op == "load" and each.attr.role == "option")
+        each.op == "const" or each.op in _PYTHON_OPS or (each.op == "load" and each.attr.role == "option")
         for each in ir.walk([x])
     )
 
@@ -130,7 +130,7 @@ def _bf16_codes(x: Value) -> Node:
 
 
 class _Arguments:
-    """Sorts what a rule passes into tensors, which become the node's arguments, and all else."""
+    """Describes the arguments of a `call`, and collects the tensors among them as its node's arguments."""
 
     def __init__(self, narrow: bool) -> None:
         self._narrow = narrow

@@ -1,4 +1,4 @@
-"""The host's copy of step counts that lie on a device, so that asking for one does not wait."""
+"""Keeps a copy on the CPU of step counts that are on a GPU, so that reading one does not synchronize."""
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,13 +10,13 @@ _known = WeakIdKeyDictionary()
 
 
 def read(step: Tensor) -> int:
-    """The count before a step. It is forgotten until `note`, in case that step is cut short."""
+    """The count before a step. The copy is dropped until `note`, since an exception may end that step."""
     version, count = _known.pop(step, (None, 0))
     return count if version is not None and version == _torch.version(step, _FEATURE) else int(step)
 
 
 def note(step: Tensor, count: int) -> None:
-    """After a step. The tensor's version will tell of a user's edit."""
+    """Records the count after a step, with the tensor's version, which changes if the user edits it."""
     if not step.is_cpu:
         _known[step] = _torch.version(step, _FEATURE), count
 

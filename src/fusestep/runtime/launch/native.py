@@ -21,13 +21,15 @@ from .tensors import TensorSpec
 if TYPE_CHECKING:
     from ...backends.llvm.text import Function
 
-# A task's record is its number of operands; the number of keys that its state must lack, and those keys;
-# then each operand's length, these fields, its sizes and its strides.
-# `source` picks one of the lists of `Inputs`; `key` is a string's address.
+# The native code reads each task from a *record*, an array of int64:
+#   the number of operands
+#   the number of keys that the state must not have, then the address of each key's string
+#   for each operand: its length in words, the `_FIELDS`, its sizes, its strides
+# `source` picks a list of `Inputs`, `key` is the address of a state key, and `keys` are the dispatch keys.
 _FIELDS = "source key type keys dtype device_index itemsize span dim".split()  # noqa: SIM905
 _SOURCES = {"weight": 0, "grad": 1, "state": 2, "index": 3}
-_CODES = ("dtype", "device_index")  # the dispatch keys tell the type of device
-_QUESTIONS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
+_CODES = ("dtype", "device_index")  # the device's type is among the dispatch keys
+_GETTERS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
 _TASKS_AHEAD = 8
 _PYTHON = {
     "PyList_GetItem": "declare i64* @PyList_GetItem(i64*, i64)",
@@ -55,32 +57,32 @@ def _write_address(f: "Function", layout: _torch.TensorLayout) -> None:
     def require(test: str, x: str, y: str | int) -> None:
         f.return_unless(f.let(f"icmp {test} i64 {x}, {y}"))
 
-    def ask(question: str) -> str:
-        answer = f.local("i64")
-        f.store("i64", answer, "0")  # some answers fill only half of it
-        failed = f.let(f"call i32 @aoti_torch_get_{question}(i64* {handle}, i64* {answer})")
+    def get(getter: str) -> str:
+        value = f.local("i64")
+        f.store("i64", value, "0")  # some getters write only 32 bits
+        failed = f.let(f"call i32 @aoti_torch_get_{getter}(i64* {handle}, i64* {value})")
         f.return_unless(f.let(f"icmp eq i32 {failed}, 0"))
-        return f.load("i64", answer)
+        return f.load("i64", value)
 
     field = functools.partial(_field, f, "%operand")
     f.return_unless(f.let("icmp ne i64* %object, null"))
-    # The keys come first: they prove that it is an ordinary tensor, of which the rest can be asked.
+    # The dispatch keys come first: the getters are only safe to call on an ordinary dense tensor.
     handle = f.at("i64", "%object", layout.handle)
     require("eq", _word(f, _pointer(f, f.load("i64", handle)), layout.keys), field("keys"))
-    for question in (*_CODES, "dim"):
-        require("eq", ask(question), field(question))
+    for getter in (*_CODES, "dim"):
+        require("eq", get(getter), field(getter))
     wanted = f.at("i64", "%operand", 1 + len(_FIELDS))
-    for question in ("sizes", "strides"):
-        found = _pointer(f, ask(question))
+    for getter in ("sizes", "strides"):
+        found = _pointer(f, get(getter))
         with f.loop(0, field("dim")) as dim:
             require("eq", _word(f, found, dim), _word(f, wanted, dim))
         wanted = f.at("i64", wanted, field("dim"))
     with f.when(f.let(f"icmp eq i64 {field('span')}, 0")):
         f.store("i64", "%address", "0")
     require("ne", field("span"), 0)
-    end = f.index("add", f.index("mul", ask("storage_offset"), field("itemsize")), field("span"))
-    require("sle", end, ask("storage_size"))
-    address = ask("data_ptr")
+    end = f.index("add", f.index("mul", get("storage_offset"), field("itemsize")), field("span"))
+    require("sle", end, get("storage_size"))
+    address = get("data_ptr")
     require("ne", address, 0)
     f.store("i64", "%address", address)
 
@@ -104,7 +106,7 @@ def _each_operand(f: "Function", start: str, stop: str) -> Iterator[tuple[str, s
 
 
 def _write_find(f: "Function", layout: _torch.TensorLayout) -> None:
-    """Puts a task's object into the list if it has its operand's type, and starts to fetch its insides."""
+    """Looks up an operand's Python object. If its type is right, keeps it and prefetches its TensorImpl."""
     source = _field(f, "%operand", "source")
     inputs = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {source})")
     kept = f.local("i64*")
@@ -126,7 +128,7 @@ def _write_find(f: "Function", layout: _torch.TensorLayout) -> None:
 def _write_collect(f: "Function") -> None:
     """Fills in the tensors and addresses of the chosen tasks, and marks the tasks that have a misfit.
 
-    The time goes into cache misses, so it finds some tasks' tensors before it checks any of them.
+    Cache misses take most of the time, so it prefetches several tasks' tensors before it checks them.
     """
     states = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {_SOURCES['state']})")
     with f.loop(0, "%count") as i:
@@ -138,7 +140,7 @@ def _write_collect(f: "Function") -> None:
                 f.store("i8", f.at("i8", "%misfits", i), "1")
     with f.loop(0, "%count", _TASKS_AHEAD) as start:
         stop = f.index("smin", f.index("add", start, _TASKS_AHEAD), "%count")
-        objects = f.let("bitcast i64* %addresses to i64**")  # each address is its tensor's for a moment
+        objects = f.let("bitcast i64* %addresses to i64**")  # they hold the objects between the loops
         with _each_operand(f, start, stop) as (i, operand, place):
             found = f.at("i64*", objects, place)
             f.store("i64*", found, "null")
@@ -153,7 +155,7 @@ def _write_collect(f: "Function") -> None:
 
 
 def _write_suspect(f: "Function") -> None:
-    """Sets the verdict, unless the tensors that have moved are only read and touch no written stretch."""
+    """Sets the verdict if a tensor with a new address is written, or reaches into memory that is."""
     count, depth, *lists = (_word(f, "%record", i) for i in range(7))
     known, starts, ends, spans, writes = (_pointer(f, each) for each in lists)
     with f.loop(0, count) as i:
@@ -189,7 +191,7 @@ def module_text(layout: _torch.TensorLayout) -> str:
     _write_address(address, layout)
     _write_collect(collect)
     _write_suspect(suspect)
-    declarations = [f"declare i32 @aoti_torch_get_{question}(i64*, i64*)" for question in _QUESTIONS]
+    declarations = [f"declare i32 @aoti_torch_get_{getter}(i64*, i64*)" for getter in _GETTERS]
     declarations += find.declarations | collect.declarations
     functions = [each.text() for each in (find, address, collect, suspect)]
     return "\n".join([*functions, *declarations, *_PYTHON.values(), "attributes #0 = { nounwind }"])
@@ -198,11 +200,11 @@ def module_text(layout: _torch.TensorLayout) -> str:
 class Native:
     """The compiled checks. They hold the GIL, so no tensor changes under them."""
 
-    def __init__(self, layout: _torch.TensorLayout, questions: dict[str, Any]) -> None:
+    def __init__(self, layout: _torch.TensorLayout, getters: dict[str, Any]) -> None:
         from ...backends.llvm import jit, target
 
-        self._layout, self._questions = layout, questions
-        imports = {f"aoti_torch_get_{name}": function for name, function in questions.items()}
+        self._layout, self._getters = layout, getters
+        imports = {f"aoti_torch_get_{name}": function for name, function in getters.items()}
         imports |= {name: getattr(ctypes.pythonapi, name) for name in _PYTHON}
         found = jit.link(module_text(layout), ["collect", "suspect"], target.host(), imports)
         count, words, python = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
@@ -216,16 +218,16 @@ class Native:
         inner = ctypes.c_void_p.from_address(id(tensor) + 8 * self._layout.handle).value or 0
         return ctypes.c_int64.from_address(inner + 8 * self._layout.keys).value
 
-    def _ask(self, question: str, tensor: Tensor) -> int:
-        answer = ctypes.c_int64(0)
-        self._questions[question](ctypes.c_void_p(id(tensor) + 8 * self._layout.handle), ctypes.byref(answer))
-        return answer.value
+    def _get(self, getter: str, tensor: Tensor) -> int:
+        value = ctypes.c_int64(0)
+        self._getters[getter](ctypes.c_void_p(id(tensor) + 8 * self._layout.handle), ctypes.byref(value))
+        return value.value
 
     def operand(self, role: str, key: str, spec: TensorSpec, dispatch_keys: int) -> list[int]:
         """One operand of a record. The caller keeps `key` and the spec's type alive."""
         if (spec.dtype, spec.device) not in self._codes:
             sample = torch.empty(0, dtype=spec.dtype, device=spec.device)
-            self._codes[spec.dtype, spec.device] = [self._ask(question, sample) for question in _CODES]
+            self._codes[spec.dtype, spec.device] = [self._get(getter, sample) for getter in _CODES]
         words = [_SOURCES[role], id(key), id(spec.kind), dispatch_keys, *self._codes[spec.dtype, spec.device]]
         words += [spec.dtype.itemsize, spec.span, len(spec.shape), *spec.shape, *spec.strides]
         return [1 + len(words), *words]
@@ -235,13 +237,13 @@ class Native:
 def native() -> Native | None:
     """None, after a warning, if this installation cannot run them."""
     layout = _torch.tensor_layout()
-    questions = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _QUESTIONS}
+    getters = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _GETTERS}
     if importlib.util.find_spec("llvmlite") is None:
         reason = "llvmlite is not installed"
-    elif layout is None or None in questions.values():
+    elif layout is None or None in getters.values():
         reason = _torch.lack("its known layout and C interface of tensors", "Native code")
     else:
-        return Native(layout, questions)
+        return Native(layout, getters)
     warnings.warn(
         f"fusestep checks tensors in Python, which is slower for small ones. {reason}", stacklevel=1
     )

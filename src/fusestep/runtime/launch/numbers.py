@@ -18,10 +18,11 @@ from ..params import Groups
 
 class Numbers:
     def __init__(self, wanted: Sequence[tuple[int, Buffer]], device: torch.device) -> None:
-        """`wanted` lists the vector's entries, each with its group."""
+        """`wanted` lists the vector's entries, each with the index of its parameter group."""
         self._wanted = wanted
         self._mirror = Mirror(len(wanted), widest_float(device), device)
         self.tensor = self._mirror.tensor
+        # Without float64, a second vector holds what fp32 rounds off each number.
         narrow = self.tensor.dtype != torch.float64
         self._residues = Mirror(len(wanted), self.tensor.dtype, device) if narrow else None
         self.residues = None if self._residues is None else self._residues.tensor
@@ -41,7 +42,7 @@ class Numbers:
                 value = value.detach()
                 if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
                     on_device.append((len(values), value))
-                    values.append(math.nan)  # not a number that the entry could go back to unnoticed
+                    values.append(math.nan)  # no option is NaN, so a later float is sure to be sent
                     continue
             values.append(value := float(value))
             if is_option and value != value:

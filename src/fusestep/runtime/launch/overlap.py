@@ -10,7 +10,7 @@ from .tensors import TensorSpec
 
 
 class Region(NamedTuple):
-    """Where a tensor lies."""
+    """The addresses that a tensor spans."""
 
     start: int
     end: int
@@ -36,7 +36,7 @@ def collide(tensors: Sequence[tuple[int, TensorSpec]]) -> bool:
 
 
 def _clusters(regions: Sequence[Region]) -> Iterator[list[Region]]:
-    """The runs of sorted regions whose spans reach into each other."""
+    """Splits regions, sorted by their starts, into lists whose address ranges intersect."""
     cluster: list[Region] = []
     end = 0
     for region in regions:
@@ -50,7 +50,7 @@ def _clusters(regions: Sequence[Region]) -> Iterator[list[Region]]:
 
 
 def _distinct(region: Region) -> tuple[int, TensorSpec]:
-    """An expanded gradient collides with itself; one copy of each of its elements is enough."""
+    """The region without its expanded dimensions, along which it would collide with itself."""
     spec = region.spec
     shape = tuple(size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True))
     return region.start, spec._replace(shape=shape)

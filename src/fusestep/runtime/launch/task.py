@@ -54,7 +54,10 @@ def addressing(
 
 
 class KernelSignature:
-    """What the tasks of weights that are alike have in common. The program's own tensors come first."""
+    """The tensors that a program's kernels take, with their specs. Weights that are alike share one.
+
+    `tensors` has each one's name, spec and dispatch keys. `absent` are keys that the state must not have.
+    """
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class KernelSignature:
         specs = {name: spec for name, spec, _ in tensors}
         written = {(buffer.role, buffer.name) for buffer in program.written}
         written |= {("state", each.attr) for each in program.kept}
+        # Kernels expect the program's tensors first. The others are only checked.
         names = dict.fromkeys([*((buffer.role, buffer.name) for buffer in program.tensors), *specs])
         self.operands = [Operand(name, specs[name], specs[name].span, name in written) for name in names]
         self.places = {name: i for i, name in enumerate(names)}
@@ -104,7 +108,8 @@ class Task(NamedTuple):
     program: Program
     geometry: Geometry
     signature: KernelSignature
-    # If the user's tensors are not those that kernels get, but hold them: what those pieces do not show.
+    # Set if kernels get only the insides of the user's tensors: a DTensor's shard, a wrapper's contents, or
+    # this rank's rows. It describes the outer tensors, so that a change of those is noticed too.
     outer_specs: dict[Name, object] | None = None
 
     @property
@@ -119,15 +124,12 @@ def make_task(
     pieces: Mapping[Name, Tensor],
     absent: tuple[str, ...] = (),
 ) -> Task:
-    """For dense tensors that are this rank's own. Those that the program does not use are checked too.
-
-    `absent` are keys that the state must not have.
-    """
+    """For plain dense tensors, which kernels take as they are."""
     checks = native()
     described = [
         (name, TensorSpec.of(x), checks.dispatch_keys(x) if checks else 0) for name, x in pieces.items()
     ]
-    signature = _signature(program, geometry.alone, tuple(described), absent)
+    signature = _signature(program, geometry.without_mesh, tuple(described), absent)
     for name, fault in signature.faults:
         raise ValueError(f"{label_of(name, param)} {fault}")
     return Task(param, program, geometry, signature)
@@ -140,7 +142,7 @@ def make_indirect_task(
     tensors: Mapping[Name, Tensor],
     absent: tuple[str, ...],
 ) -> Task:
-    """For the tensors as the user holds them, of a weight that is wrapped or spread over ranks."""
+    """For a weight that is sharded or is a wrapper subclass, with its tensors as the user holds them."""
     weight = local(tensors[WEIGHT])
     if is_wrapper(weight) and not shows_what_it_holds(weight):
         raise TypeError(
@@ -160,10 +162,11 @@ def outer_specs_of(tensors: Mapping[Name, Any]) -> dict[Name, object]:
 
 
 def pieces_of(param: Param, shard: Shard, tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    """The plain tensors that this rank's kernels work on."""
     pieces = {name: local(x) for name, x in tensors.items()}
     pieces[WEIGHT] = inside(pieces[WEIGHT])
     if shard.kind == "rows":
         for name in pieces.keys() & {WEIGHT, GRAD}:
-            check_storage(pieces[name], label_of(name, param))  # the other ranks' rows are written too
+            check_storage(pieces[name], label_of(name, param))  # all of it: the all-gather writes the rest
             pieces[name] = shard.select(pieces[name].detach())
     return pieces

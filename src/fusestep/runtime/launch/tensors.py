@@ -14,7 +14,7 @@ _ADDRESSABLE = ("cpu", "cuda")
 
 
 def kind_fault(tensor: Tensor) -> str | None:
-    """Why it is neither a dense tensor of floats nor a wrapper of one. The meta device is no fault here."""
+    """Why kernels cannot take the tensor, or None. A meta tensor passes, so that it can be planned for."""
     piece = inside(local(tensor))
     if is_wrapper(piece) or torch.nn.parameter.is_lazy(piece):
         return f"is a {type(piece).__name__}; fusestep updates plain tensors, wrappers of one, and DTensors"
@@ -73,7 +73,7 @@ class TensorSpec(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, bool]:
-    """Elements from the first to the last, and whether the strides alone rule out self-overlap."""
+    """How many elements of storage a tensor spans, and whether its strides rule out self-overlap."""
     if not all(shape):
         return 0, True
     count, disjoint = 1, True
@@ -96,5 +96,5 @@ def check_storage(tensor: Tensor, label: str) -> None:
 
 
 def is_passive(tensor: Tensor) -> bool:
-    """Whether it is a frozen weight that we could not step, such as a quantised one. It is left alone."""
+    """Whether it is a frozen weight that kernels cannot take, such as a quantized one. Steps ignore those."""
     return not tensor.requires_grad and tensor.grad is None and kind_fault(tensor) is not None

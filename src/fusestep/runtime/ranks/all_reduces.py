@@ -1,4 +1,4 @@
-"""Finds the places between a program's phases where ranks have to meet."""
+"""Finds the all-reduces that complete a program's sums and maxima over a sharded weight."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class AllReduce(NamedTuple):
 
 
 def _partial_results(program: Program, geometry: Geometry) -> Iterator[tuple[int, int, Reduction]]:
-    """Each reduction of only this rank's part, after its phase and the mesh dimension that splits it."""
+    """The phase, the mesh dimension and the reduction, for each reduction over a split dimension."""
     shard = geometry.shard
     if shard.mesh is None:
         return
@@ -39,12 +39,12 @@ def all_reduces_of(program: Program, geometry: Geometry) -> Iterator[tuple[AllRe
     """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
     mesh: Any = geometry.shard.mesh
     for phase, axis, each in _partial_results(program, geometry):
-        if each.result not in program.global_sums:  # those are first summed over this rank's weights
+        if each.result not in program.global_sums:  # those have an all-reduce of their own, for all weights
             yield AllReduce(phase, RankGroup.of(mesh, axis), each.op), each.result
 
 
 def count_parts(result: Buffer, program: Program, geometry: Geometry) -> int:
-    """How many different parts of a pooled result the ranks hold."""
+    """How many different parts of one weight's term in a global sum the ranks hold."""
     mesh: Any = geometry.shard.mesh
     return math.prod(
         mesh.size(axis) for _, axis, x in _partial_results(program, geometry) if x.result == result

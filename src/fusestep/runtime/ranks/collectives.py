@@ -1,4 +1,4 @@
-"""What ranks tell each other. The engine is torch.distributed."""
+"""The collectives that we use, on top of torch.distributed."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-BUCKET_BYTES = 1 << 27  # the most of weights or matrices that one collective gathers, unless one is larger
+BUCKET_BYTES = 1 << 27  # the most that one collective gathers, unless a single tensor is larger
 
 
 @dataclass(frozen=True)
 class RankGroup:
-    """This rank and those beside it along one dimension of a mesh. Meshes may share a group."""
+    """The process group of one mesh dimension. It compares equal for meshes that share that group."""
 
     process_group: dist.ProcessGroup
     size: int
@@ -40,7 +40,7 @@ class RankGroup:
         if op == "sum":
             dist.all_reduce(sent, dist.ReduceOp.SUM, self.process_group)
             return sent.to(values.device)
-        # Whether a transport's maximum passes NaN on depends on the order of the ranks.
+        # ReduceOp.MAX may drop a NaN, depending on the order of the ranks, so NaNs travel as flags.
         sent = torch.stack([sent, sent.isnan().to(sent.dtype)])
         dist.all_reduce(sent, dist.ReduceOp.MAX, self.process_group)
         return sent[0].masked_fill(sent[1] > 0, math.nan).to(values.device)
@@ -67,7 +67,7 @@ def bounds(numbers: Sequence[int], groups: Sequence[RankGroup]) -> tuple[list[in
     """The least and the largest of each number over all ranks. It waits for them."""
     both = torch.tensor([*numbers, *(-number for number in numbers)], device="cpu")
     for ranks in groups:
-        # Through the host where the group allows it, which spares the wait for the device's queue.
+        # On the CPU if the group has a backend for it, so as not to wait for the GPU's queued work.
         on_host = "cpu:" in dist.get_backend_config(ranks.process_group)
         both = both.to("cpu" if on_host else ranks.device_for(both.device))
         dist.all_reduce(both, dist.ReduceOp.MAX, ranks.process_group)

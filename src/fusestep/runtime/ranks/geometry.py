@@ -54,15 +54,15 @@ def merge_dims(shape: Shape, layouts: Sequence[Shape]) -> tuple[list[int], list[
 
 @dataclass(frozen=True)
 class Geometry:
-    """A shard as a kernel sees it."""
+    """How a kernel sees this rank's shard of a weight: as batches, rows and columns."""
 
     shard: Shard
     view: View
     complex: bool = False
     by_rows: bool = False  # false if the kernel may take the tensor for one long row
-    rule_view: View | None = None  # what `count` goes by, if blocks impose another view on the kernel
+    rule_view: View | None = None  # the rule's own view, where a block format gives the kernel another
     opaque: tuple[tuple[str, Shape], ...] = ()  # the shape of each opaque slot, for one matrix
-    picked: tuple[int, int] | None = None  # the rows that a kernel picks of a dense tensor, and their length
+    picked: tuple[int, int] | None = None  # for a sparse gradient: how many rows, and their length
 
     @property
     def matrix_view(self) -> View:
@@ -73,7 +73,11 @@ class Geometry:
         return matrix_shape(self.shard.shape, self.matrix_view)
 
     def opaque_shard(self, name: str) -> Shard:
-        """It is split between matrices as the weight is, and otherwise along its own first dimension."""
+        """How an opaque slot is split.
+
+        Where a mesh dimension splits a stack between matrices, the slot follows. Where it splits a matrix,
+        the slot is split along its own first dimension.
+        """
         shard, own = self.shard, dict(self.opaque)[name]
         stacked = len(shard.shape) - len(self.matrix_shape)
         splits = tuple(
@@ -84,6 +88,7 @@ class Geometry:
         return Shard(shape, shard.mesh, splits, "dtensor" if shape and shard.kind != "whole" else "whole")
 
     def _real(self, shape: Shape, last: int = 2) -> Shape:
+        """With the extra dimension of `view_as_real`, if the weight is complex."""
         return (*shape, last) if self.complex else shape
 
     @functools.cached_property
@@ -91,8 +96,8 @@ class Geometry:
         return self.shard.piece()[1]
 
     @functools.cached_property
-    def alone(self) -> Geometry:
-        """This rank's piece as a tensor in its own right: a cache key that keeps no mesh alive."""
+    def without_mesh(self) -> Geometry:
+        """The geometry of this rank's piece alone. As a cache key, it keeps no process group alive."""
         return self if self.shard.mesh is None else replace(self, shard=Shard(self.local_shape))
 
     @functools.cached_property
@@ -107,6 +112,7 @@ class Geometry:
 
     @functools.cached_property
     def _index(self) -> tuple[int, list[int], list[int]]:
+        """The offset, sizes and strides that give each local element its index in the whole tensor."""
         strides = contiguous_strides(self._real(self.shard.shape))
         offset = sum(map(int.__mul__, self._real(self.shard.piece()[0], 0), strides))
         sizes, (merged,) = merge_dims(self._real(self.local_shape), [strides])
@@ -171,7 +177,7 @@ class Geometry:
 
     @property
     def whole_matrices(self) -> tuple[int, int, int] | None:
-        """The whole tensor's extents, on which all ranks agree, unless they hold parts of its matrices."""
+        """The whole tensor's extents, if ranks split only its outermost axis; otherwise None."""
         extents, axes = extents_of(self.shard.shape, self.view), axes_of(len(self.shard.shape), self.view)
         outermost = AXES[0] if extents[0] > 1 else AXES[1]
         return extents if all(x.dim is None or axes[x.dim] == outermost for x in self.shard.splits) else None

@@ -41,7 +41,7 @@ def _pending_sums(tensor: Any, grad: Any) -> tuple[tuple[int, str], ...]:
 def split_like_weights(params: Sequence[Param], grads: Sequence[Any]) -> list[Tensor]:
     """The gradients, with new ones for those that are split in another way.
 
-    Sequence parallelism gives every norm a `Partial` gradient, so those share an all-reduce.
+    Sequence parallelism gives every norm layer a `Partial` gradient, so those share one all-reduce.
     """
     result = list(grads)
     alike = defaultdict(list)

@@ -24,9 +24,8 @@ def buckets(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[list[Tensor
     total = 0
     for weight in weights:
         if weight.numel():
-            rows = weight.shape[0]
-            # Padded to 16 bytes, so that each piece can be viewed in its own dtype.
-            size = -(-(-(-rows // ranks) * weight.nbytes // rows) // 16) * 16
+            piece_bytes = math.ceil(weight.shape[0] / ranks) * (weight.nbytes // weight.shape[0])
+            size = math.ceil(piece_bytes / 16) * 16  # so that each piece can be viewed in its own dtype
             if bucket and (total + size) * ranks > collectives.BUCKET_BYTES:
                 yield bucket, sizes
                 bucket, sizes, total = [], [], 0
@@ -38,7 +37,7 @@ def buckets(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[list[Tensor
 
 
 class RowGather:
-    """It takes its memory when it is made, so that a lack of it shows before the weights move."""
+    """The all-gathers of one step. The constructor allocates, so that no weight has moved if that fails."""
 
     def __init__(self, weights: Sequence[Tensor], mesh: DeviceMesh) -> None:
         self._ranks, self._rank = RankGroup.of(mesh), mesh.get_local_rank()
@@ -66,7 +65,7 @@ class RowGather:
         received = self._staging[: count * sum(sizes)].view(count, -1)
         pieces = []
         for raw, weight in zip(received.split(sizes, 1), bucket, strict=True):
-            shape = (-(-weight.shape[0] // count), *weight.shape[1:])
+            shape = (math.ceil(weight.shape[0] / count), *weight.shape[1:])
             piece = raw.view(weight.dtype)[:, : math.prod(shape)].unflatten(1, shape)
             mine = weight[rank * shape[0] : (rank + 1) * shape[0]]
             piece[rank, : mine.shape[0]] = mine

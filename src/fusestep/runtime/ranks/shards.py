@@ -39,15 +39,15 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 @dataclass(frozen=True)
 class Split:
-    """What one mesh dimension does to a tensor."""
+    """A tensor's placement on one mesh dimension: torch's `Shard`, `_StridedShard` or `Replicate`."""
 
     dim: int | None = None  # None replicates it
-    factor: int = 1  # FSDP2 over tensor parallelism splits each of this many pieces again
+    factor: int = 1  # `split_factor`: FSDP2 over tensor parallelism splits each of so many pieces again
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A tensor's global shape and its spread over a mesh.
+    """A tensor's global shape, and how a mesh splits it.
 
     `kind` says what the user holds: a DTensor, a plain tensor of which we update some rows
     (`shard_state`), or a plain tensor that we update whole.
@@ -93,7 +93,7 @@ class Shard:
         return whole
 
     def check_piece(self, tensor: Tensor, label: str) -> None:
-        """Nothing in torch makes a DTensor's local tensor as large as its placements say."""
+        """Refuses a DTensor whose local shape contradicts its placements. torch does not check that."""
         held, expected = tuple(local(tensor).shape), self.piece()[1]
         # An empty piece may have any shape.
         if held != expected and (all(held) or all(expected)):
@@ -140,7 +140,7 @@ class Shard:
         return same and (tuple(tensor.shape) == self.shape or (not self.shape and tensor.numel() == 1))
 
     def unwrap(self, tensor: Any) -> Tensor:
-        """This rank's piece of a plain tensor, or of a DTensor that is spread in any way."""
+        """This rank's piece of a plain tensor, or of a DTensor with any placements."""
         if not is_dtensor(tensor):
             return self.select(tensor)
         if self.kind != "whole" and tensor.device_mesh == self.mesh:

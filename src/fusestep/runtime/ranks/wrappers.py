@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """A subclass that leaves dispatch alone, such as Parameter, stores values as a plain tensor does."""
+    """Whether it overrides `__torch_dispatch__`. Other subclasses, such as Parameter, own their storage."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -22,7 +22,7 @@ def inside(tensor: Any) -> Any:
 
 
 def shows_what_it_holds(wrapper: Tensor) -> bool:
-    """False if it also scales or decodes the tensor inside. It waits for the device."""
+    """Whether the wrapper's values are those of the tensor inside, not scaled or decoded. It synchronizes."""
     inner = inside(wrapper)
     if inner.is_meta:
         return True
