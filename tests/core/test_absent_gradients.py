@@ -1,14 +1,15 @@
 """Weights whose gradients come and go, as in a mixture of experts."""
 
+import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
 
 import fusestep
-from fusestep.runtime.launch import cache
-from fusestep.runtime.weights.plan import Planner
+from fusestep import backends
 
 SHAPES = [(13, 17), (40, 33), (5, 3), (0, 4), (7, 64), (9, 2)]
 
@@ -22,8 +23,9 @@ def step_some(optimizer, params, step):
 
 @pytest.fixture
 def plans_made(monkeypatch):
-    made, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda self, each, *x: made.append(each) or plan(self, each, *x))
+    """The labels of the weights that get planned, which is when `check_weight` is asked about them."""
+    made = []
+    monkeypatch.setattr(fusestep.AdamW, "check_weight", lambda self, param, group, label: made.append(label))
     return made
 
 
@@ -47,17 +49,15 @@ def test_they_train_as_in_torch_and_each_is_planned_once(backend, plans_made):
 
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_weights_that_keep_arriving_cost_work_in_proportion(clip, plans_made, monkeypatch):
-    built, launch = [], cache.Launch
-    monkeypatch.setattr(
-        cache, "Launch", lambda tasks, *more: built.append(len(tasks)) or launch(tasks, *more)
-    )
+    monkeypatch.setattr(backends, "prepare", prepare := mock.Mock(wraps=backends.prepare))
     ours, theirs = weights([(3,)] * 200), weights([(3,)] * 200)
     optimizer, peer = fusestep.AdamW(ours, lr=1e-2, max_grad_norm=clip), torch.optim.AdamW(theirs, lr=1e-2)
     for step in range(400):
         if step == 350:
             assert len(plans_made) == len(set(plans_made)) == 200
-            assert sum(built) <= (4 if clip else 2) * 6 * step  # the norm has launches of its own
-            built.clear()
+            built = sum(len(call.args[1]) for call in prepare.call_args_list)
+            assert 200 <= built <= (4 if clip else 2) * 6 * step  # the norm has launches of its own
+            prepare.reset_mock()
         for each, params in ((optimizer, ours), (peer, theirs)):
             each.zero_grad()
             set_gradients(random.Random(step).sample(params, 6), step)
@@ -65,7 +65,7 @@ def test_weights_that_keep_arriving_cost_work_in_proportion(clip, plans_made, mo
             torch.nn.utils.clip_grad_norm_(theirs, clip)
         optimizer.step()
         peer.step()
-    assert not built and len(plans_made) == 200
+    assert not prepare.called and len(plans_made) == 200
     assert movement_error(ours, theirs, weights([(3,)] * 200)) < 1e-5
 
 
@@ -75,8 +75,8 @@ def test_a_shared_plan_gives_the_bits_of_a_new_plan_for_each_step(name):
         params = weights([s for s in SHAPES if all(s)], torch.float64)
         optimizer, norms = build(name, params, max_grad_norm=1.0), []
         for step in range(12):
-            if forget:
-                optimizer._engine._stepper = None
+            if forget:  # a copy has the weights and the state, but no plans
+                optimizer, params = copy.deepcopy((optimizer, params))
             step_some(optimizer, params, step)
             norms.append(raw(optimizer.grad_norm))
         return snapshot(optimizer), norms

@@ -13,7 +13,7 @@ from helpers import movement_error, raw, set_gradients, snapshot, train, weights
 
 import fusestep
 from fusestep import rule as R
-from fusestep.runtime.launch import executor, launch
+from fusestep.runtime.launch import executor
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "shampoo.py"
 BACKENDS = ["llvm", "torch", "reference"]
@@ -130,8 +130,7 @@ def summing(w, g, state, h):
 @pytest.mark.parametrize("rule", [summing, counting])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_skipped_step_leaves_opaque_state_alone_even_if_the_host_cannot_tell(rule, backend, monkeypatch):
-    for module in (launch, fusestep.runtime.step.update):
-        monkeypatch.setattr(module, "known_to_skip", lambda skip: False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so the verdict is not read, as on a GPU
     params = weights([(3, 4)] * 2)
     optimizer = define(rule, GRAM)(params, dict(every=1), skip_nonfinite=True, backend=backend)
     train(optimizer, params, 2)

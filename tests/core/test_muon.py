@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -172,7 +173,7 @@ def test_the_gram_iteration_equals_the_plain_one_and_stays_in_its_range(spectrum
 )
 def test_no_spectrum_takes_the_gram_iteration_out_of_range_in_any_devices_type(table, dtype, monkeypatch):
     if dtype:
-        monkeypatch.setattr(newton_schulz, "_gram_dtype", lambda x, rows: dtype)
+        monkeypatch.setattr(newton_schulz, "_gram_dtype", mock.Mock(return_value=dtype))
     torch.manual_seed(0)
     values = torch.rand(2000, 1, 4) ** (8 * torch.rand(2000, 1, 1))
     u, v = (torch.linalg.qr(torch.randn(2000, rows, 4))[0] for rows in (4, 12))

@@ -116,6 +116,7 @@ def test_strides_beyond_32_bits():
     assert torch.equal(p, -p.grad)
 
 
+@pytest.mark.slow
 @needs_memory
 @pytest.mark.parametrize("checks", ["native checks"], indirect=True)
 def test_more_than_two_to_the_31_elements():

@@ -110,7 +110,10 @@ def test_a_refusal_changes_nothing(options, error, message):
     with pytest.raises(error, match=message):
         decorate(model, **{"optimizer": optimizer} | options)
     assert snapshot(optimizer) == before and model.offset.dtype == torch.float32
-    assert not model._forward_pre_hooks
+    seen = []
+    model.forward = seen.append
+    model(torch.ones(1))
+    assert seen[0].dtype == torch.float32
 
 
 @pytest.mark.parametrize("format, bound", [("master24", 2**-15), ("stochastic", 2**-8), ("nearest", 2**-8)])

@@ -16,6 +16,7 @@ def decorated(model, **options):
 SIZES = dict(vocab_size=99, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "GPTNeoX", "Qwen3", "Gemma3Text"])
 def test_buffers_have_the_dtypes_of_transformers_own_bf16(family):
     def build(**options):
@@ -46,6 +47,7 @@ def test_weights_that_the_model_keeps_in_fp32(dtype, tmp_path):
     assert model(tokens, labels=tokens).loss.isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_name", [False, True])
 def test_diffusers_timesteps_arrive_exactly(by_name):
     blocks = dict(block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",))

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import BatchFeature
 
 import fusestep
-from fusestep.amp import casting, decorate
+from fusestep.amp import decorate
 
 
 def decorated(model, **options):
@@ -136,9 +136,13 @@ def test_the_caller_sees_writes_into_a_sequence_even_after_an_exception(wrap):
 
     x = torch.ones(2)
     memory = wrap(x)
+    model = decorated(Calls(body))
     with pytest.raises(MemoryError):
-        decorated(Calls(body))(memory)
-    assert len(memory) == 2 and memory[1] is x and casting._calls.copies == []
+        model(memory)
+    assert len(memory) == 2 and memory[1] is x
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None  # the failed call has left no record behind
 
 
 def test_a_batch_may_hold_itself_and_other_objects_are_left_alone():
@@ -151,6 +155,7 @@ def test_a_batch_may_hold_itself_and_other_objects_are_left_alone():
     assert given["cache"] is batch["cache"] and given["teacher"] is batch["teacher"]
 
 
+@pytest.mark.slow
 def test_a_compiled_model_needs_no_graph_break_for_a_batch():
     def body(linear, batch):
         batch["y"] = linear(batch["x"][0])
@@ -166,6 +171,7 @@ def test_a_compiled_model_needs_no_graph_break_for_a_batch():
         assert batch["x"][0].dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_compiled_checkpoint_may_hold_a_kept_module():
     class Block(nn.Sequential):
         def forward(self, batch):
