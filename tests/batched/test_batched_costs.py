@@ -124,6 +124,7 @@ class PeakBytes(TorchDispatchMode):
     [("AdamW", torch.float32, {}), ("Lamb", torch.bfloat16, INT8), ("CAME", torch.float32, {})],
 )
 @pytest.mark.parametrize("model", ["one tensor", "transposed", "many tensors", "many launchers"])
+@pytest.mark.slow
 def test_scratch_is_bounded_by_the_tile(model, name, dtype, options, tile, monkeypatch):
     size = 2**14
     tile(size)

@@ -31,6 +31,7 @@ def poisoned(monkeypatch):
 
 @pytest.mark.parametrize("size", [32, 128, 4096], ids=["parts of rows", "rows", "one padded tile"])
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "AdamP", "Adafactor", "CAME", "Muon"])
+@pytest.mark.slow
 def test_any_mix_of_layouts_gives_the_dense_result_and_touches_nothing_else(name, size, tile):
     tile(size)
     order = list(LAYOUTS)
@@ -88,6 +89,7 @@ class Rootless(fusestep.Optimizer):
         (torch.float16, "nearest", "scaled_fp16"),
     ],
 )
+@pytest.mark.slow
 def test_every_format_has_the_bits_of_the_reference(dtype, weight_format, state_format, size, tile):
     tile(size)
     shapes = [*AWKWARD_SHAPES[:6], (0, 4), (67, 64), (65, 64), (59, 70), (61, 75), (2, 2100), (90, 5, 3, 4)]

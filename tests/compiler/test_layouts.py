@@ -82,6 +82,7 @@ def test_a_layout_changes_no_bit_in_any_format(dtype, weight_format, state_forma
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "CAME", "AdamP", "RowWiseAdagrad"])
+@pytest.mark.slow
 def test_rules_with_rows_and_columns(name):
     plain, other = (each.param_groups[0]["params"] for each in pair(name, torch.float32))
     assert movement_error(other, plain, weights([shape for shape, _ in LAID_OUT])) < 1e-6

@@ -12,6 +12,7 @@ from fusestep.rule import Slot
 
 @pytest.mark.parametrize("state_format", ["scaled_fp16", "int8", "int4"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.slow
 def test_rows_of_any_number_of_blocks_have_the_oracles_bits(dtype, state_format):
     shapes = [(math.ceil(4096 / n), n) for n in (33, 480, 511, 513, 545, 1025, 1060)] + [(130, 544)]
     runs = []

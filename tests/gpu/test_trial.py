@@ -107,6 +107,7 @@ def test_the_trial_finds_small_faults(name, shape, options, fault, message, devi
         trained(name, [shape], device, **options)
 
 
+@pytest.mark.slow
 def test_the_trial_covers_the_sums_over_an_optimizer(device, monkeypatch):
     plant(monkeypatch, r"part < parts", "part < 1", "combine")
     with pytest.raises(RuntimeError, match=r"WrongResult.*result"):
@@ -312,6 +313,7 @@ def test_no_false_alarm_for_random_rules(seed):
 
 
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
+@pytest.mark.slow
 def test_no_false_alarm_where_made_up_values_give_nan(dtype, weight_format, state_format):
     class Roots(fusestep.Optimizer):
         slots = {"m": rule.Slot("signed")}

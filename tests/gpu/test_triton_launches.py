@@ -52,6 +52,7 @@ def intercept(monkeypatch, run):
         ),
     ],
 )
+@pytest.mark.slow
 def test_layouts(name, shape, place, options, device):
     assert_agrees(name, [shape], device, steps=1, place=place, **options)
 
@@ -156,6 +157,7 @@ def test_weights_with_no_gradient_are_skipped(device):
     assert movement_error(*results, weights(shapes)) < 1e-5
 
 
+@pytest.mark.slow
 def test_phases_add_up_to_the_whole_step_bit_for_bit(device, monkeypatch):
     def in_phases(launcher, jobs, memory):
         own = memory.tensors[: jobs[0].numbers[0]]
