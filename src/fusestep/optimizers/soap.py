@@ -145,7 +145,8 @@ def _saturated(g: Value, w: Weight) -> Value:
     """Caps a finite gradient where its sum of squares could overflow, which would turn the bases into NaN."""
     largest_sum = 1e36 if w.epsilon > 1e-10 else 1e300  # fp32 or fp64, with room for the products with Q
     limit = sqrt(largest_sum / count(w, "matrix"))
-    return where(abs(g) < math.inf, clamp(g, -limit, limit), g)
+    too_large = (abs(g) > limit) & (abs(g) < math.inf)
+    return where(too_large, where(g < 0, -limit, limit), g)
 
 
 class SOAP(
