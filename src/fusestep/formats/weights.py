@@ -10,7 +10,7 @@ from ..rule.ir import Buffer, Level, Stores
 from ..rule.maths import canonical_nan, where
 from ..rule.value import Value
 from .floats import HALVES, float_buffer, read, read_float, write, write_float
-from .noise import Rounding
+from .noise import Nearest, Rounding
 
 WeightFormat = Literal["master32", "master24", "stochastic", "nearest"]
 
@@ -59,8 +59,21 @@ class WeightCodec:
         if not dropped:
             word = half.word_plus(x, integer(0x8000))
             return write(weight, word >> 16), write(self.remainder.buffer, word ^ 0x8000)
-        word = half.word(canonical_nan(x)) + noise.weight_bits(dropped)
-        return write(weight, (word + 0x8000) >> 16), write(self.remainder.buffer, word >> dropped)
+        return self._write_word(half.word(canonical_nan(x)) + noise.weight_bits(dropped), self.remainder)
+
+    def encode_nearest(self, x: Value) -> Stores:
+        """As `encode`, with no noise. Ties go to the even code, or repeated ones would all push one way."""
+        if self.remainder is None:
+            return (write_float(x, "weight", self.dtype),)
+        if not (dropped := self.remainder.dropped):
+            return self.encode(x, Nearest())
+        word = HALVES[self.dtype].word(canonical_nan(x))
+        is_odd = (word >> dropped) & 1
+        return self._write_word(word + ((1 << dropped - 1) - 1) + is_odd, self.remainder)
+
+    def _write_word(self, word: Value, remainder: Remainder) -> Stores:
+        weight = float_buffer("weight", self.dtype)
+        return write(weight, (word + 0x8000) >> 16), write(remainder.buffer, word >> remainder.dropped)
 
 
 def convert_remainder(values: torch.Tensor, old: Remainder, new: Remainder) -> torch.Tensor:

@@ -50,11 +50,12 @@ def _with_decay(w: Value, update: Value, h: Options) -> Value:
 
 
 def _towards_z(w: Value, state: State, share: Value | float) -> Value:
+    """x, y and z lie on one line, so this turns y into x or x into y. Before the first step there is no z."""
     return where(state.step == 0, w, lerp(w, state.z, share))
 
 
 class ScheduleFreeOptimizer(Optimizer):
-    """A subclass gives the rules that move the weights from y to x, and back."""
+    """The model holds the training point y, or in eval mode the average x."""
 
     @staticmethod
     def _to_average(w: Weight, g: Value, state: State, h: Options) -> Value:
@@ -75,7 +76,7 @@ class ScheduleFreeOptimizer(Optimizer):
     def _switch(self, training: bool) -> None:
         if groups := [group for group in self.param_groups if group["train_mode"] != training]:
             rule, name = (self._to_training_point, "train") if training else (self._to_average, "eval")
-            self.apply_rule(rule, name, groups, then={"train_mode": training})
+            self.apply_rule(rule, name, groups, then={"train_mode": training}, round_to_nearest=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, in the mode that the others are in."""

@@ -75,7 +75,13 @@ class Engine:
                 self.stepper(opt).step(opt, self.scaling)
 
     def apply_rule(
-        self, opt: OptimizerView, rule: Rule, name: str, groups: list[dict[str, Any]], then: Mapping[str, Any]
+        self,
+        opt: OptimizerView,
+        rule: Rule,
+        name: str,
+        groups: list[dict[str, Any]],
+        then: Mapping[str, Any],
+        nearest: bool,
     ) -> None:
         """As `Optimizer.apply_rule` describes."""
         with self.lock:
@@ -84,7 +90,7 @@ class Engine:
             with_state = [p for p in params if opt.state.get(p.tensor)]
             if not with_state:
                 stepper.agreement.check_again([])
-            update = stepper.prepare(opt, with_state, [], rule, name) if with_state else None
+            update = stepper.prepare(opt, with_state, [], rule, name, nearest=nearest) if with_state else None
 
             def record() -> None:
                 for group in groups:

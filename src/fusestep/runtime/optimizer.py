@@ -336,6 +336,8 @@ class Optimizer(Persistent):
         name: str,
         groups: Iterable[dict[str, Any]] | None = None,
         then: Mapping[str, Any] | None = None,
+        *,
+        round_to_nearest: bool = False,
     ) -> None:
         """Applies a second rule, which reads no gradient and is no step, to the weights that have state.
 
@@ -344,6 +346,8 @@ class Optimizer(Persistent):
             name: tells its stochastic rounding from that of the step and of other rules.
             groups: some of `param_groups`; all of them by default.
             then: options to set in those groups, if and only if the rule has been applied.
+            round_to_nearest: leaves stochastic rounding out for the weights. Set it for a rule that
+                another undoes, so that going back and forth adds no noise.
         """
         if not name:
             raise ValueError("apply_rule() needs a name for the rule")
@@ -351,7 +355,7 @@ class Optimizer(Persistent):
         chosen = {id(group): group for group in (self.param_groups if groups is None else groups)}
         if not chosen.keys() <= set(map(id, self.param_groups)):
             raise ValueError("apply_rule() takes groups from this optimizer's param_groups")
-        self._engine.apply_rule(self._view(), rule, name, list(chosen.values()), then or {})
+        self._engine.apply_rule(self._view(), rule, name, list(chosen.values()), then or {}, round_to_nearest)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""

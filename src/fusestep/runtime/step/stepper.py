@@ -119,6 +119,7 @@ class Stepper:
         rule: Rule | None = None,
         name: str = "",
         scaling: Scaling = UNSCALED,
+        nearest: bool = False,
     ) -> Update:
         """An update that needs nothing from other weights, for stepping in backward and for `apply_rule`.
 
@@ -127,7 +128,9 @@ class Stepper:
         self.agreement.check_again(params)
         grads = self.gradients.split_like_weights(params, grads)
         unscale = scaling.inverse is not None and bool(grads)
-        variant = Variant(Action.OTHER_RULE if name else Action.STEP, unscale, noise_name=name)
+        variant = Variant(
+            Action.OTHER_RULE if name else Action.STEP, unscale, noise_name=name, nearest=nearest
+        )
         updater, numbers = self._updater(opt, variant, rule), _numbers(opt.settings, scaling)
         if name:
             numbers |= slot_numbers(opt)

@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     clip: bool = False
     marked: bool = False  # whether -0.0 marks the entries that a sparse gradient lacks, which then stay
     noise_name: str = ""  # gives each `OTHER_RULE` rounding noise of its own
+    nearest: bool = False  # rounds the weight to nearest, also in a format that has noise
 
 
 STEP_ONLY, PARTIAL_SUMS = Variant(), Variant(Action.PARTIAL_SUMS)
@@ -121,7 +122,7 @@ def update_program(
             bound = None if limit is None else Value(ir.substitute([limit], inputs)[0], real)
             stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
     if trace.weight is not weight_input("weight", real):
-        stores += weight.encode(moved, noise)
+        stores += weight.encode_nearest(moved) if variant.nearest else weight.encode(moved, noise)
     if named is not None:
         stores = with_idle_blocks_kept(named, codecs, stores)
     if averages and action == Action.STEP:
