@@ -448,6 +448,11 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def broadcast_weights(zero_redundancy_optimizer: object) -> None:
+    """As at the end of its step. Every rank makes this call."""
+    _attribute(zero_redundancy_optimizer, "_sync_params", "Changing weights under ZeroRedundancyOptimizer")()
+
+
 def is_piece_of_flat_shard(param: Tensor) -> bool:
     """Whether the first FSDP has flattened this weight, so that each rank holds another part of it."""
     return hasattr(param, "_fsdp_flattened")

@@ -32,6 +32,13 @@ WEIGHT_ERRORS = {"master32": 2**-23, "master24": 2**-15, "stochastic": 2**-7, "n
 FORMATS = st.fixed_dictionaries(
     dict(state_format=st.sampled_from(list(STATE_ERRORS)), weight_format=st.sampled_from(list(WEIGHT_ERRORS)))
 )
+BAD_OPTIONS = {
+    "NaN": dict(lr=float("nan")),
+    "infinite": dict(lr=float("inf")),
+    "whose multiplier": dict(lr_multiplier=0.5),
+    "not of a group": dict(skip_nonfinite=True),
+    "text": dict(caution="no"),
+}
 WHICH = st.integers(0, 5)
 PHASES = [Phase.generate]  # add Phase.shrink to study a failure
 SHAPES = [(64, 65), (7,), (66, 64), (3, 5)]
@@ -49,7 +56,7 @@ def everything(optimizer):
 class Users(RuleBasedStateMachine):
     """After each action the two must agree. The peer then takes our values, so that errors do not add up."""
 
-    name = None
+    name = limit = None
 
     def random(self, shape, scale=1.0):
         return (scale * torch.randn(shape, generator=self.generator)).to(self.dtype)
@@ -86,6 +93,8 @@ class Users(RuleBasedStateMachine):
             q.grad = p.grad.to(torch.float32, copy=True) if has else None
         before = {q: q.detach().clone() for q in params_of(self.theirs) if q.grad is not None}
         self.ours.step()
+        if self.limit:
+            torch.nn.utils.clip_grad_norm_(params_of(self.theirs), self.limit)
         self.theirs.step()
         self.movement = {q: (q - old).abs().mean() for q, old in before.items()}
 
@@ -98,7 +107,7 @@ class Users(RuleBasedStateMachine):
         if (count := len(params_of(self.ours))) < len(SHAPES):
             ours, theirs = self.new_weights(SHAPES[count : count + 1])
             options = USUAL[self.name] | {"lr": 0.02}  # after a load, ours has other defaults
-            self.ours.add_param_group({"params": ours, **options, **formats})
+            self.ours.add_param_group({"params": ours, **options, **formats, "lr": "2e-2"})  # as from YAML
             self.theirs.add_param_group({"params": theirs, **options})
 
     @rule(which=WHICH, data=st.data())
@@ -108,6 +117,25 @@ class Users(RuleBasedStateMachine):
         value = data.draw(st.sampled_from(changes[key]))
         for each in (self.ours, self.theirs):
             each.param_groups[which % len(each.param_groups)][key] = value
+
+    @rule(limit=st.sampled_from([None, 10.0, 1e6]))
+    def change_clipping(self, limit):
+        self.ours.max_grad_norm = self.limit = limit
+
+    @rule()
+    def evaluate_an_average(self):
+        twin = copy.deepcopy(self.ours)
+        twin.ema_decay, p = 0.5, params_of(twin)[0]
+        p.grad = torch.ones_like(p)
+        twin.step()
+        before, x = everything(twin), torch.ones(p.shape[-1])
+        with torch.autocast("cpu", torch.float16):
+            torch.nn.functional.linear(x, p)
+            with twin.ema_weights():
+                assert torch.equal(
+                    torch.nn.functional.linear(x, p), torch.nn.functional.linear(x, p.detach())
+                )
+        assert everything(twin) == before
 
     @rule(which=WHICH, formats=FORMATS)
     def change_formats(self, which, formats):
@@ -167,20 +195,20 @@ class Users(RuleBasedStateMachine):
         file = io.BytesIO()
         torch.save(saves.get(source, self.theirs.state_dict)(), file)
         groups = [{"params": group["params"]} for group in self.ours.param_groups]
-        self.ours = ready(fusestep.create(self.name, groups, lr=0.7, **formats))
+        self.ours = ready(fusestep.create(self.name, groups, lr=0.7, max_grad_norm=self.limit, **formats))
         self.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         if source != "ours":  # a peer's checkpoint has no low bits
             for p, q in zip(params_of(self.ours), params_of(self.theirs), strict=True):
                 q.data.copy_(p)
 
-    @rule(which=WHICH, fault=st.sampled_from(["lr", "state", "checkpoint"]))
+    @rule(which=WHICH, fault=st.sampled_from(["state", "checkpoint", *BAD_OPTIONS]))
     def make_a_mistake(self, which, fault):
         broken = copy.deepcopy(self.ours)
         p = params_of(broken)[which % len(params_of(broken))]
         p.grad, saved = torch.ones_like(p), broken.state_dict()
-        if fault == "lr":
+        if fault in BAD_OPTIONS:
             for group in broken.param_groups:
-                group["lr"] = float("nan")
+                group.update(BAD_OPTIONS[fault])
         elif fault == "state":
             broken.state[p][next(iter(broken.slots))] = torch.ones(2, 2, 2)
         saved["param_groups"][-1]["params"].append(99)

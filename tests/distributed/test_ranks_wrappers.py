@@ -144,8 +144,8 @@ def zero_redundancy_norm(mesh):
     return optimizer.optim.grad_norm.item()
 
 
-def test_under_zero_redundancy_optimizer_the_norm_is_of_a_ranks_own_parameters(ranks):
-    assert ranks.run(zero_redundancy_norm, "2") == [6, 8]
+def test_under_zero_redundancy_optimizer_the_norm_is_of_all_ranks_parameters(ranks):
+    assert ranks.run(zero_redundancy_norm, "2") == [10, 10]
 
 
 def test_the_example_under_torchrun(tmp_path):

@@ -257,3 +257,27 @@ def test_the_state_dict_refuses_what_it_cannot_serve():
         fusestep.master_state_dict(model, optimizers)
     with pytest.raises(TypeError, match="takes the model first"):
         fusestep.master_state_dict(optimizers[0], model)
+
+
+@pytest.mark.parametrize("name", ["SGD", "SGDScheduleFree"])
+def test_autocast_sees_weights_that_change_outside_a_step(name):
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(8, 8), torch.ones(1, 8)
+    optimizer = build(name, model.parameters(), lr=1.0, ema_decay=0.9)
+    for _ in range(3):
+        optimizer.minimize(model(x).sum())
+
+    def outputs(forward):
+        student = forward()
+        if name == "SGD":
+            with optimizer.ema_weights():
+                teacher = forward()
+        else:
+            optimizer.eval()
+            teacher = forward()
+            optimizer.train()
+        return student, teacher, forward()
+
+    expected = outputs(torch.autocast("cpu")(lambda: model(x).tolist()))
+    with torch.autocast("cpu"):
+        assert outputs(lambda: model(x).tolist()) == expected and expected[0] != expected[1]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..optimizers import adam, adaptive, averaged, factored, muon, rprop, sgd, sparse
+from ..runtime.attributes import Setting
 from ..runtime.optimizer import Optimizer
 
 
@@ -50,6 +51,11 @@ class Replacement(Optimizer):
         super()._step()
         while waiting := getattr(self, "after_first_step", None):
             waiting.pop()(self)
+
+
+for _name, _setting in vars(Optimizer).items():
+    if isinstance(_setting, Setting):
+        setattr(Replacement, _name, _Assignable(_setting))
 
 
 def _replacing(ours: type[Optimizer]) -> type[Replacement]:

@@ -28,7 +28,11 @@ from .corrected_decay import decay_rate, peak_lr
 from .signatures import OptionsAfterAllModes, OptionsAfterCautionAndForeach, OptionsAfterForeach
 
 
-class AdagradLike(Optimizer, non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps")):
+class AdagradLike(
+    Optimizer,
+    non_negative=("lr_decay", "weight_decay", "initial_accumulator_value", "eps"),
+    finite=("lr_decay",),
+):
     def __init__(
         self,
         params: Params,
@@ -166,7 +170,7 @@ def _variance(g: Value, state: State, h: Options) -> Value:
     return v - state.grad_avg**2
 
 
-class _RMSpropLike(Optimizer, non_negative=("eps", "momentum", "weight_decay", "alpha")):
+class _RMSpropLike(Optimizer, non_negative=("eps", "momentum", "weight_decay", "alpha"), finite=("alpha",)):
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # The centred variance is a difference, which any rounding could turn negative.
         exact = (

@@ -48,7 +48,10 @@ def _flattened(x: Tensor, iteration: NewtonSchulz) -> Tensor:
 
 
 class NorMuon(
-    MuonLike, family="NorMuon", non_negative=("weight_decay", "eps", "adamw_lr", "adamw_wd", "adamw_eps")
+    MuonLike,
+    family="NorMuon",
+    non_negative=("weight_decay", "eps", "adamw_lr", "adamw_wd", "adamw_eps"),
+    finite=("adamw_lr", "adamw_wd"),
 ):
     """NorMuon, as `pytorch_optimizer.NorMuon` (Li et al., 2025), for a whole model.
 
@@ -195,7 +198,12 @@ def _suits_muon(shape: tuple[int, ...]) -> bool:
     return short >= 4 and long <= 128 * short
 
 
-class AdaMuon(MuonLike, family="AdaMuon", non_negative=("weight_decay", "eps", "fallback_lr_scale")):
+class AdaMuon(
+    MuonLike,
+    family="AdaMuon",
+    non_negative=("weight_decay", "eps", "fallback_lr_scale"),
+    finite=("fallback_lr_scale",),
+):
     """AdaMuon, as `timm.optim.Muon(algo="adamuon")` (Si et al., 2025), for a whole model.
 
         O = NS(momentum), as in Muon;  v ← β2·v + (1 − β2)O²;  U = O / (√v + ε)

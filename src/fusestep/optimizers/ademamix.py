@@ -32,7 +32,11 @@ from .signatures import OptionsAfterForeach
 
 
 class AdEMAMix(
-    Optimizer, family="AdEMAMix", peer_keys=("exp_avg_slow",), non_negative=("eps", "weight_decay", "alpha")
+    Optimizer,
+    family="AdEMAMix",
+    peer_keys=("exp_avg_slow",),
+    non_negative=("eps", "weight_decay", "alpha"),
+    finite=("alpha",),
 ):
     """AdEMAMix, as `pytorch_optimizer.AdEMAMix` (Pagliardini et al., 2025).
 

@@ -10,7 +10,7 @@ from .schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW  # released pi
 from .signatures import OptionsAfterAllModes
 
 
-class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",)):
+class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",), finite=("lambd",)):
     """Averaged SGD, as `torch.optim.ASGD` (Polyak and Juditsky, 1992).
 
         w ← (1 − λη)w − η·g;  a ← a + μ(w − a);  η ← lr / (1 + λ·lr·t)^α;  μ ← 1 / max(1, t − t0)

@@ -49,7 +49,7 @@ def _resting(beta: Value, h: Options) -> Value:
     return where(h.lr > 0, beta, 1)
 
 
-class _Estimating(AdamLike):
+class _Estimating(AdamLike, finite=("d0", "d_coef", "layer_scale")):
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
         for name in ("d0", "eps", "growth_rate"):

@@ -59,7 +59,7 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
     return update, where(by_row | whole, h.wd_ratio, 1)
 
 
-class AdamP(AdamLike, family="AdamP", peer_keys=("wd_ratio",)):
+class AdamP(AdamLike, family="AdamP", peer_keys=("wd_ratio",), finite=("wd_ratio",)):
     """Adam with projection, as `timm.optim.AdamP` (Heo et al., 2021).
 
         u = m / (√v̂ + ε);  w ← (1 − lr·λ·ρ)w − lr / (1 − β1^t) · Π(u)
@@ -112,7 +112,13 @@ class AdamP(AdamLike, family="AdamP", peer_keys=("wd_ratio",)):
             state["step"] = int(state["step"])
 
 
-class SGDP(Optimizer, family="SGDP", counts_steps=False, non_negative=("momentum", "weight_decay", "eps")):
+class SGDP(
+    Optimizer,
+    family="SGDP",
+    counts_steps=False,
+    non_negative=("momentum", "weight_decay", "eps"),
+    finite=("wd_ratio",),
+):
     """SGD with projection, as `timm.optim.SGDP` (Heo et al., 2021).
 
         v ← μv + (1 − d)g;  w ← (1 − lr·λ·ρ / (1 − μ))w − lr·Π(v)

@@ -54,7 +54,7 @@ def _towards_z(w: Value, state: State, share: Value | float) -> Value:
     return where(state.step == 0, w, lerp(w, state.z, share))
 
 
-class ScheduleFreeOptimizer(Optimizer):
+class ScheduleFreeOptimizer(Optimizer, finite=("r",)):
     """The model holds the training point y, or in eval mode the average x."""
 
     @staticmethod

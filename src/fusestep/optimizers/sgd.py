@@ -140,7 +140,7 @@ class SGD(_Momentum, family="SGD", peer_keys=("dampening",)):
         return self.rule is SGD.rule and not every_row
 
 
-class Lars(_Momentum, family="Lars", peer_keys=("trust_coeff",)):
+class Lars(_Momentum, family="Lars", peer_keys=("trust_coeff",), finite=("trust_coeff",)):
     """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).
 
         r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  then SGD with momentum

@@ -1,18 +1,22 @@
 """What an optimizer keeps beside its groups and state. It picks the ordinary step or the one in backward."""
 
+import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..rule.trace import Rule
 from .in_backward import global_hooks
 from .in_backward.driver import Access, Driver
+from .in_backward.requirements import check_optimizer
 from .options import Settings
 from .params import Param
-from .ranks.gathered import drop_gathered_weights
-from .ranks.partners import partners, zero_redundancy_group
+from .ranks.copies import drop_copies
+from .ranks.partners import Wrappers
+from .step.flat import refusal
 from .step.scaling import UNSCALED
 from .step.stepper import Outcome, Stepper
+from .weights.average import SLOTS as AVERAGE_SLOTS
 from .weights.definition import OptimizerView
 
 
@@ -26,15 +30,41 @@ class Engine:
         self.accumulating = 0  # how many `accumulate()` blocks are open
         self.shows_averages = False  # inside `ema_weights()`
         self.lock = threading.RLock()
-        self._zero_redundancy_group = zero_redundancy_group()
+        self.wrappers = Wrappers()
+        # DeepSpeed shows one flat tensor at a time, and each keeps its plans. The keys are the tensors' ids.
+        self._flat_steppers: dict[tuple[int, ...], Stepper] = {}
         self._stepper: Stepper | None = None
         self._driver: Driver | None = None
 
     def stepper(self, opt: OptimizerView) -> Stepper:
-        if self._stepper is None or not self._stepper.param_list.is_of(opt.groups):
-            ranks = partners(opt.groups, self._zero_redundancy_group)
-            self._stepper = Stepper(opt.groups, self.settings, self.outcome, ranks)
-        return self._stepper
+        if self._stepper is not None and self._stepper.param_list.is_of(opt.groups):
+            return self._stepper
+        key = tuple(id(tensor) for group in opt.groups for tensor in group["params"])
+        stepper = self._flat_steppers.get(key)
+        if stepper is None or not stepper.param_list.is_of(opt.groups):
+            stepper = Stepper(opt.groups, self.settings, self.outcome, self.wrappers.share(opt.groups))
+        if stepper.share.flat:
+            self._flat_steppers[key] = stepper
+        self._stepper = stepper
+        return stepper
+
+    def change_settings(self, opt: OptimizerView, settings: Settings) -> None:
+        with self.lock:
+            if self.backward is not None:
+                self.backward.check_step_ended("changing an option")
+                check_optimizer(opt._replace(settings=settings), self.params(opt))
+            if (settings.ema_decay is None) != (self.settings.ema_decay is None):
+                self.check_own_weights("turning ema_decay off")
+                # An average that is no longer updated would later be taken for a current one.
+                for param, key in itertools.product(self.params(opt), AVERAGE_SLOTS):
+                    opt.state.get(param.tensor, {}).pop(key, None)
+                self._stepper, self._flat_steppers = None, {}  # the plans have other slots now
+            self.settings = settings
+
+    def weights_changed(self, params: Sequence[Param]) -> None:
+        """After a write outside a step."""
+        self.wrappers.send_weights()
+        drop_copies([param.tensor for param in params])
 
     def params(self, opt: OptimizerView) -> list[Param]:
         return self.stepper(opt).param_list.params
@@ -88,6 +118,8 @@ class Engine:
             stepper, chosen = self.stepper(opt), set(map(id, groups))
             params = [p for p in stepper.param_list.params if id(opt.groups[p.group]) in chosen]
             with_state = [p for p in params if opt.state.get(p.tensor)]
+            if stepper.share.wrapper == "DeepSpeed" and any(opt.state.values()):
+                raise refusal(f"{name}() changes the model's own weights", stepper.share)
             if not with_state:
                 stepper.agreement.check_again([])
             update = stepper.prepare(opt, with_state, [], rule, name, nearest=nearest) if with_state else None
@@ -95,7 +127,7 @@ class Engine:
             def record() -> None:
                 for group in groups:
                     group.update(then)
-                drop_gathered_weights([p.tensor for p in params])
+                self.weights_changed(params)
 
             try:
                 if update:

@@ -89,6 +89,11 @@ def measure_norm_in_backward(optimizer: Optimizer) -> None:
 def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Tensor]]:
     """For each weight, how to get its master or its average."""
     engine, opt = optimizer._engine, optimizer._view()
+    if wrapper := engine.stepper(opt).share.wrapper:
+        raise ValueError(
+            f"under {wrapper}, this rank's optimizer has only a part of the model's weights. Save "
+            "model.state_dict(), inside ema_weights() for the average, or use shard_state or FSDP2"
+        )
     if average:
         check_averages(opt, "ema=True")
     planner, average = Planner(opt), average or engine.shows_averages

@@ -1,14 +1,13 @@
 """Hands out the master weights and their averages."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .launch.tensors import is_passive
 from .params import Param
-from .ranks.gathered import drop_gathered_weights
 from .ranks.shards import local
 from .ranks.wrappers import inside
 from .step.interrupts import interrupts_put_off
@@ -49,18 +48,20 @@ def _write(tensor: Tensor, values: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def averages_in_place(opt: OptimizerView, params: Sequence[Param]) -> Iterator[None]:
-    """Only the weights change. Their low bits stay in the state, and fit again afterwards."""
+def averages_in_place(
+    opt: OptimizerView, params: Sequence[Param], changed: Callable[[Sequence[Param]], None]
+) -> Iterator[None]:
+    """Only the weights change, after which `changed` is called. Their low bits stay in the state."""
     planner, params = Planner(opt), [param for param in params if _has_average(opt, param)]
     tensors = [param.tensor for param in params]
     own = [inside(local(tensor)).data.clone() for tensor in tensors]
     try:
-        drop_gathered_weights(tensors)
         for param in params:
             _write(param.tensor, local(master_of(opt, param, planner, average=True)))
+        changed(params)
         yield
     finally:
         with interrupts_put_off():
             for tensor, values in zip(tensors, own, strict=True):
                 _write(tensor, values)
-            drop_gathered_weights(tensors)
+            changed(params)

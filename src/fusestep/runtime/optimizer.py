@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, cast, overload
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from .. import _torch
 from ..rule.option_values import plain
 from ..rule.trace import MASKS, Options, Rule, Slot, State, Weight
 from ..rule.value import Value
+from .attributes import Setting
 from .checkpoint.layout import FORMAT_VERSION
 from .engine import Engine
 from .explain import explain
@@ -20,14 +23,18 @@ from .in_backward.driver import Access
 from .in_backward.driver import StepInBackward as StepInBackward
 from .masters import averages_in_place, check_averages, master_of
 from .options import (
+    ALWAYS_FINITE,
     FAMILY_KEY,
+    GROUP_DEFAULTS,
     VERSION_KEY,
     CommonOptions,
     check_common_options,
+    check_flags,
     check_multiplier_is_claimed,
     check_non_negative,
     check_number,
     split_options,
+    text_as_number,
 )
 from .persistence import Persistent
 from .weights.definition import Definition, MicroBatchRules, OptimizerView
@@ -74,10 +81,22 @@ class Optimizer(Persistent):
     matrix_view: ClassVar[Literal["stack", "flatten"]] = "stack"
     """What rows and columns are: the last two dimensions, or dimension 0 against the rest."""
 
+    max_grad_norm = Setting[float | None]("The norm that gradients are clipped to, or None. It can be set.")
+    skip_nonfinite = Setting[bool]("Whether a step with an inf or NaN gradient is skipped. It can be set.")
+    ema_decay = Setting[float | None]("The decay of the weights' average. Setting None drops the average.")
+    ema_warmup = Setting[bool]("Whether that decay is lower in the first steps. It can be set.")
+    apply_lr_multiplier = Setting[bool | None]("Whether a group's `lr_multiplier` is applied. It can be set.")
+    seed = Setting[int]("The seed of stochastic rounding. It can be set.")
+    backend = Setting[str]("The backend that the constructor was given.", fixed=True)
+    shard_state = Setting[Any]("The mesh that the state is split over, or None.", fixed=True)
+    shard_min_bytes = Setting[int]("The size from which a weight's state is split.", fixed=True)
+    expert_mesh = Setting[Any]("The mesh whose ranks hold different experts, or None.", fixed=True)
+
     # The class keywords, mangled so that no attribute of a user's subclass is taken for one.
     __counts_steps: ClassVar[bool] = True
     __clip_epsilon: ClassVar[float] = 1e-6  # torch's, in `clip_grad_norm_`
     __non_negative: ClassVar[tuple[str, ...]] = ()
+    __finite: ClassVar[frozenset[str]] = ALWAYS_FINITE
     __family: ClassVar[str | None] = None  # of this very class
 
     def __init_subclass__(
@@ -85,6 +104,7 @@ class Optimizer(Persistent):
         *,
         family: str | None = None,
         non_negative: Iterable[str] | None = None,
+        finite: Iterable[str] = (),
         counts_steps: bool | None = None,
         clip_epsilon: float | None = None,
         **others: Any,
@@ -95,6 +115,7 @@ class Optimizer(Persistent):
             family: the name that checkpoints carry, and that one must have to be loaded. By default it is
                 the name of the class that defines `rule`, so give it before renaming that class.
             non_negative: options that must be at least 0, as `lr` must.
+            finite: options that must not be infinite, as `lr`, `weight_decay`, `momentum` and `eps` must not.
             counts_steps: false leaves `step` out of the state, unless the rule or a format needs it.
             clip_epsilon: what `max_grad_norm` adds to the norm before it divides; 1e-6, as in torch.
         """
@@ -102,6 +123,8 @@ class Optimizer(Persistent):
         cls.__family = family
         if non_negative is not None:
             cls.__non_negative = tuple(non_negative)
+        if finite:
+            cls.__finite = cls.__finite.union(finite)
         if counts_steps is not None:
             cls.__counts_steps = counts_steps
         if clip_epsilon is not None:
@@ -128,6 +151,12 @@ class Optimizer(Persistent):
             if family or "rule" in vars(cls):
                 break
         return family or cls.__name__
+
+    def __repr__(self) -> str:
+        settings = self._engine.settings
+        shown = [name for name in ("max_grad_norm", "skip_nonfinite", "ema_decay") if name in settings.names]
+        head, _, groups = super().__repr__().partition("(")
+        return f"{head}(" + "".join(f"\n{name}: {getattr(settings, name)}" for name in shown) + groups
 
     def _definition(self) -> Definition:
         return Definition(
@@ -270,7 +299,7 @@ class Optimizer(Persistent):
             engine.backward.check_step_ended("ema_weights()")
         try:
             engine.shows_averages = True
-            with averages_in_place(opt, engine.params(opt)):
+            with averages_in_place(opt, engine.params(opt), engine.weights_changed):
                 yield
         finally:
             engine.shows_averages = False
@@ -284,11 +313,14 @@ class Optimizer(Persistent):
         """Adds a group, as torch does, after checking its options."""
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # for torch's error
+        for name in (param_group.keys() & self.defaults.keys()) - {FAMILY_KEY}:
+            param_group[name] = text_as_number(param_group[name])
         self._check_options(self.defaults | param_group)
         check_multiplier_is_claimed(self.defaults | param_group, self._engine.settings)
         settings = [name for name in self._engine.settings.names if name not in param_group]
         shared = self.__shared_state(self.defaults | param_group)
         super().add_param_group(param_group)
+        self._engine.wrappers.note_group(param_group["params"])
         param_group.update(shared)
         for name in settings:  # they hold for the whole optimizer, and are in no checkpoint
             param_group.pop(name, None)
@@ -307,7 +339,8 @@ class Optimizer(Persistent):
     def _check_options(self, group: Mapping[str, Any]) -> None:
         group = {name: x if name in ("params", "param_names") else plain(x) for name, x in group.items()}
         for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
-            check_number(name, group.get(name))
+            check_number(name, group.get(name), self.__finite)
+        check_flags(group, GROUP_DEFAULTS | _declared_defaults(cast(Hashable, type(self))))
         check_common_options(group, self._engine.settings)
         no_rate = group.get("lr", 0) is None
         check_non_negative(group, self.__non_negative if no_rate else ("lr", *self.__non_negative))
@@ -392,6 +425,12 @@ class Optimizer(Persistent):
     def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
         """How a group's state sums micro-batches when stepping in backward, if it can."""
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _declared_defaults(cls: Any) -> dict[str, Any]:
+    """Those in the constructor's signature, which show the options that are flags."""
+    return {name: x.default for name, x in inspect.signature(cls).parameters.items()}
 
 
 Optimizer.step = _torch.with_step_hooks(Optimizer.step)  # type: ignore[method-assign]

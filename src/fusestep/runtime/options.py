@@ -57,6 +57,9 @@ EXPERTS = "experts"  # the key of a group whose weights differ between the ranks
 _AVERAGING = ("ema_decay", "ema_warmup")
 # These are in no group unless they are set, and a class may have options of its own by these names.
 YIELDING_OPTIONS = frozenset((*MASKS, *_AVERAGING))
+# torch.optim's usual options, for which infinity can only ruin the weights. A class may name more.
+ALWAYS_FINITE = frozenset(("lr", "lr_multiplier", "weight_decay", "momentum", "dampening", "eps"))
+_NUMBER_AS_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 GROUP_DEFAULTS = {
     "weight_format": "master32",
     "state_format": "fp32",
@@ -74,13 +77,32 @@ def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
         raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, allowed))}")
 
 
-def check_number(name: str, value: object) -> None:
-    """Refuses NaN, and a number spelt as text, which is how YAML reads `1e-8`."""
+def text_as_number(value: Any) -> Any:
+    """YAML reads `1e-8` as text. This turns such text into its number, also inside a list."""
+    found = plain(value)
+    if isinstance(found, str) and _NUMBER_AS_TEXT.fullmatch(found):
+        return int(found) if found.lstrip("+-").isdigit() else float(found)
+    if isinstance(found, tuple | list) and any(isinstance(each, str) for each in found):
+        return type(found)(map(text_as_number, found))
+    return value
+
+
+def check_number(name: str, value: object, finite: Container[str] = ALWAYS_FINITE) -> None:
+    """Refuses NaN, infinity in an option that is `finite`, and text that spells a number or a flag."""
     for each in value if isinstance(value, tuple | list) else (value,):
-        if isinstance(each, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", each):
-            raise TypeError(f"{name} is the string {each!r}, where a number is needed")
-        if isinstance(each, float) and math.isnan(each):
-            raise ValueError(f"Invalid {name}: nan")
+        if isinstance(each, Tensor) and each.is_cpu and each.numel() == 1:
+            each = each.item()
+        if isinstance(each, str) and (_NUMBER_AS_TEXT.fullmatch(each) or each.lower() in ("true", "false")):
+            raise ValueError(f"Invalid {name}: it is the text {each!r}. Drop the quotes")
+        if isinstance(each, float) and (math.isnan(each) or (math.isinf(each) and name in finite)):
+            raise ValueError(f"Invalid {name}: {each}")
+
+
+def check_flags(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Any text would count as true, also "no"."""
+    for name, default in defaults.items():
+        if isinstance(default, bool) and isinstance(group.get(name), str):
+            raise ValueError(f"Invalid {name}: it is the text {group[name]!r}. Pass True or False")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +159,7 @@ class Settings:
 
 
 _SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings) if field.name != "own_options")
+_ANY_SETTING = frozenset(_SETTING_NAMES)
 
 
 def split_options(
@@ -149,6 +172,7 @@ def split_options(
         raise ValueError(
             "an option cannot be named 'lr_multiplier': fusestep multiplies lr by it. Give it another"
         )
+    own, options = ({name: text_as_number(x) for name, x in each.items()} for each in (own, options))
     own_options = YIELDING_OPTIONS.intersection(own)
     for name in own_options & options.keys():
         raise TypeError(f"{owner} has an option of its own named {name!r}, so it cannot take fusestep's")
@@ -159,10 +183,10 @@ def split_options(
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
-    # They are among the defaults too, so that `type(optimizer)(tensors, **optimizer.defaults)` keeps them.
     settings = dict(given)
     if settings.get("apply_lr_multiplier") is None:  # a multiplier passed to our constructor is ours to apply
         settings["apply_lr_multiplier"] = None if _is_one(defaults["lr_multiplier"]) else True
+    # The settings are among the defaults too, so that `type(optimizer)(params, **defaults)` keeps them.
     return given | defaults, Settings(**settings, own_options=own_options)
 
 
@@ -186,6 +210,18 @@ def check_before_step(groups: Iterable[Mapping[str, Any]], settings: Settings) -
     for group in groups:
         if type(multiplier := group.get("lr_multiplier", 1.0)) is not float or multiplier != 1:
             check_multiplier_is_claimed(group, settings)
+        if not _ANY_SETTING.isdisjoint(group):
+            _check_settings_in_group(group, settings)
+
+
+def _check_settings_in_group(group: Mapping[str, Any], settings: Settings) -> None:
+    for name in settings.names:
+        # An equal value is let through, since ZeroRedundancyOptimizer copies the options into every group.
+        if name in group and text_as_number(group[name]) != getattr(settings, name):
+            raise ValueError(
+                f"{name} holds for the whole optimizer, and cannot differ in a group. Pass it to the "
+                f"constructor, or set optimizer.{name}"
+            )
 
 
 def _check_masks(group: Mapping[str, Any], own: Container[str]) -> None:
@@ -204,12 +240,7 @@ def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
             "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"
         )
     _check_masks(group, settings.own_options or ())
-    for name in settings.names:
-        # ZeroRedundancyOptimizer copies the constructor's options into every group.
-        if name in group and group[name] != getattr(settings, name):
-            raise ValueError(
-                f"{name} holds for the whole optimizer. Pass it to the constructor, not in a group"
-            )
+    _check_settings_in_group(group, settings)
 
 
 def check_non_negative(group: Mapping[str, Any], names: Iterable[str]) -> None:

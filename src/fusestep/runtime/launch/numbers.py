@@ -13,6 +13,7 @@ from ...backends.job import residues_of
 from ...backends.reference import widest_float
 from ...backends.transfer import Mirror
 from ...rule.ir import Buffer
+from ..options import ALWAYS_FINITE
 from ..params import Groups
 
 
@@ -45,8 +46,8 @@ class Numbers:
                     values.append(math.nan)  # no option is NaN, so a later float is sure to be sent
                     continue
             values.append(value := float(value))
-            if is_option and value != value:
-                raise ValueError(f"Invalid {buffer.name} in group {group}: nan")
+            if is_option and not math.isfinite(value) and (math.isnan(value) or buffer.name in ALWAYS_FINITE):
+                raise ValueError(f"Invalid {buffer.name} in group {group}: {value}")
         self._mirror.send(values)
         if self._residues is not None:
             self._residues.send(residues_of(values))

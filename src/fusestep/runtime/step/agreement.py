@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ...backends.transfer import capturing
@@ -16,12 +17,13 @@ from ..ranks import collectives
 from ..ranks.shards import is_dtensor
 from ..weights.definition import OptimizerView
 from ..weights.plan import Planner
+from .replicas import check_replicas
 
 _SUBJECTS = ("class", "parameters", "parameters that have gradients", "options")
 SENT_BYTES = 2 * (1 + len(_SUBJECTS)) * torch.int64.itemsize
 
 
-def _spread(tensor: Any) -> tuple[Any, Any]:
+def _placements(tensor: Any) -> tuple[Any, Any]:
     return (tensor.placements, tensor.device_mesh.shape) if is_dtensor(tensor) else (None, None)
 
 
@@ -59,6 +61,9 @@ class Agreement:
         self._params = params
         self._digests: list[int] | None = None  # of class and parameters, once the ranks have agreed
         self._own: set[Param] = set()  # this rank's experts
+        self._replicas: list[
+            Param
+        ] = []  # the weights that some ranks should hold alike, until that is verified
         self.every_step = False
         self.sharded = False
         self.groups: list[collectives.RankGroup] = []
@@ -71,6 +76,11 @@ class Agreement:
     def check_once(self, opt: OptimizerView, present: Sequence[Param]) -> None:
         if self._digests is None:
             self._check_everything(opt, present)
+
+    def before_counting_replicas_once(self) -> None:
+        """Before a norm, a sum or an all-gather whose result would be wrong if the replicas were experts."""
+        if self._replicas and check_replicas(self._replicas, self.groups):
+            self._replicas = []
 
     def before_mixing(self, present: Sequence[Param]) -> None:
         """Before a collective on values of single weights, which needs the comparison at every step."""
@@ -117,7 +127,7 @@ class Agreement:
         usable = [mesh for mesh in meshes if mesh is not None and mesh.get_coordinate() is not None]
         self.groups = collectives.rank_groups(usable)
         parameters = [
-            (m.group, tuple(m.tensor.shape), m.tensor.dtype, *_spread(m.tensor)) for m in self._params
+            (m.group, tuple(m.tensor.shape), m.tensor.dtype, *_placements(m.tensor)) for m in self._params
         ]
         subjects = opt.definition.name, parameters, self._shared(present), _options(opt)
         digests = list(map(collectives.digest, subjects))
@@ -130,6 +140,17 @@ class Agreement:
         self._compare(digests, shuffled)
         self.every_step = may_mix_weights(opt, self._params)
         self._digests = digests[:2]
+        in_job = {rank for each in self.groups for rank in dist.get_process_group_ranks(each.process_group)}
+        self._replicas = [param for param in self._params if self._is_replica(opt, param, in_job)]
+
+    def _is_replica(self, opt: OptimizerView, param: Param, in_job: set[int]) -> bool:
+        """Whether some ranks are taken to hold the same values, although no placement says so."""
+        tensor: Any = param.tensor
+        ranks = tensor.device_mesh.mesh.flatten().tolist() if is_dtensor(tensor) else []
+        trained = tensor.requires_grad or tensor.grad is not None
+        return (
+            trained and not in_job <= set(ranks) and opt.settings.expert_count(opt.groups[param.group]) == 1
+        )
 
     def _compare(self, digests: list[int], shuffled: bool = False) -> None:
         least, largest = collectives.bounds([*digests, shuffled], self.groups)

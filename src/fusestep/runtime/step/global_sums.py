@@ -59,7 +59,7 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, sharding: Sequence[RankGroup], partners: Sequence[RankGroup]) -> "Ranks":
-        return cls(sharding, math.prod(each.size for each in sharding)) if sharding else cls(partners, 1)
+        return cls([*sharding, *partners], math.prod(each.size for each in sharding))
 
 
 def slot_numbers(opt: OptimizerView) -> dict[str, Any]:

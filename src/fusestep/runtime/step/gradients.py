@@ -24,6 +24,7 @@ from ..options import Settings
 from ..params import Groups, Param, ParamList
 from ..ranks.geometry import Geometry
 from ..ranks.gradients import check_local_shape, is_split_otherwise, split_like_weights
+from ..ranks.partners import Share
 from ..ranks.shards import Shard, local, shard_of
 from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import OptimizerView
@@ -102,9 +103,10 @@ class Gradients:
     """Norms, clipping and unscaling of one optimizer's gradients, over all ranks."""
 
     def __init__(
-        self, groups: Groups, settings: Settings, param_list: ParamList, agreement: Agreement
+        self, groups: Groups, settings: Settings, param_list: ParamList, agreement: Agreement, share: Share
     ) -> None:
         self._param_list, self._agreement = param_list, agreement
+        self._partners = share.partners if share.wrapper else ()
         self._expert_counts = list(map(settings.expert_count, groups))
         self._caches: dict[Hashable, LaunchCache] = defaultdict(
             functools.partial(LaunchCache, settings.backend, len(param_list.params))
@@ -120,6 +122,7 @@ class Gradients:
     def clip_(self, opt: OptimizerView, max_norm: float, order: float) -> Tensor:
         """Returns the norm from before."""
         params, grads = self._writable(opt)
+        self._agreement.before_counting_replicas_once()
         total = self.power_sum(params, grads, order)
         norm = total if order == math.inf else total ** (1 / order)
         self._scale_(params, grads, (max_norm / (norm + 1e-6)).clamp(max=1))
@@ -143,7 +146,7 @@ class Gradients:
         A rank that has no gradients takes part too.
         """
         total = self._own_sum(params, grads, order) if params else _zero()
-        for ranks in self._agreement.groups:
+        for ranks in (*self._agreement.groups, *self._partners):
             total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
         return total
 

@@ -10,11 +10,12 @@ from ...rule.trace import Rule
 from ..launch.tensors import is_passive
 from ..options import Settings, check_before_step
 from ..params import Groups, Param, ParamList
-from ..ranks.collectives import RankGroup
+from ..ranks.partners import Share
 from ..weights.average import AVERAGE
 from ..weights.definition import OptimizerView
 from ..weights.program import STEP_ONLY, Action, Variant
 from .agreement import Agreement
+from .flat import check_flat
 from .global_sums import Ranks, set_slots, slot_numbers
 from .gradients import Gradients
 from .scaling import UNSCALED, Scaling
@@ -36,15 +37,12 @@ class Outcome:
 class Stepper:
     """Steps one list of weights. When the groups' weights change, another takes its place."""
 
-    def __init__(
-        self, groups: Groups, settings: Settings, outcome: Outcome, partners: list[RankGroup]
-    ) -> None:
-        """`partners` are the ranks that have the model's other weights, as under ZeroRedundancyOptimizer."""
+    def __init__(self, groups: Groups, settings: Settings, outcome: Outcome, share: Share) -> None:
         self.param_list = ParamList(groups)
         self.agreement = Agreement(self.param_list.params)
-        self.gradients = Gradients(groups, settings, self.param_list, self.agreement)
+        self.gradients = Gradients(groups, settings, self.param_list, self.agreement, share)
         self.outcome = outcome
-        self._partners = partners
+        self.share = share
         self._updaters: dict[tuple[Rule, Variant], Updater] = {}
 
     def step(self, opt: OptimizerView, scaling: Scaling = UNSCALED, moved: Container[int] = ()) -> None:
@@ -56,6 +54,8 @@ class Stepper:
 
         # 2. Check.
         check_before_step(opt.groups, settings)
+        if self.share.wrapper and self.share.flat:
+            check_flat(opt, self.share)
         self.agreement.check(opt, params)
         grads = self.gradients.split_like_weights(params, grads)
         if params and not moved and self._only_allocates(opt, params, grads):
@@ -75,6 +75,8 @@ class Stepper:
 
         # 4. Take the gradients' norm, and the rule's sums over all weights. A rank without gradients takes
         # part too, because the others wait for its share.
+        if clips or updater.global_sums.in_use or settings.shard_state is not None:
+            self.agreement.before_counting_replicas_once()
         norm, skip = None, scaling.skip
         new_slots: dict[str, Any] = {}
         if clips or checks:
@@ -84,7 +86,9 @@ class Stepper:
             if checks:
                 skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
         if update is None or updater.global_sums.in_use:
-            ranks = Ranks.of(self.agreement.groups, self._partners)
+            # DTensors show their own split, whatever a group's `fsdp_in_use` says.
+            partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
+            ranks = Ranks.of(self.agreement.groups, partners)
             skip, new_slots = updater.global_sums.add_up(opt, update, numbers, skip, ranks)
 
         # 5. Launch, and record.

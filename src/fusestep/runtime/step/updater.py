@@ -13,6 +13,7 @@ from ..launch import counts
 from ..launch.cache import LaunchCache
 from ..launch.pointers import Inputs
 from ..launch.task import GRAD, INDEX, Task, make_indirect_task, make_task
+from ..options import check_flags
 from ..params import Param
 from ..ranks.wrappers import is_wrapper
 from ..weights.definition import OptimizerView, StateDict
@@ -72,6 +73,8 @@ class Updater:
         places: list[int],
     ) -> dict[Param, StateDict]:
         """Gives the weights at these places new tasks. Returns their state, which is not installed yet."""
+        for group in {params[i].group for i in places}:
+            check_flags(opt.groups[group], opt.defaults)
         planner = Planner(opt, self._rule)
         self._launches.store([self._task(opt, planner, params[i], grads[i], inputs, i) for i in places])
         self._slow_paths.warn(opt)
