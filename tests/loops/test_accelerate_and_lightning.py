@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from helpers import movement_error, snapshot
-from loop_models import mlp, regression
+from loop_models import holds_no_gradient, mlp, regression
 from torch.utils.data import DataLoader
 
 import fusestep
@@ -171,7 +171,7 @@ def test_lightning_steps_in_backward():
 
     class Watched(Module):
         def on_before_optimizer_step(self, optimizer):
-            freed.append(all(p.grad is None for p in self.parameters()))
+            freed.append(all(map(holds_no_gradient, self.parameters())))
 
     early = fit(Watched(), gradient_clip_val=None, callbacks=[StepInBackward()])[0]
     assert snapshot(early.inner) == snapshot(fit(Module(), gradient_clip_val=None)[0].inner)
@@ -201,7 +201,7 @@ class ByHand(Module):
 def test_lightnings_clipping_is_never_silently_lost():
     with pytest.raises(ValueError, match="gradient_clip_val"):
         fit(Module(), callbacks=[StepInBackward()])
-    with pytest.raises(RuntimeError, match="gradient_clip_val=None"):
+    with pytest.raises(RuntimeError, match="too late.*Gradient clipping"):
         fit(ByHand(), accumulate_grad_batches=1)
 
 
@@ -218,7 +218,7 @@ def test_lightnings_wrapper_serves_every_method():
             with optimizer.accumulate(index % 2 == 0 and index < 4):
                 self.manual_backward(loss_of(self.layers, batch) / 2)
             if index % 2 or index == 4:
-                assert self.layers[0].weight.grad is None
+                assert holds_no_gradient(self.layers[0].weight)
                 optimizer.step()
                 optimizer.zero_grad()
                 self.lr_schedulers().step()

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from helpers import WITHOUT_DECAY, movement_error, raw, snapshot
+from loop_models import holds_no_gradient
 
 import fusestep
 from fusestep.amp.wrappers import unwrapped
@@ -96,7 +97,7 @@ def test_without_clipping_the_norm_is_still_logged_and_stepping_in_backward_chan
 
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
-            freed.append(all(p.grad is None for p in model.parameters()))
+            freed.append(all(map(holds_no_gradient, model.parameters())))
 
     early.add_callback(Watch)
     early.train()

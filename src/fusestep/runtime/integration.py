@@ -32,13 +32,14 @@ def unscale(optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
 def fp16_gradients_widened(optimizer: Optimizer) -> Iterator[None]:
     """Inside, dense fp16 gradients are fp32, so that unscaling them flushes none to zero."""
     _, grads = optimizer._engine.stepper(optimizer._view()).param_list.with_gradients()
-    grads = [grad for grad in grads if grad.dtype == torch.float16]
+    # The test of the type leaves out the placeholders of stepping in backward.
+    grads = [grad for grad in grads if grad.dtype == torch.float16 and type(local(grad)) is Tensor]
     if any(is_dtensor(grad) or grad.layout != torch.strided for grad in grads):
         raise ValueError(
             "sparse or sharded fp16 gradients would underflow if unscaled in place. Keep those weights in "
             "fp32, or call scaler.step() with no unscale_(), hook or wrapper, and clip by max_grad_norm"
         )
-    halves = [(grad, grad.data) for grad in grads if type(grad) is Tensor]
+    halves = [(grad, grad.data) for grad in grads]
     try:
         for grad, half in halves:
             grad.data = half.float()
