@@ -201,7 +201,7 @@ class ByHand(Module):
 def test_lightnings_clipping_is_never_silently_lost():
     with pytest.raises(ValueError, match="gradient_clip_val"):
         fit(Module(), callbacks=[StepInBackward()])
-    with pytest.raises(RuntimeError, match="too late.*Gradient clipping"):
+    with pytest.raises(RuntimeError, match=r"too late.*Gradient clipping"):
         fit(ByHand(), accumulate_grad_batches=1)
 
 
