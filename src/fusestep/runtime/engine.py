@@ -5,15 +5,17 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..rule.trace import Rule
 from .in_backward import global_hooks
 from .in_backward.driver import Access, Driver
-from .in_backward.requirements import check_optimizer
-from .options import Settings
+from .in_backward.requirements import check_optimizer, check_settings
+from .options import Settings, check_before_step
 from .params import Param
 from .ranks.copies import drop_copies
 from .ranks.partners import Wrappers
-from .step.flat import refusal
+from .step.flat import check_flat, refusal
 from .step.scaling import UNSCALED
 from .step.stepper import Outcome, Stepper
 from .weights.average import SLOTS as AVERAGE_SLOTS
@@ -33,6 +35,7 @@ class Engine:
         self.wrappers = Wrappers()
         # DeepSpeed shows one flat tensor at a time, and each keeps its plans. The keys are the tensors' ids.
         self._flat_steppers: dict[tuple[int, ...], Stepper] = {}
+        self._stepped_alone: dict[int, Tensor] = {}  # by `step_parameter`, since the last `step()`
         self._stepper: Stepper | None = None
         self._driver: Driver | None = None
 
@@ -101,8 +104,33 @@ class Engine:
                 global_hooks.refuse_a_second_optimizer(opt.groups)
             if self._driver is not None and self._driver.active:
                 self._driver.finish(opt, self.stepper(opt), self.scaling)
+            elif self._stepped_alone:  # their averages have moved on already
+                moved = {key for key, weight in self._stepped_alone.items() if weight.grad is None}
+                self.stepper(opt).step(opt, self.scaling, moved)
+                self._stepped_alone = {}
             else:
                 self.stepper(opt).step(opt, self.scaling)
+
+    def step_parameter(self, opt: OptimizerView, weight: Tensor, group: object) -> None:
+        with self.lock:
+            stepper = self.stepper(opt)
+            if (param := stepper.param_list.by_id.get(id(weight))) is None:
+                raise ValueError("step_parameter() takes one of this optimizer's parameters")
+            if group is not None and group is not opt.groups[param.group]:
+                raise ValueError(f"step_parameter() got a group that is not the one of {param.label}")
+            if self.backward is not None:
+                raise RuntimeError(
+                    "step_in_backward() steps each weight already. Drop it, or step_parameter()"
+                )
+            check_settings(opt.settings)
+            check_before_step([opt.groups[param.group]], opt.settings)
+            if stepper.share.flat:
+                check_flat(opt, stepper.share)
+            opt.definition.check_step()
+            stepper.agreement.check_once(opt, ())
+            if weight.grad is not None:
+                stepper.prepare(opt, [param], [weight.grad]).write()
+                self._stepped_alone[id(weight)] = weight
 
     def apply_rule(
         self,

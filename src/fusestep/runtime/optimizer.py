@@ -255,6 +255,19 @@ class Optimizer(Persistent):
         optimizer = self if "_engine" in vars(self) else vars(self).get("_optimizer", self)
         return StepInBackward(self._engine.step_in_backward(optimizer._access, scaler))
 
+    @_torch.outside_compiled_graphs
+    def step_parameter(
+        self, p: Tensor, group: dict[str, Any] | None = None, index: int | None = None
+    ) -> None:
+        """Updates one weight now, as `step()` would, for a trainer that has its own hooks in backward.
+
+        It leaves `.grad` to the caller, and does nothing if that is None. `group` must be the weight's own,
+        if given. `index` is its place there, which such trainers pass and we do not need.
+        """
+        self._engine.step_parameter(self._view(), p, group)
+
+    step_param = step_parameter
+
     def _access(self) -> Access:
         return self._engine.access(self._view())
 

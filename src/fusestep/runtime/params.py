@@ -45,6 +45,7 @@ class ParamList:
         params: dict[int, Param] = {}
         for index, (tensor, group, label) in enumerate(labelled(groups)):
             params.setdefault(id(tensor), Param(tensor, group, index, label))
+        self.by_id = params
         self.params = list(params.values())
         self._tensors = [param.tensor for param in self.params]
         self._listed = [list(group["params"]) for group in groups]

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..options import Settings
 from ..params import Param
 from ..ranks.shards import is_dtensor, local
 from ..step.stepper import needs_all_gradients
 from ..weights.definition import OptimizerView
 from ..weights.plan import Planner
 
-NEEDS_ALL = "needs all gradients at once, and step_in_backward() frees each one as it comes"
+NEEDS_ALL = "needs all gradients at once, and stepping in backward frees each one as it comes"
 _WAY_OUT = "Shard the model with FSDP2's fully_shard, or do not step in backward"
 
 # DDP leaves no mark on a weight, and the optimizer never sees the model. So a global hook notes each one.
@@ -30,15 +31,19 @@ def _note_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 nn.modules.module.register_module_module_registration_hook(_note_ddp)
 
 
-def check_optimizer(opt: OptimizerView, params: Sequence[Param]) -> None:
-    if opt.settings.max_grad_norm is not None:
+def check_settings(settings: Settings) -> None:
+    if settings.max_grad_norm is not None:
         raise ValueError(f"max_grad_norm {NEEDS_ALL}. Build the optimizer with max_grad_norm=None")
-    if opt.settings.skip_nonfinite:
+    if settings.skip_nonfinite:
         raise ValueError(f"skip_nonfinite {NEEDS_ALL}. Build the optimizer without it")
-    if opt.settings.shard_state is not None:
+    if settings.shard_state is not None:
         raise ValueError(
             f"shard_state is for weights whose gradients are averaged after backward. {_WAY_OUT}"
         )
+
+
+def check_optimizer(opt: OptimizerView, params: Sequence[Param]) -> None:
+    check_settings(opt.settings)
     if any(trace.spans_weights for trace in Planner(opt).traces(params)):
         raise needs_all_gradients(opt)
 
