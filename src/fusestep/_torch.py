@@ -198,6 +198,7 @@ def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable
 
 class DistributedCheckpointCall(NamedTuple):
     options: Any  # its `StateDictOptions`
+    with_model: bool  # whether this rank's call handles the model too
     names: Any  # for each weight of the model, the set of its names
     given: Any  # the state dict that is being loaded; None while saving
     asks_for_template: bool  # a load of whole tensors first calls `state_dict()`, and merges the two
@@ -215,8 +216,22 @@ def distributed_checkpoint_call() -> DistributedCheckpointCall | None:
         return None
     info = call[1][0]
     given = None if setting is None else setting[1][1] or {}
-    names = _attribute(info, "fqn_param_mapping", feature)
-    return DistributedCheckpointCall(info, names, given, bool(getting and setting))
+    with_model, names = (_attribute(info, name, feature) for name in ("handle_model", "fqn_param_mapping"))
+    return DistributedCheckpointCall(info, with_model, names, given, bool(getting and setting))
+
+
+def share_until_written(tensor: Tensor, duplicate: Tensor) -> None:
+    """Frees a tensor's memory, by making it a copy-on-write clone of a duplicate with the same values.
+
+    Whichever is written first gets memory of its own then, unless the other is gone by that time. It does
+    nothing if the memory has other users, or if torch cannot do it.
+    """
+    lazy_clone, users = getattr(torch, "_lazy_clone", None), getattr(torch._C, "_storage_Use_Count", None)
+    if lazy_clone is None or users is None or tensor.device.type not in ("cpu", "cuda"):
+        return
+    if users(tensor.untyped_storage()._cdata) <= 2:  # the tensor, and the storage's Python object
+        # Not the other way round: torch crashes when it writes to a lazy clone of what `torch.load` has read.
+        tensor.data = lazy_clone(duplicate)
 
 
 # DTensors.

@@ -164,17 +164,11 @@ def test_accelerate_resumes_with_the_same_bits(ranks, tmp_path, how, formats):
     assert (tmp_path / "optimizer_0").is_dir() == (how == "fsdp, folder")
 
 
-def accelerate_loads_rank_0s_rows(mesh, path):
-    accelerate_run(mesh, "shard_state", "default", path, False)
-    with launched():
-        accelerator, model = accelerate.Accelerator(cpu=True), Hosted(seed=1)
-        optimizer = fusestep.AdamW(model.parameters(), **options_for(mesh, "shard_state", "default"))
-        accelerator.prepare(model, optimizer)
-        try:
-            accelerator.load_state(path)
-        except ValueError as error:
-            return "fusestep.compat.accelerate.save_state" in str(error) and not optimizer.state
+def accelerates_own_save(mesh, path):
+    with pytest.raises(RuntimeError, match=r"fusestep\.compat\.accelerate\.save_state"):
+        accelerate_run(mesh, "shard_state", "default", path, False)
 
 
 def test_accelerates_own_save_under_shard_state_is_refused_with_the_way_out(ranks, tmp_path):
-    assert ranks.run(accelerate_loads_rank_0s_rows, "4", tmp_path)[1:] == [True] * 3
+    ranks.run(accelerates_own_save, "4", tmp_path)
+    assert not (tmp_path / "optimizer.bin").exists()

@@ -1,11 +1,20 @@
 """Each way to save, with each way to load that can take it, compared on every rank."""
 
+import copy
+import io
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import build, raw
 from spread import held, whole
 from test_ranks_checkpoint import NARROW, Run
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fusestep
 
 FORMATS = {"default": {}, "narrow": NARROW}
 FLAT = dict(flatten_optimizer_state_dict=True)
@@ -19,6 +28,7 @@ def whole_on_rank_0(run, path):
 
 
 def own_files(run, path):
+    run.optimizer.allow_per_rank_checkpoints()
     saved = {"weights": run.model.state_dict(), "state": run.optimizer.state_dict()}
     torch.save(saved, f"{path}{dist.get_rank()}")
 
@@ -51,26 +61,24 @@ SAVES = {
     "one file": whole_on_rank_0,
     "own files": own_files,
 }
-BY_OUR_CALL = (True, lambda run, path: run.optimizer.load_distributed_checkpoint(run.model, path, "state"))
-# For each way to save, the ways to load: whether one converts formats, and what it does.
+
+
+def by_our_call(run, path):
+    run.optimizer.load_distributed_checkpoint(run.model, path, "state")
+
+
+# For each way to save, the ways to load. Each also converts formats.
 LOADS = {
-    "folder": [
-        (False, lambda run, path: run.load(path)),
-        (False, lambda run, path: run.load(path, StateDictOptions(**WHOLE))),
-        BY_OUR_CALL,
-    ],
-    "flattened folder": [(False, lambda run, path: run.load(path, StateDictOptions(**FLAT))), BY_OUR_CALL],
-    "folder of whole tensors": [(False, lambda run, path: run.load(path)), BY_OUR_CALL],
+    "folder": [Run.load, lambda run, path: run.load(path, StateDictOptions(**WHOLE)), by_our_call],
+    "flattened folder": [lambda run, path: run.load(path, StateDictOptions(**FLAT)), by_our_call],
+    "folder of whole tensors": [Run.load, by_our_call],
     "one file": [
-        (True, lambda run, path: run.set(torch.load(path), StateDictOptions(**WHOLE))),
-        (True, from_rank_0),
-        (True, lambda run, path: run.optimizer.load_state_dict(torch.load(path)["state"])),
+        lambda run, path: run.set(torch.load(path), StateDictOptions(**WHOLE)),
+        from_rank_0,
+        lambda run, path: run.optimizer.load_state_dict(torch.load(path)["state"]),
     ],
     "own files": [
-        (
-            True,
-            lambda run, path: run.optimizer.load_state_dict(torch.load(f"{path}{dist.get_rank()}")["state"]),
-        )
+        lambda run, path: run.optimizer.load_state_dict(torch.load(f"{path}{dist.get_rank()}")["state"])
     ],
 }
 
@@ -90,8 +98,8 @@ def saved_and_loaded(mesh, how, formats, path):
     for way, save in SAVES.items():
         save(source, path / way)
         dist.barrier()
-        for i, (converts, load) in enumerate(LOADS[way]):
-            for target in FORMATS if converts else [formats]:
+        for i, load in enumerate(LOADS[way]):
+            for target in FORMATS:
                 run = build(target, seed=1)
                 load(run, path / way)
                 weights_from(source, run)
@@ -107,7 +115,7 @@ def saved_and_loaded(mesh, how, formats, path):
 @pytest.mark.parametrize("formats", FORMATS)
 @pytest.mark.parametrize("how", ["fsdp", "ddp", "plain ddp"])
 def test_every_way_goes_on_with_the_same_bits_on_every_rank(ranks, tmp_path, how, formats):
-    assert ranks.run(saved_and_loaded, "4", how, formats, tmp_path) == [18] * 4
+    assert ranks.run(saved_and_loaded, "4", how, formats, tmp_path) == [22] * 4
 
 
 def whole_of_version_1(mesh):
@@ -124,23 +132,133 @@ def test_a_whole_state_dict_of_version_1_loads_without_a_broadcast(ranks):
     assert ranks.run(whole_of_version_1, "4") == [True] * 4
 
 
+def frozen_layer(mesh, how, path):
+    def build(seed):
+        return Run(mesh, how, "AdamW", torch.bfloat16, seed, ema_decay=0.5, **NARROW)
+
+    source = build(0).train(2, spare=True)
+    source.params[2].requires_grad_(False)
+    for way, save in SAVES.items():
+        save(source, path / way)
+        dist.barrier()
+        for i, load in enumerate(LOADS[way]):
+            run = build(1)
+            run.params[2].requires_grad_(False)
+            load(run, path / way)
+            weights_from(source, run)
+            assert held(run.optimizer) == held(source.optimizer), (way, i)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+def test_every_way_keeps_the_state_of_a_layer_that_was_frozen(ranks, tmp_path, how):
+    ranks.run(frozen_layer, "4", how, tmp_path)
+
+
+def into_fp32(mesh, how):
+    source = Run(mesh, how, "SGD", torch.bfloat16).train(2)
+    run = Run(mesh, how, "SGD", seed=1).set(source.state())
+    assert run.decoded()[0] == source.decoded()[0]
+    run.optimizer.param_groups[0]["lr"] = 0.0
+    assert [raw(whole(p)) for p in run.train(1).params] == source.decoded()[0]
+
+
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+def test_fp32_weights_take_in_the_low_bits_of_every_rank(ranks, how):
+    ranks.run(into_fp32, "3", how)
+
+
+def model_only_on_rank_0(mesh):
+    run = Run(mesh, "fsdp", "AdamW").train(1)
+    saved = run.state(StateDictOptions(**WHOLE))
+    saved = saved if dist.get_rank() == 0 else {"weights": {}, "state": {}}
+    with pytest.raises(ValueError, match="set_model_state_dict and set_optimizer_state_dict"):
+        run.set(saved, StateDictOptions(**WHOLE, broadcast_from_rank0=True))
+
+
+def test_set_state_dict_raises_on_every_rank_where_it_would_hang(ranks):
+    ranks.run(model_only_on_rank_0, "4")
+
+
+def saved_unasked(mesh, how):
+    optimizer = Run(mesh, how, "AdamW").train(1).optimizer
+    saves = [
+        lambda: torch.save(optimizer.state_dict(), io.BytesIO()),
+        lambda: torch.save(tree_map_only(torch.Tensor, torch.clone, optimizer.state_dict()), io.BytesIO()),
+        lambda: torch.save(copy.deepcopy(optimizer.state_dict()), io.BytesIO()),
+        lambda: pickle.dumps(optimizer),
+    ]
+    for save in saves:
+        with pytest.raises(RuntimeError, match=r"only its own pieces.*allow_per_rank_checkpoints"):
+            save()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))  # in memory, nothing is lost
+    optimizer.allow_per_rank_checkpoints()
+    for save in saves:
+        save()
+
+
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+def test_one_ranks_pieces_are_saved_only_if_the_user_asks(ranks, how):
+    ranks.run(saved_unasked, "2", how)
+
+
 def rank_0s_file(mesh, how, path):
     run = Run(mesh, how, "AdamW").train(2)
+    run.optimizer.allow_per_rank_checkpoints()
     if dist.get_rank() == 0:
         torch.save(run.optimizer.state_dict(), path)
     dist.barrier(mesh.get_group())
-    before = held(run.optimizer)
-    if dist.get_rank() and how != "plain ddp":
-        with pytest.raises(ValueError, match=r"another rank's piece.*full_state_dict=True"):
-            run.optimizer.load_state_dict(torch.load(path))
-    else:
+    before = held(run.train(1, 2).optimizer)
+    if how == "plain ddp":
+        run.optimizer.load_state_dict(torch.load(path))
+        assert held(run.optimizer) != before
+        return
+    reason = r"another rank's piece.*full_state_dict=True" if dist.get_rank() else "another rank has refused"
+    with pytest.raises(ValueError, match=reason):
         run.optimizer.load_state_dict(torch.load(path))
     assert held(run.optimizer) == before
 
 
 @pytest.mark.parametrize("how", ["fsdp", "ddp", "plain ddp"])
-def test_no_rank_takes_another_ranks_piece_for_its_own(ranks, tmp_path, how):
+def test_every_rank_refuses_a_file_that_holds_one_ranks_pieces(ranks, tmp_path, how):
     ranks.run(rank_0s_file, "2", how, tmp_path / "optimizer.pt")
+
+
+def for_the_peer(mesh, how, name):
+    """Three ranks split hardly any of the weights evenly."""
+    run, alone = (Run(where, how, name).train(2) for where in (mesh, None))
+    saved, expected = run.optimizer.torch_state_dict(), alone.optimizer.torch_state_dict()
+    ours, theirs = (tree_map_only(torch.Tensor, whole, each["state"]) for each in (saved, expected))
+    shapes = [[getattr(x, "shape", None) for x in tree_leaves(each)] for each in (ours, theirs)]
+    assert shapes[0] == shapes[1] != []
+    if how == "ddp":  # the peer's weights are whole
+        assert not any(hasattr(x, "placements") for x in tree_leaves(saved))
+    again = Run(mesh, how, name)
+    again.optimizer.load_state_dict(saved)
+    back = tree_map_only(torch.Tensor, whole, again.optimizer.torch_state_dict()["state"])
+    torch.testing.assert_close(back, ours, rtol=0, atol=0)
+
+
+def convolution_for_the_peer(mesh, name):
+    layer = fully_shard(torch.nn.Conv2d(4, 7, 3, bias=False), mesh=mesh)
+    optimizer = build(name, layer.parameters())
+    optimizer.minimize(layer(torch.ones(1, 4, 5, 5)).square().sum())
+    saved = optimizer.torch_state_dict()
+    optimizer.load_state_dict(saved)
+    pair = (tree_map_only(torch.Tensor, whole, x["state"]) for x in (saved, optimizer.torch_state_dict()))
+    torch.testing.assert_close(*pair, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["NorMuon", "Prodigy", "SOAP", "AdaMuon"])
+def test_a_peer_that_reshapes_its_state_gets_that_of_an_uneven_convolution(ranks, name):
+    ranks.run(convolution_for_the_peer, "3", name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+@pytest.mark.parametrize("name", fusestep.names())
+def test_uneven_shards_are_converted_for_the_peer_and_back(ranks, how, name):
+    ranks.run(for_the_peer, "3", how, name)
 
 
 def edited(mesh, how):

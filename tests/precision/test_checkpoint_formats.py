@@ -99,6 +99,14 @@ DAMAGE = {
     "no fusestep has written": lambda s: s["param_groups"][5].update(fusestep_version="1"),
     "another optimizer's": lambda s: s["param_groups"][5].update(fusestep_optimizer="Lamb"),
     "Invalid learning rate": lambda s: s["param_groups"][5].update(lr=-1.0),
+    "beta parameter at index 1": lambda s: s["param_groups"][5].update(betas=(0.9, 1.0)),
+    "Invalid epsilon": lambda s: s["param_groups"][5].update(eps=-1e-8),
+    "weight_decay": lambda s: s["param_groups"][5].update(weight_decay="high"),
+    "damaged.*TypeError": lambda s: s["param_groups"][5].update(params=5),
+    "for ..9.., which are in none": lambda s: s["state"].update({"9": s["state"].pop(5)}),
+    "for ..weight0.,": lambda s: s.update(state={f"weight{i}": x for i, x in s["state"].items()}),
+    "is a list": lambda s: s["state"].update({5: [1]}),
+    "'step' of dtype": lambda s: s["state"][5].update(step=torch.tensor(1j)),
     "Invalid betas": lambda s: s["param_groups"][5].update(betas=(0.9,)),
     "lacks ..exp_avg_sq": lambda s: s["state"][1].pop("exp_avg_sq"),
     "lacks ..step": lambda s: s["state"][5].pop("step"),
@@ -125,6 +133,39 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
     assert (optimizer.state_dict()["param_groups"], snapshot(optimizer)) == before
+
+
+@pytest.mark.parametrize("state_format", ERRORS)
+@pytest.mark.parametrize("name", ["AdamW", "CAME", "RMSprop"])
+def test_a_negative_second_moment_or_scale_is_refused_in_every_format(name, state_format):
+    params = weights([(59, 70)])
+    optimizer = build(name, params, state_format=state_format)
+    train(optimizer, params, 2)
+    saved, before = optimizer.state_dict(), snapshot(optimizer)
+    squares = tuple(key for key, slot in optimizer.slots.items() if slot.kind == "square")
+    keys = [key for key in saved["state"][0] if key.startswith(squares) or key.endswith("_scale")]
+    keys = [key for key in keys if saved["state"][0][key].is_floating_point()]
+    assert keys
+    for key in keys:
+        damaged = copy.deepcopy(saved)
+        damaged["state"][0][key].view(-1)[:2] = torch.tensor([torch.nan, -1.0])
+        with pytest.raises(ValueError, match=f"negative values in '{key}'"):
+            optimizer.load_state_dict(damaged)
+        assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("name", fusestep.names())
+def test_every_class_takes_keys_as_text_and_refuses_any_entry_that_is_text(name):
+    params = weights([(5, 7)])
+    source, target = build(name, params), build(name, params)
+    train(source, params, 2)
+    saved = source.state_dict()
+    target.load_state_dict(saved | {"state": {"0": saved["state"][0]}})
+    assert snapshot(target) == snapshot(source)
+    for key in saved["state"][0]:
+        with pytest.raises(ValueError):
+            target.load_state_dict(saved | {"state": {0: saved["state"][0] | {key: "text"}}})
+    assert snapshot(target) == snapshot(source)
 
 
 def test_a_peers_checkpoint_loads_only_into_its_own_class():

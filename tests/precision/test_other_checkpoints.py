@@ -80,6 +80,17 @@ def test_bitsandbytes_checkpoint_goes_into_narrow_state_and_only_into_its_own_cl
                     optimizer.load_state_dict(saved)
 
 
+@pytest.mark.parametrize("key", ["state2", "qmap1", "absmax2"])
+def test_a_truncated_checkpoint_of_bitsandbytes_is_refused(key):
+    _, params, saved = bitsandbytes_run("Lion8bit" if key == "qmap1" else "AdamW8bit")
+    state = saved["state"][1 if key == "state2" else 0]
+    del state.get("__bnb_optimizer_quant_state__", state)[key]
+    optimizer = fusestep.create("Lion" if key == "qmap1" else "AdamW", params)
+    with pytest.raises(ValueError, match=r"damaged|no scale"):
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state
+
+
 @pytest.mark.parametrize("state_format", ["fp32", "int8"])
 def test_a_wrappers_own_keys_are_kept(state_format):
     lookahead, theirs = timm_optim("lookahead").Lookahead, weights(SHAPES)
@@ -208,13 +219,21 @@ def test_a_peers_distributed_checkpoint_loads_into_an_optimizer_with_other_optio
     assert movement_error(list(ours), list(theirs), start) < 1e-5
 
 
+class OwnPlanner(dcp.DefaultLoadPlanner):
+    """It sets itself up, so it reads only the template's keys."""
+
+    def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+        self.original_state_dict, self.metadata, self.is_coordinator = state_dict, metadata, is_coordinator
+        self.state_dict, self.mappings = dcp.default_planner.flatten_state_dict(state_dict)
+
+
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9})])
 def test_a_slot_that_the_new_optimizers_template_lacks_is_not_dropped_silently(name, options, tmp_path):
     model, source = model_and(lambda params: fusestep.create(name, params, **options), 2)
     dcp.save({"optimizer": get_optimizer_state_dict(model, source)}, checkpoint_id=tmp_path)
     target = fusestep.create(name, model.parameters())
     saved = {"optimizer": get_optimizer_state_dict(model, target)}
-    dcp.load(saved, checkpoint_id=tmp_path)
+    dcp.load(saved, checkpoint_id=tmp_path, planner=OwnPlanner())
     with pytest.raises(ValueError, match="load_distributed_checkpoint"):
         set_optimizer_state_dict(model, target, saved["optimizer"])
     target.load_distributed_checkpoint(model, tmp_path)

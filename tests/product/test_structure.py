@@ -189,6 +189,7 @@ def test_the_public_names_are_these():
             "state_from_peer",
             "to_peer",
             "load_distributed_checkpoint",
+            "allow_per_rank_checkpoints",
         ),
     }
 

@@ -1,5 +1,6 @@
 """Files of format version 2 open whole, and go on as the run that saved them did."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ def assert_as_recorded(name, model, optimizer):
 def test_a_saved_run(name, way):
     _, load = WAYS[way]
     assert_as_recorded(name, *load(*build_run(name), V2 / name / way))
+
+
+def test_a_pickle_with_the_last_setting_that_version_2_gained():
+    """The other pickles were written before `expert_mesh`, which commit 0f8413a has. All else is the same."""
+    assert_as_recorded("averaged", *pickle.loads((V2 / "averaged/with_expert_mesh.pickle").read_bytes()))
 
 
 @pytest.mark.parametrize("name", RUNS)

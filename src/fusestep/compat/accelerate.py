@@ -12,7 +12,8 @@ __all__ = ["save_state"]
 def save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """`accelerator.save_state(...)`, with the state that `shard_state` has split. Every rank makes this call.
 
-    accelerate's own method writes only the main process's rows. Load with `accelerator.load_state`.
+    accelerate's own method raises, since it would write only the main process's rows. Load with
+    `accelerator.load_state`.
     """
     on_each_node = accelerator.project_configuration.save_on_each_node
     writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process

@@ -11,7 +11,6 @@ import inspect
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -22,7 +21,7 @@ from tqdm import tqdm
 
 from ..extend import CommonOptions
 from ..optimizers.sgd import SGD
-from ..runtime import integration, persistence
+from ..runtime import integration
 from .patched import REPLACEMENTS, Replacement
 
 NOTHING_REPLACED = (
@@ -95,7 +94,6 @@ class TorchPatch:
             )
         SGD([torch.empty(0, device="cpu")], **options)  # a bad value raises now
         self._on_replace, self._unused = on_replace, on_replace is None
-        self._replaced: weakref.WeakSet[Replacement] = weakref.WeakSet()
         self._told: set[str] = set()
         self._originals: dict[tuple[type, str], Any] = {}
         for theirs in REPLACEMENTS:
@@ -133,33 +131,15 @@ class TorchPatch:
         optimizer.__class__ = ours
         optimizer.__init__(params, **arguments, **added)
         optimizer.after_first_step = [_report]
-        self._note(optimizer)
+        self._unused = False
+        if self._on_replace is not None:
+            self._on_replace()
 
     def _keep(self, cls: type, reason: str) -> None:
         message = f"fusestep leaves {cls.__module__}.{cls.__name__} as it is: {reason}"
         if message not in self._told:
             self._told.add(message)
             warnings.warn(message, stacklevel=4)
-
-    def _note(self, optimizer: Replacement) -> None:
-        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-
-        self._unused = False
-        self._replaced.add(optimizer)
-        if (DefaultLoadPlanner, "set_up_planner") not in self._originals:
-            self._wrap(DefaultLoadPlanner, "set_up_planner", self._plan_a_load)
-        if self._on_replace is not None:
-            self._on_replace()
-
-    def _plan_a_load(
-        self, original: Any, planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        """The program's `dcp.load` would ask a folder from before the switch for keys that it lacks."""
-        if metadata is not None:
-            persistence.ask_for_stored_state(list(self._replaced), state_dict, metadata)
-        original(planner, state_dict, metadata, *args, **kwargs)
-        if metadata is not None:
-            persistence.spare_our_options(planner.state_dict, metadata)
 
     def undo(self) -> None:
         """Optimizers that were built meanwhile stay ours. It warns if there were none."""

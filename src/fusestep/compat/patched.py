@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..optimizers import adam, adaptive, averaged, factored, muon, rprop, sgd, sparse
+from ..runtime import persistence
 from ..runtime.attributes import Setting
 from ..runtime.optimizer import Optimizer
 
@@ -41,6 +42,8 @@ class Replacement(Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Under torch, a group's `lr_multiplier` is the program's to apply.
         super().__init__(*args, **{"apply_lr_multiplier": False, **self.options, **kwargs})
+        if not persistence.shards_state(self):  # under FSDP2, torch's class has pieces too, and saves them
+            self.allow_per_rank_checkpoints()
         if isinstance(self, adaptive.Adagrad):  # torch's has its state from the start
             adaptive.start_sums(self)
 

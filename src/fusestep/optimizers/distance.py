@@ -49,6 +49,18 @@ def _resting(beta: Value, h: Options) -> Value:
     return where(h.lr > 0, beta, 1)
 
 
+def _flattened(x: Any) -> Any:
+    """torch flattens a DTensor only if its rows are split evenly. Any other is gathered first."""
+    placements = getattr(x, "placements", ())
+    pieces = math.prod(x.device_mesh.size(i) for i, each in enumerate(placements) if not each.is_replicate())
+    by_rows = all(each.is_replicate() or each.is_shard(0) for each in placements)
+    if x.ndim > 1 and not (by_rows and x.shape[0] % pieces == 0):
+        from torch.distributed.tensor import Replicate
+
+        x = x.redistribute(placements=[Replicate()] * len(placements))
+    return x.flatten()
+
+
 class _Estimating(AdamLike, finite=("d0", "d_coef", "layer_scale")):
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
@@ -171,7 +183,7 @@ class Prodigy(_Estimating, family="Prodigy", peer_keys=("d",)):
     ) -> None:
         super().to_peer(group, states, settings)
         for state in states:
-            state.update(s=state["s"].flatten(), p0=state["p0"].flatten())
+            state.update(s=_flattened(state["s"]), p0=_flattened(state["p0"]))
 
 
 class DAdaptAdam(_Estimating, family="DAdaptAdam"):

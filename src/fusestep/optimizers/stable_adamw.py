@@ -27,7 +27,9 @@ from .corrected_decay import peak_lr
 from .signatures import Betas, OptionsAfterForeach
 
 
-class StableAdamW(Optimizer, family="StableAdamW", non_negative=("eps", "weight_decay")):
+class StableAdamW(
+    Optimizer, family="StableAdamW", peer_low_bits="kahan_comp", non_negative=("eps", "weight_decay")
+):
     """StableAdamW, as `optimi.StableAdamW` (Wortsman et al., 2023).
 
         η = lr / max(1, RMS(g / max(√v̂, ε)));  w ← (1 − ηλ)w − η·m̂ / (√v̂ + ε)
@@ -105,6 +107,11 @@ class StableAdamW(Optimizer, family="StableAdamW", non_negative=("eps", "weight_
     ) -> None:
         count_in_group(group, states)
         group.update(step=torch.tensor(group["step"], dtype=torch.int32, device="cpu"), setup=bool(states))
+        if group["kahan_sum"] is None and any("kahan_comp" in state for state in states):
+            group["kahan_sum"] = True  # as the peer sets it when it meets a 16-bit weight
         for state in states:
             state["eps_sq"] = torch.tensor(float(group["eps"]) ** 2, dtype=torch.float64, device="cpu")
-            state["kahan_comp"] = torch.zeros_like(state["exp_avg"]) if group["kahan_sum"] else None
+            if not group["kahan_sum"]:
+                state["kahan_comp"] = None
+            elif "kahan_comp" not in state:
+                state["kahan_comp"] = torch.zeros_like(state["exp_avg"])

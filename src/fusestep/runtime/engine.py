@@ -61,13 +61,17 @@ class Engine:
                 # An average that is no longer updated would later be taken for a current one.
                 for param, key in itertools.product(self.params(opt), AVERAGE_SLOTS):
                     opt.state.get(param.tensor, {}).pop(key, None)
-                self._stepper, self._flat_steppers = None, {}  # the plans have other slots now
+                self.forget_plans()  # they have other slots now
             self.settings = settings
 
     def weights_changed(self, params: Sequence[Param]) -> None:
         """After a write outside a step."""
         self.wrappers.send_weights()
         drop_copies([param.tensor for param in params])
+
+    def forget_plans(self) -> None:
+        """Makes the next step look at each weight's state anew."""
+        self._stepper, self._flat_steppers = None, {}
 
     def params(self, opt: OptimizerView) -> list[Param]:
         return self.stepper(opt).param_list.params

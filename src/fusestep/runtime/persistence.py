@@ -3,49 +3,69 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from .. import _torch
 from ..formats.state import BLOCK_FORMATS
-from .checkpoint import distributed, folders, loading, saving, templates, versions
-from .checkpoint.gathering import gathered
-from .checkpoint.gathering import gathered_state_dict as gathered_state_dict
+from .checkpoint import distributed, folders, loading, pieces, saving, templates, versions
 from .checkpoint.layout import Translation
-from .checkpoint.templates import spare_our_options as spare_our_options
+from .checkpoint.pieces import gathered_state_dict as gathered_state_dict
 from .engine import Engine
 from .options import FAMILY_KEY
 from .weights.coded_state import CodedState
 from .weights.definition import OptimizerView
 from .weights.install import make_codes_readable
+from .weights.master import awaits_the_weight
 
 _ALL_PEER_KEYS: set[str] = set()
+# The optimizers that have handed out a state dict, the latest last, and what those called their weights.
+_NAMES: weakref.WeakKeyDictionary[Persistent, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class _Permissions:
+    per_rank: bool = False
 
 
 class Persistent(_torch.OptimizerBase):
     """The part of `fusestep.Optimizer` that deals with checkpoints."""
 
     # Trainers such as Lightning wrap an optimizer in a subclass that forwards unknown attributes. So all
-    # that changes is inside this object, and no attribute is assigned after construction.
+    # that changes is inside these objects, and no attribute is assigned after construction.
     _engine: Engine
+    _permissions: _Permissions
     __peer_always_has: ClassVar[tuple[str, ...]] = ()
+    __peer_low_bits: ClassVar[str | None] = None
 
     def __init_subclass__(
-        cls, *, peer_keys: Iterable[str] = (), peer_always_has: Iterable[str] = (), **others: Any
+        cls,
+        *,
+        peer_keys: Iterable[str] = (),
+        peer_always_has: Iterable[str] = (),
+        peer_low_bits: str | None = None,
+        **others: Any,
     ) -> None:
-        """Takes the class keywords that tell whose a checkpoint is, since other libraries' name no class.
+        """Takes the class keywords that describe the peer's checkpoints, which name no class.
 
         Args:
             peer_keys: options and slots that mark the peer's checkpoints. A class that lacks one of them
                 refuses a checkpoint that has it.
             peer_always_has: options without which a checkpoint is not the peer's. They mark it too.
+            peer_low_bits: the key under which the peer keeps what rounding has taken from a 16-bit weight,
+                as a Kahan sum does.
         """
         super().__init_subclass__(**others)
         cls.__peer_always_has = tuple(peer_always_has) or cls.__peer_always_has
+        cls.__peer_low_bits = peer_low_bits or cls.__peer_low_bits
         _ALL_PEER_KEYS.update(peer_keys, cls.__peer_always_has)
 
     def _view(self) -> OptimizerView:
@@ -55,6 +75,7 @@ class Persistent(_torch.OptimizerBase):
         raise NotImplementedError
 
     def _set_up_checkpoints(self) -> None:
+        self._permissions = _Permissions()
         self.register_state_dict_post_hook(_complete_state_dict, prepend=True)  # before users' hooks see it
         if any(group["state_format"] in BLOCK_FORMATS for group in self.param_groups):
             self.state.default_factory = CodedState
@@ -62,23 +83,43 @@ class Persistent(_torch.OptimizerBase):
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
         self._engine.check_between_steps("state_dict()")
+        self._engine.check_own_weights("state_dict()")
         return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
-        """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name."""
+        """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name.
+
+        Under `shard_state` every rank makes this call, and gets the whole state on its CPU.
+        """
         opt = self._view()
-        return saving.for_peer(opt, self._engine.params(opt), self._translation(), self.state_dict())
+        with _allowing_pieces(self):
+            saved = saving.for_peer(opt, self._engine.params(opt), self._translation(), self.state_dict())
+        return pieces.unpicklable(saved) if _must_guard(self, saved["state"]) else saved
+
+    def allow_per_rank_checkpoints(self) -> None:
+        """Says that every rank saves and loads a `state_dict()` of its own.
+
+        Under FSDP2 or `shard_state` that holds only the rank's pieces. Without this call, saving it raises,
+        since most programs save only on rank 0.
+        """
+        self._permissions.per_rank = True
 
     def _translation(self) -> Translation:
         return Translation(
-            self._check_options, self.group_from_peer, self.to_peer, self.__peer_always_has, _ALL_PEER_KEYS
+            self._check_options,
+            self.group_from_peer,
+            self.to_peer,
+            self.__peer_always_has,
+            self.__peer_low_bits,
+            _ALL_PEER_KEYS,
         )
 
     @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of our checkpoint or the peer's, converted to this optimizer's formats.
 
-        Options that the checkpoint lacks stay as they are. After an error, so does everything.
+        Options that the checkpoint lacks stay as they are. If it is refused, so does everything. All ranks
+        load a checkpoint of pieces together.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
@@ -91,7 +132,13 @@ class Persistent(_torch.OptimizerBase):
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
             opt = self._view()
-            loading.load(opt, self._engine.params(opt), self._translation(), state_dict, request)
+            others = [each for each in list(_NAMES) if each.state is not opt.state]
+            states = [state for each in others for state in each.state.values() if isinstance(state, dict)]
+            in_use = {id(x) for state in states for x in state.values()}
+            params = self._engine.params(opt)
+            loading.load(opt, params, self._translation(), state_dict, request, in_use)
+            if any(awaits_the_weight(x.tensor, opt.state.get(x.tensor, {})) for x in params):
+                self._engine.forget_plans()
             if self._engine.backward is not None:
                 self._engine.backward.forget_step()
         for after in _torch.load_hooks(self, "post"):
@@ -113,14 +160,17 @@ class Persistent(_torch.OptimizerBase):
             process_group: as for `dcp.load`. All of its ranks make this call.
         """
         opt = self._view()
-        names = folders.names_of(model, opt)
         params = self._engine.params(opt)
-        self.load_state_dict(folders.read_folder(opt, params, names, folder, key, process_group))
+        self.load_state_dict(folders.read_folder(opt, params, model, folder, key, process_group))
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.check_between_steps("a copy of the optimizer")
         self._engine.check_own_weights("a copy of the optimizer")
         state = super().__getstate__() | {"_settings": self._engine.settings}
+        if _must_guard(self, self.state):
+            state["_pieces"] = pieces.Unpicklable()
+        elif self._permissions.per_rank:
+            state["_per_rank"] = True
         return state | {"state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -129,8 +179,11 @@ class Persistent(_torch.OptimizerBase):
             return super().__setstate__(state)
         versions.migrate_pickle(state)
         self._engine = Engine(state.pop("_settings"))
+        per_rank = state.pop("_per_rank", False)
+        state.pop("_pieces", None)
         super().__setstate__(state)
         self._set_up_checkpoints()
+        self._permissions.per_rank = per_rank
         opt = self._view()
         make_codes_readable(opt, self._engine.params(opt))
 
@@ -156,13 +209,47 @@ class Persistent(_torch.OptimizerBase):
 
 
 def _complete_state_dict(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    if not saved.keys() >= {"state", "param_groups"}:
+        return saved
     opt, request = optimizer._view(), distributed.current_request()
     params = optimizer._engine.params(opt)
-    if saved.keys() >= {"state", "param_groups"}:
-        if request is not None and request.loading and request.whole:
-            return distributed.blank_template(params, saved, request)
-        saving.complete(opt, params, request, saved)
-    return saved
+    if request is not None and request.loading and request.whole:
+        return distributed.blank_template(params, saved, request)
+    saving.complete(opt, params, request, saved)
+
+    if request is None:
+        names = {str(param.index): param.tensor for param in params}
+    else:
+        names = {name: param.tensor for param in params for name in request.names.get(param.tensor, ())}
+    _NAMES[optimizer] = _NAMES.pop(optimizer, {}) | names
+    if "torch.distributed.checkpoint" in sys.modules:  # this state dict may become a template
+        templates.fit_templates(_owners)
+
+    return pieces.unpicklable(saved) if request is None and _must_guard(optimizer, saved["state"]) else saved
+
+
+def _owners() -> templates.Owners:
+    owners = defaultdict(list)
+    for optimizer, names in list(_NAMES.items()):
+        opt = optimizer._view()
+        params = {param.tensor: param for param in optimizer._engine.params(opt)}
+        for name, tensor in names.items():
+            if tensor in params:
+                owners[name].append((opt, params[tensor]))
+    return dict(owners)
+
+
+def _must_guard(optimizer: Persistent, states: Any) -> bool:
+    return not optimizer._permissions.per_rank and pieces.holds_pieces(states)
+
+
+@contextlib.contextmanager
+def _allowing_pieces(optimizer: Persistent) -> Iterator[None]:
+    before, optimizer._permissions.per_rank = optimizer._permissions.per_rank, True
+    try:
+        yield
+    finally:
+        optimizer._permissions.per_rank = before
 
 
 def shards_state(optimizer: Persistent) -> bool:
@@ -174,13 +261,7 @@ def saving_whole(optimizer: Persistent, keep: bool) -> Iterator[None]:
     """Every rank enters. On those that `keep` it, `state_dict()` then has all that `shard_state` splits."""
     with contextlib.ExitStack() as stack:
         if shards_state(optimizer):
-            whole = gathered(optimizer.state_dict(), keep)
+            stack.enter_context(_allowing_pieces(optimizer))
+            whole = pieces.gathered(optimizer.state_dict(), keep)
             stack.enter_context(optimizer.register_state_dict_post_hook(lambda *_: whole))
         yield
-
-
-def ask_for_stored_state(optimizers: Iterable[Persistent], template: Any, metadata: Any) -> None:
-    """Makes a template for `dcp.load` ask for the state that the folder holds of these optimizers."""
-    for optimizer in optimizers:
-        opt = optimizer._view()
-        templates.ask_for_stored_state(opt, optimizer._engine.params(opt), template, metadata)

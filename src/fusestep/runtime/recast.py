@@ -10,7 +10,7 @@ from .launch.tensors import is_passive
 from .optimizer import Optimizer
 from .weights.definition import StateDict
 from .weights.install import conformed, install
-from .weights.master import join_master, split_master
+from .weights.master import awaits_the_weight, join_master, split_master
 from .weights.plan import Planner
 from .weights.state import StateConverter
 
@@ -31,7 +31,7 @@ class Recast:
             state = opt.state.get(tensor, {})
             if dtypes.get(tensor, tensor.dtype) != tensor.dtype:
                 master = tensor.detach()
-                if master.dtype != torch.float32:
+                if master.dtype != torch.float32 or awaits_the_weight(tensor, state):
                     master = join_master(
                         StateConverter(param, planner.plan(param), opt.settings), state
                     ).float()

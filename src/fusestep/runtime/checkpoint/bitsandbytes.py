@@ -11,6 +11,7 @@ from ..weights.definition import Group, StateDict
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK = 256
+_CHUNK = 4096  # blocks
 _KEYS = ("state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "unorm_vec", "gnorm_vec")
 _OPTIONS = ("betas", "eps", "alpha", "t_alpha", "t_beta3")
 
@@ -76,8 +77,17 @@ def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: 
         return codes
     if table is None or scales is None or scales.numel() != -(-codes.numel() // _BLOCK):
         raise ValueError(f"bitsandbytes' state for {label} has no scale for each block of {_BLOCK} codes")
-    values = table.to(codes.device)[codes.flatten().int()]
-    return (values * scales.to(codes.device).repeat_interleave(_BLOCK)[: len(values)]).view(codes.shape)
+    table, scales = table.to(codes.device), scales.to(codes.device).flatten()
+    values = torch.empty(codes.shape, dtype=table.dtype, device=codes.device)
+    # In chunks, or the indices and the repeated scales would take three times the result's memory.
+    chunks = (
+        codes.flatten().split(_CHUNK * _BLOCK),
+        scales.split(_CHUNK),
+        values.view(-1).split(_CHUNK * _BLOCK),
+    )
+    for own_codes, own_scales, out in zip(*chunks, strict=True):
+        torch.mul(table[own_codes.int()], own_scales.repeat_interleave(_BLOCK)[: len(out)], out=out)
+    return values
 
 
 class Reader(NamedTuple):

@@ -28,6 +28,7 @@ class Request(NamedTuple):
     broadcast: bool
     flat: bool
     strict: bool
+    with_model: bool  # whether this rank's call handles the model's weights too
     names: Mapping[Tensor, set[str]]  # of the model's weights; a tied one has several
     given: Mapping[str, Any]  # the state dict to load
 
@@ -47,6 +48,7 @@ def current_request() -> Request | None:
         broadcast=options.broadcast_from_rank0,
         flat=options.flatten_optimizer_state_dict,
         strict=options.strict,
+        with_model=call.with_model,
         names=call.names,
         given=call.given or {},
     )
@@ -80,7 +82,8 @@ def blank_template(params: Sequence[Param], saved: Mapping[str, Any], request: R
     for param in params:
         names[param.group] |= request.names[param.tensor]
         for name in request.names[param.tensor] & given.get("state", {}).keys():
-            states[param.index] = _scalars(given["state"][name])
+            if param.tensor.requires_grad:
+                states[param.index] = _scalars(given["state"][name])
     for param in params[:1]:
         states.setdefault(param.index, {})[_PLACEHOLDER] = torch.zeros(1, device=local(param.tensor).device)
     groups = []
@@ -128,7 +131,14 @@ def _mapped(value: Any, change: Callable[[Any], Any], kind: type) -> Any:
     return change(value) if isinstance(value, kind) else value
 
 
-def _from_rank_0(saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def _from_rank_0(saved: Mapping[str, Any], device: torch.device, request: Request) -> dict[str, Any]:
+    with_model = [False] * dist.get_world_size()
+    dist.all_gather_object(with_model, request.with_model)
+    if any(with_model) != all(with_model):
+        raise ValueError(
+            "set_state_dict skips the model on ranks that give it no weights, so rank 0 would wait for them "
+            "for good. Call set_model_state_dict and set_optimizer_state_dict instead"
+        )
     states = _mapped(saved["state"], lambda x: _Pending(x, device) if x.ndim else x.cpu(), Tensor)
     own = {"state": states, "param_groups": saved["param_groups"]}
     sent = [own]
@@ -143,9 +153,42 @@ def received(saved: dict[str, Any], request: Request) -> dict[str, Any]:
     """The checkpoint, from what `set_state_dict` passes to `load_state_dict`."""
     states = [each for each in saved.get("state", {}).values() if isinstance(each, dict)]
     placeholders = [each.pop(_PLACEHOLDER) for each in states if _PLACEHOLDER in each]
+    saved = _with_what_torch_drops(saved, request.given)
     if request.broadcast and placeholders:
-        return _from_rank_0(saved, placeholders[0].device)
+        return _from_rank_0(saved, placeholders[0].device, request)
     return saved
+
+
+def unflattened(flat: Mapping[Any, Any]) -> dict[str, dict[str, dict[str, Any]]]:
+    """The keys "state.NAME.KEY" and "param_groups.NAME.KEY", as two dicts by the weights' names."""
+    sections: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for path, value in flat.items():
+        section, _, rest = str(path).partition(".")
+        name, _, key = rest.rpartition(".")
+        if section in sections and name:
+            sections[section].setdefault(name, {})[key] = value
+    return sections
+
+
+def _with_what_torch_drops(saved: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """torch drops the state of frozen weights, and of a flattened checkpoint each key that we lack now."""
+    if not given or not saved.keys() >= {"state", "param_groups"}:
+        return saved
+    flat = "state" not in given
+    given = unflattened(given) if flat else given
+    states, groups = dict(saved["state"]), []
+    for group in saved["param_groups"]:
+        names = [name for name in group["params"] if isinstance(name, str)]
+        for name in given["state"].keys() & names:
+            if flat or not states.get(name):
+                states[name] = {**given["state"][name], **states.get(name, {})}
+        groups.append(given["param_groups"].get(names[0], {}) | group if flat and names else group)
+    return saved | {"state": states, "param_groups": groups}
+
+
+def without_blanks(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Unflattening goes by the new optimizer's keys, and has an empty dict for each that the files lack."""
+    return {key: x for key, x in entries.items() if not isinstance(x, dict) or x}
 
 
 def fetched(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -159,8 +202,7 @@ def as_saved(state: Any, param: Param) -> StateDict:
     if not isinstance(state, Mapping):
         raise ValueError(f"the checkpoint's state for {param.label} is a {type(state).__name__}")
     state = fetched(state)
-    # Unflattening goes by the new optimizer's keys, and makes an empty dict of each that the files lack.
-    result: StateDict = {key: x for key, x in state.items() if not isinstance(x, dict) or x} or state
+    result = without_blanks(state) or state  # nothing but blanks is a damaged state, not an absent one
     low_bits = result.get(_LOW_BITS)
     if isinstance(low_bits, Tensor) and low_bits.dtype == torch.int32:
         result[_LOW_BITS] = low_bits.to(torch.int16)

@@ -5,15 +5,62 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..params import Param
 from ..weights.definition import OptimizerView
 from ..weights.plan import Plan, Planner
+from .distributed import unflattened
 
-Path = tuple[Any, ...]
+
+def stored_tree(metadata: Any) -> Any:
+    """The dicts and lists that were saved, with a description in place of each tensor or other object."""
+    paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
+    entries = metadata.state_dict_metadata
+    return _nested({tuple(path): entries[name] for name, path in paths.items() if name in entries})
 
 
-def names_of(model: torch.nn.Module, opt: OptimizerView) -> list[list[str]]:
+def _nested(values: Mapping[tuple[Any, ...], Any]) -> Any:
+    if () in values:
+        return values[()]
+    branches: dict[Any, dict[tuple[Any, ...], Any]] = {}
+    for path, value in values.items():
+        branches.setdefault(path[0], {})[path[1:]] = value
+    tree = {key: _nested(branch) for key, branch in branches.items()}
+    if tree and all(isinstance(key, int) for key in tree):
+        return [tree.get(i, {}) for i in range(max(tree) + 1)]  # an empty dict leaves no trace in the files
+    return tree
+
+
+def room_for(stored: Any, plan: Plan | None = None, key: str = "", own: Any = None) -> Any:
+    """A template for a branch of `stored_tree`. `own` is what a template has there now.
+
+    A new tensor is split as the plan splits `key`, if the shapes agree, and is otherwise whole.
+    """
+    if isinstance(stored, dict):
+        return {name: room_for(x) for name, x in stored.items()}
+    if isinstance(stored, list):
+        return [room_for(x) for x in stored]
+    if not hasattr(stored, "size"):
+        return None  # any other object, which `dcp.load` puts in its place
+    shape, dtype = tuple(stored.size), stored.properties.dtype
+    if isinstance(own, Tensor) and tuple(own.size()) == shape:
+        return own
+    if plan is not None and (shard := plan.shards_by_key.get(key)) is not None and shard.shape == shape:
+        return shard.wrap(torch.empty(shard.piece()[1], dtype=dtype, device=plan.state_device))
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _branch(tree: Any, key: str) -> Any:
+    """What is under a key such as "app.optimizers.0", or None."""
+    for part in key.split(".") if key else ():
+        if isinstance(tree, list):
+            tree = {str(i): x for i, x in enumerate(tree)}
+        tree = tree.get(part) if isinstance(tree, dict) else None
+    return tree
+
+
+def _names_of(model: torch.nn.Module, opt: OptimizerView) -> list[list[str]]:
     """The names that `get_state_dict` gives the weights of each group, whatever wraps the model."""
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -24,92 +71,46 @@ def names_of(model: torch.nn.Module, opt: OptimizerView) -> list[list[str]]:
     return [group["params"] for group in groups]
 
 
-def _unflattened(path: Path, groups: Sequence[Sequence[str]]) -> Path | None:
-    """With `flatten_optimizer_state_dict`, a key reads "state.NAME.KEY" or "param_groups.NAME.KEY"."""
-    if path[0] in ("state", "param_groups"):
-        return path
-    section, _, rest = str(path[0]).partition(".")
-    name, _, key = rest.rpartition(".")
-    if section == "state":
-        return "state", name, key
-    firsts = [names[0] if names else None for names in groups]
-    return (
-        ("param_groups", firsts.index(name), key, *path[1:])
-        if section == "param_groups" and name in firsts
-        else None
-    )
-
-
-def room_for(entry: Any, plan: Plan | None, key: Any) -> Any:
-    """An empty tensor: split as our state is if that has the same shape, and otherwise whole."""
-    if not hasattr(entry, "size"):
-        return None  # any other object, which `dcp.load` puts in its place
-    shape, dtype = tuple(entry.size), entry.properties.dtype
-    shards = plan.shards_by_key if plan is not None else {}
-    if plan is not None and key in shards and shards[key].shape == shape:
-        return shards[key].wrap(torch.empty(shards[key].piece()[1], dtype=dtype, device=plan.device))
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _nested(values: Mapping[Path, Any]) -> Any:
-    if () in values:
-        return values[()]
-    branches: dict[Any, dict[Path, Any]] = {}
-    for path, value in values.items():
-        branches.setdefault(path[0], {})[path[1:]] = value
-    tree = {key: _nested(branch) for key, branch in branches.items()}
-    return [tree[i] for i in sorted(tree)] if tree and all(isinstance(key, int) for key in tree) else tree
-
-
 def read_folder(
     opt: OptimizerView,
     params: Sequence[Param],
-    names: Sequence[Sequence[str]],
+    model: torch.nn.Module,
     folder: str | os.PathLike[str],
     key: str,
     process_group: Any,
 ) -> dict[str, Any]:
-    """An ordinary checkpoint. `names` are those that torch gives the weights of each group."""
+    """The optimizer that was saved under `key`, as an ordinary state dict."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    metadata = FileSystemReader(folder).read_metadata()
-    depth = len(key.split(".")) if key else 0
-    paths = {
-        name: inner
-        for name, path in (metadata.planner_data or {}).items()
-        if ".".join(map(str, path[:depth])) == key and path[depth:]
-        if (inner := _unflattened(tuple(path[depth:]), names)) is not None
-    }
-    if not any(path[0] == "param_groups" for path in paths.values()):
-        found = sorted({str(path[0]) for path in (metadata.planner_data or {}).values()})
-        raise ValueError(f"{folder} has no optimizer under the key {key!r}. Its keys are {found[:9]}")
+    tree = stored_tree(FileSystemReader(folder).read_metadata())
+    stored = _branch(tree, key)
+    flat = isinstance(stored, dict) and "param_groups" not in stored
+    sections = unflattened(stored) if flat else stored
+    if not (isinstance(sections, dict) and sections["param_groups"]):
+        raise ValueError(f"{folder} has no optimizer under the key {key!r}. Its keys are {list(tree)[:9]}")
 
+    names = _names_of(model, opt)
     in_order = [name for group in names for name in group]
     by_name, planner = {in_order[param.index]: param for param in params}, Planner(opt)
-    owners = {path[1] for path in paths.values() if path[0] == "state"}
-    if strangers := sorted(owners - by_name.keys()):
+    if strangers := sorted(sections.get("state", {}).keys() - by_name.keys()):
         raise ValueError(f"{folder} has state for {strangers[:9]}, which this optimizer has no weights for")
-    plans = {name: planner.plan(by_name[name]) for name in owners}
-    values = {
-        name: room_for(
-            metadata.state_dict_metadata[name], plans[path[1]] if path[0] == "state" else None, path[-1]
-        )
-        for name, path in paths.items()
+    states = {
+        name: {slot: room_for(x, planner.plan(by_name[name]), slot) for slot, x in entries.items()}
+        for name, entries in sections.get("state", {}).items()
     }
-    load(
-        values,
-        checkpoint_id=folder,
-        process_group=process_group,
-        no_dist=not torch.distributed.is_initialized(),
-    )
+    # `dcp.load` joins a template's keys with dots, so this one also fits a flattened state dict.
+    saved = {"state": states, "param_groups": room_for(sections["param_groups"])}
+    no_dist = not torch.distributed.is_initialized()
+    load({key: saved} if key else saved, checkpoint_id=folder, process_group=process_group, no_dist=no_dist)
 
-    tree = _nested({paths[name]: value for name, value in values.items()})
-    groups = tree["param_groups"]
+    groups = saved["param_groups"]
+    if flat:  # it has a group's options once for each weight
+        groups = [groups[own[0]] | {"params": own} for own in names if own and own[0] in groups]
     for group, own in zip(groups, names, strict=False):
-        if set(group.setdefault("params", own)) != set(own):
+        if set(group.get("params", own)) != set(own):
             raise ValueError(
-                f"a group in {folder} has other weights than this optimizer's: {group['tensors'][:9]}"
+                f"a group in {folder} has other weights than this optimizer's: {group['params'][:9]}"
             )
         group["params"] = list(own)
-    return {"state": tree.get("state", {}), "param_groups": groups}
+    return {"state": states, "param_groups": groups}

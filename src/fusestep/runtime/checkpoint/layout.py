@@ -28,4 +28,5 @@ class Translation(NamedTuple):
     group_from_peer: Callable[[dict[str, Any]], dict[str, Any]]
     to_peer: Callable[[dict[str, Any], list[StateDict], Mapping[str, Any]], None]
     peer_always_has: tuple[str, ...]
+    peer_low_bits: str | None
     all_peer_keys: Set[str]  # the `peer_keys` of every class

@@ -1,18 +1,21 @@
 """The one way in for a checkpoint: read, migrate, validate, install. Only the last changes the optimizer."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ... import _torch
 from ..params import Param
-from ..ranks.shards import is_dtensor
+from ..ranks.shards import is_dtensor, local
 from ..weights.definition import OptimizerView
 from ..weights.install import conformed, install
 from ..weights.plan import Planner
 from .distributed import Request
 from .layout import Checkpoint, Translation
+from .pieces import refused_together
 from .reading import read
 from .validation import holds_slots, unwanted_average, validate
 from .versions import migrated
@@ -24,15 +27,22 @@ def load(
     translation: Translation,
     saved: Mapping[str, Any],
     request: Request | None,
+    in_use: Container[int],
 ) -> None:
-    """`saved` has torch's layout, whoever wrote it. `request` is there if `set_state_dict` is the caller."""
-    checkpoint = migrated(opt, read(opt, translation, saved, request))
-    validate(opt, params, translation, checkpoint)
-    _install(opt, params, checkpoint)
+    """Loads a state dict in torch's layout, whoever wrote it.
+
+    `request` is there if `set_state_dict` is the caller. `in_use` has the ids of other optimizers' state.
+    """
+    with refused_together(opt, params, saved):
+        checkpoint = migrated(opt, read(opt, translation, saved, request))
+        validate(opt, params, translation, checkpoint)
+    _install(opt, params, checkpoint, in_use)
 
 
-def _install(opt: OptimizerView, params: Sequence[Param], checkpoint: Checkpoint) -> None:
-    """One weight at a time, so that the old state is freed as the new state is made."""
+def _install(
+    opt: OptimizerView, params: Sequence[Param], checkpoint: Checkpoint, in_use: Container[int]
+) -> None:
+    """One weight at a time, so that the state is never in memory twice."""
     extras = copy.deepcopy(checkpoint.extras())
     for held, group in zip(opt.groups, checkpoint.groups, strict=True):
         held.update(group)
@@ -47,7 +57,25 @@ def _install(opt: OptimizerView, params: Sequence[Param], checkpoint: Checkpoint
         state.update({key: _copied(x, param) for key, x in saved.items() if key not in plan.own_keys})
         for key in unwanted_average(plan, checkpoint, saved):
             del state[key]
+        for key in saved.keys() & state.keys():
+            if id(saved[key]) not in in_use:  # a CUDA graph may have recorded the address of such a tensor
+                _free_original(local(saved[key]), local(state[key]))
         install(opt, param.tensor, state)
+
+
+def _free_original(original: Any, copied: Any) -> None:
+    """The caller holds the checkpoint until the load returns, and may go on using it.
+
+    So its tensor keeps its values, but shares our copy's memory until one of the two is written.
+    """
+    if type(original) is not Tensor or type(copied) is not Tensor or original.layout != torch.strided:
+        return
+    special = original.requires_grad or original.is_inference() or original.is_pinned()
+    if special or not original.ndim or (original.is_cpu and original.is_shared()):
+        return
+    forms = [(x.dtype, x.device, x.shape, x.stride()) for x in (original, copied)]
+    if forms[0] == forms[1] and torch.equal(original, copied):
+        _torch.share_until_written(original, copied)
 
 
 def _copied(value: Any, param: Param) -> Any:

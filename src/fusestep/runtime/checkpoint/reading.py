@@ -1,16 +1,19 @@
 """Reads a state dict of ours, the peer's or bitsandbytes' into a `Checkpoint`, and refuses any other."""
 
+import contextlib
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...rule.option_values import plain
 from ..options import FAMILY_KEY, VERSION_KEY
 from ..params import Param
 from ..weights.definition import Group, OptimizerView, StateDict
+from ..weights.plan import COMPENSATION
 from . import bitsandbytes, distributed
 from .distributed import Request
 from .layout import FORMAT_VERSION, Checkpoint, Translation
@@ -20,11 +23,23 @@ _KEPT = ("params", "weight_format", "state_format", "foreach", "fused", "captura
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale"}
 
 
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Readers take a checkpoint's layout for granted. Whatever they trip over is the checkpoint's fault."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"the checkpoint is damaged, or another optimizer's: {error!r}") from error
+
+
+@_reading()
 def read(
     opt: OptimizerView, translation: Translation, saved: Mapping[str, Any], request: Request | None
 ) -> Checkpoint:
     _check_structure(opt, saved)
-    sources = saved["param_groups"]
+    sources = list(map(distributed.without_blanks, saved["param_groups"]))
     version = _version(sources, opt.defaults[FAMILY_KEY])
     from_bitsandbytes = bitsandbytes.reader(saved, opt.defaults[FAMILY_KEY])
     if from_bitsandbytes:
@@ -32,14 +47,18 @@ def read(
     groups = [_merged(opt, translation, *pair) for pair in zip(opt.groups, sources, strict=True)]
 
     keys = [key for group in sources for key in group["params"]]
-    states, extras = _split_state(saved["state"], keys)
+    states, extras = _split_state(opt, saved["state"], keys)
 
     def state_of(param: Param) -> StateDict:
         state = distributed.as_saved(states.get(keys[param.index], {}), param)
         state = {key: x for key, x in state.items() if x is not None}
-        if state and from_bitsandbytes:
-            state = from_bitsandbytes.state(state, param)
-        return opt.definition.state_from_peer(state, sources[param.group]) if state else state
+        with _reading():
+            if state and from_bitsandbytes:
+                state = from_bitsandbytes.state(state, param)
+            low_bits = translation.peer_low_bits
+            if low_bits and getattr(state.get(low_bits), "shape", None) == param.tensor.shape:
+                state[COMPENSATION] = state.pop(low_bits)
+            return opt.definition.state_from_peer(state, sources[param.group]) if state else state
 
     by_template = request is not None and request.by_template
     return Checkpoint(version, groups, state_of, lambda: distributed.fetched(extras), by_template)
@@ -60,7 +79,7 @@ def _check_structure(opt: OptimizerView, saved: Mapping[str, Any]) -> None:
             )
 
 
-def _version(groups: list[Group], family: str) -> int | None:
+def _version(groups: Sequence[Group], family: str) -> int | None:
     """The format version of a checkpoint of ours that this class can read, or None for another library's."""
     for group in groups:
         version = group.get(VERSION_KEY, FORMAT_VERSION)
@@ -105,10 +124,27 @@ def _check_is_the_peers(opt: OptimizerView, translation: Translation, own: Group
             raise ValueError(f"{refusal} lacks {name!r}, which {family} has")
 
 
-def _split_state(state: Mapping[Any, Any], keys: list[Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def _split_state(
+    opt: OptimizerView, state: Mapping[Any, Any], keys: list[Any]
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The entries of the weights that the groups list, and those that a wrapper keeps beside them."""
-    listed = set(keys)
-    extras = {key: state[key] for key in sorted(state.keys() - listed, key=str)}
-    if lost := [str(key) for key in extras if type(key) in set(map(type, keys))]:
-        raise ValueError(f"the checkpoint has state for {lost}, which are in none of its groups")
-    return {key: x for key, x in state.items() if key in listed and x is not None}, extras
+    listed = {str(key): key for key in keys}  # JSON and safetensors turn a key of 0 into "0"
+    states: dict[Any, Any] = {}
+    extras: dict[Any, Any] = {}
+    for key in sorted(state, key=lambda key: (str(key), isinstance(key, str))):
+        if str(key) not in listed:
+            extras[key] = state[key]
+        elif (own := listed[str(key)]) in states:  # `dcp.load` puts all that is no tensor under the text
+            states[own] = {**states[own], **state[key]}
+        elif state[key] is not None:
+            states[own] = state[key]
+
+    kinds, slots = set(map(type, keys)), {"step", *opt.definition.slots}
+    lost = [key for key in extras if type(key) in kinds or str(key).isdigit()]
+    if not states:  # such as state by the weights' names, beside groups that list numbers
+        lost = lost or [key for key, x in extras.items() if isinstance(x, Mapping) and slots & x.keys()]
+    if lost:
+        raise ValueError(
+            f"the checkpoint has state for {list(map(str, lost))}, which are in none of its groups"
+        )
+    return states, extras

@@ -13,11 +13,13 @@ from ..options import FAMILY_KEY, VERSION_KEY
 from ..params import Param
 from ..weights.coded_state import CodedState
 from ..weights.definition import OptimizerView, StateDict
-from ..weights.install import conformed, install
+from ..weights.install import conformed
+from ..weights.master import compensation
 from ..weights.plan import Plan, Planner
 from ..weights.state import LOW_BITS, StateConverter, stored_codec, stored_codecs
 from .distributed import Request, carriable
 from .layout import Translation
+from .pieces import whole
 from .validation import least_planner, missing_slots
 
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr", "max_lr_snapshot"}
@@ -58,21 +60,24 @@ def complete(
             plan = planner.plan(param)
             least_plan = plan if needed else least.plan(param)
             if not state or _is_edited(param, plan, least_plan, state):
-                state = conformed(opt, param, plan, state or {})
-                if request is not None and request.flat:  # it unflattens by the live state's keys
-                    install(opt, param.tensor, state)
-                state = dict(state)
+                state = dict(conformed(opt, param, plan, state or {}))
         if state is not None:
             saved["state"][param.index] = carriable(state) if request and request.whole else state
 
 
-def _decoded(opt: OptimizerView, param: Param, plan: Plan, state: StateDict) -> StateDict:
+def _decoded(
+    opt: OptimizerView, param: Param, plan: Plan, state: StateDict, low_bits: str | None
+) -> StateDict:
     """A copy with every slot as ordinary floats of at least 32 bits, and with others' keys as they are."""
     converter = StateConverter(param, plan, opt.settings)
     result = {key: copy.deepcopy(x) for key, x in state.items() if key not in plan.own_keys}
     for name, codec in plan.codecs.items():
         if codec not in plan.averages and (old := stored_codec(plan, codec, state)):
             result[name] = converter.decode(state, old)
+    if low_bits is not None and plan.low_bits is not None:
+        result[low_bits] = compensation(converter, state)
+    if opt.settings.shard_state is not None:  # the peer has whole weights, and so needs whole state
+        return {key: whole(x, keep=True) for key, x in result.items()}
     return result
 
 
@@ -88,7 +93,8 @@ def for_peer(
         # The peer creates the state of a weight that has not moved yet in its own way.
         # A count that only serves the rounding noise says nothing of that: it starts with a narrow format.
         if state and not (opt.definition.counts_steps and state.get("step", 1) == 0):
-            decoded = states[param.index] = _decoded(opt, param, planner.plan(param), dict(state))
+            decoded = _decoded(opt, param, planner.plan(param), dict(state), translation.peer_low_bits)
+            states[param.index] = decoded
             # Unless they capture graphs, torch's classes keep it on the CPU, and would wait for a device.
             on_device = opt.groups[param.group]["capturable"] or opt.groups[param.group]["fused"]
             if isinstance(decoded.get("step"), torch.Tensor) and not on_device:

@@ -1,22 +1,25 @@
 """Refuses a checkpoint that cannot be installed, or cannot be right. It changes nothing."""
 
 import numbers
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ...formats.state import Plain
+from ...formats.state import Blocked
 from ...rule.option_values import plain
 from ..options import FAMILY_KEY, check_non_negative, check_number
 from ..params import Param
-from ..ranks.shards import is_dtensor, local
+from ..ranks.shards import local
 from ..weights import average
 from ..weights.definition import Group, OptimizerView, StateDict
 from ..weights.plan import Plan, Planner
-from ..weights.state import StateConverter, stored_codec
+from ..weights.state import StateConverter, stored_codec, stored_codecs
 from .layout import Checkpoint, Translation
+from .pieces import is_piece
 
 _NO_AVERAGE = (
     "The checkpoint's average of the weights is not loaded. To keep it, pass ema_decay to the optimizer."
@@ -27,7 +30,7 @@ def validate(
     opt: OptimizerView, params: Sequence[Param], translation: Translation, checkpoint: Checkpoint
 ) -> None:
     for group in checkpoint.groups:
-        _check_options(opt.defaults, translation, group, ours=checkpoint.version is not None)
+        _check_options(opt, translation, group, ours=checkpoint.version is not None)
     opt = opt._replace(groups=checkpoint.groups)
     planner, least, drops_average = Planner(opt), least_planner(opt), False
     for param in params:
@@ -61,30 +64,41 @@ def validate(
 # Options.
 
 
-def _check_options(defaults: Group, translation: Translation, group: dict[str, Any], ours: bool) -> None:
+def _check_options(opt: OptimizerView, translation: Translation, group: dict[str, Any], ours: bool) -> None:
+    for name in opt.definition.shared_slots:
+        if not isinstance(plain(group[name]), numbers.Real):
+            raise ValueError(f"the checkpoint has {group[name]!r} for {name!r}, which is a number")
     # A schedule can end below zero, by rounding or by running past its end.
     lr = group.get("lr")
     if isinstance(lr, float) and lr < 0 and (lr > -1e-12 or "initial_lr" in group):
         group = group | {"lr": 0.0}
     try:
         if ours:
-            _check_own_options(defaults, group)
+            _check_own_options(opt.defaults, translation, group)
         else:
             translation.check_group(group)
     except TypeError as error:
         raise ValueError(
-            f"the checkpoint has an option of a type that {defaults[FAMILY_KEY]} does not take: {error}"
+            f"the checkpoint has an option of a type that {opt.defaults[FAMILY_KEY]} does not take: {error}"
         ) from error
 
 
-def _check_own_options(defaults: Group, group: Group) -> None:
-    """A run may move its options out of the constructor's ranges, and must resume all the same."""
+def _check_own_options(defaults: Group, translation: Translation, group: Group) -> None:
+    """A run may move its options out of the constructor's ranges, and must resume all the same.
+
+    Betas and epsilons are the exception: no run survives a step with those out of range.
+    """
     for name, default in defaults.items():
         value, default = group.get(name, default), plain(default)
         check_number(name, value)
+        if isinstance(value, str) and isinstance(default, numbers.Real | tuple):
+            raise ValueError(f"Invalid {name}: {value!r}")
         if _is_numbers(default) and _is_numbers(value) and len(value) != len(default):
             raise ValueError(f"Invalid {name}: {value!r}. It holds {len(default)} numbers")
     check_non_negative(group, ["lr"] if group.get("lr") is not None else [])
+    vital = {name: group[name] for name in defaults if name in group and re.search(r"(^|_)(beta|eps)", name)}
+    rate = {"lr": 0.0} if defaults.get("lr", 0) is None else {}  # a class may leave lr to the groups
+    translation.check_group({**defaults, **rate, **vital})
 
 
 def _is_numbers(option: Any) -> bool:
@@ -138,9 +152,8 @@ def _check_is_the_peers(param: Param, plan: Plan, state: StateDict, translation:
 def _check_own_piece(param: Param, plan: Plan, state: StateDict) -> None:
     """A pickled DTensor holds one rank's piece, and a mesh that remembers that rank's place."""
     mesh = plan.geometry.shard.mesh
-    for value in filter(is_dtensor, state.values()):
-        split = any(not placement.is_replicate() for placement in value.placements)
-        if mesh is None or mesh != value.device_mesh or not split:
+    for value in filter(is_piece, state.values()):
+        if mesh is None or mesh != value.device_mesh:
             continue
         if list(mesh.get_coordinate() or ()) != list(value.device_mesh.get_coordinate() or ()):
             raise ValueError(
@@ -153,10 +166,20 @@ def _check_own_piece(param: Param, plan: Plan, state: StateDict) -> None:
 
 def _check_values(param: Param, plan: Plan, state: StateDict) -> None:
     where = f"the checkpoint's state for {param.label} has"
-    if state.get("step") is not None and not ((step := float(state["step"])) >= 0 and step.is_integer()):
-        raise ValueError(f"{where} a step count of {step}")
+    for name, what in (("step", "a step count"), (average.COUNT, "an average's count")):
+        count = float(state[name]) if name in plan.codecs and state.get(name) is not None else 0.0
+        if not (count >= 0 and count.is_integer()):
+            raise ValueError(f"{where} {what} of {count}")
     for name, codec in plan.codecs.items():
-        if codec.slot.kind == "square" and isinstance(stored_codec(plan, codec, state), Plain):
-            values = local(state[name])
-            if isinstance(values, Tensor) and values.numel() and not values.is_complex() and values.min() < 0:
-                raise ValueError(f"{where} negative values in {name!r}, a second moment")
+        for stored in stored_codecs(plan, codec, state):
+            values, *scales = [part.key for part in stored.parts] if isinstance(stored, Blocked) else [name]
+            if codec.slot.kind == "square" and _has_negatives(state[values]):
+                raise ValueError(f"{where} negative values in {values!r}, a second moment")
+            if scales and _has_negatives(state[scales[0]]):
+                raise ValueError(f"{where} negative values in {scales[0]!r}, the scales of blocks")
+
+
+def _has_negatives(stored: Tensor | float) -> bool:
+    values = torch.as_tensor(local(stored))
+    values = values if values.layout == torch.strided else values.to_dense()
+    return bool(((torch.view_as_real(values.resolve_conj()) if values.is_complex() else values) < 0).any())

@@ -18,7 +18,7 @@ from ..params import Param
 from ..ranks.wrappers import is_wrapper
 from ..weights.definition import OptimizerView, StateDict
 from ..weights.flags import ReadFlags
-from ..weights.install import conformed
+from ..weights.install import ready_for_a_step
 from ..weights.plan import Planner
 from ..weights.program import Action, Variant
 from ..weights.slow_paths import SlowPaths, slow_path
@@ -88,7 +88,7 @@ class Updater:
         plan = planner.plan(param, shared_dtypes(held))
         tensors, geometry, marked = self._sparse.usable(opt, param, plan, grad, held)
         inputs.grads[i], inputs.indices[i] = tensors.get(GRAD), tensors.get(INDEX)
-        state = inputs.states[i] = conformed(opt, param, plan, held)
+        state = inputs.states[i] = ready_for_a_step(opt, param, plan, held)
         counts.forget(state.get("step"))  # another program may have counted since
         for part, _ in plan.state:
             tensors["state", part.key] = state[part.key]

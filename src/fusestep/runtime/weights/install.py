@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...formats.state import BLOCK_FORMATS
@@ -10,6 +11,7 @@ from ..params import Param
 from .average import with_fitting_count
 from .coded_state import CodedState
 from .definition import OptimizerView, StateDict
+from .master import awaits_the_weight, take_in_low_bits
 from .plan import Plan, Planner
 from .state import StateConverter
 
@@ -26,6 +28,14 @@ def conformed(
         result = CodedState(result)
         result.bind(param, plan, opt.settings)
     return result
+
+
+def ready_for_a_step(opt: OptimizerView, param: Param, plan: Plan, state: Mapping[str, Any]) -> StateDict:
+    """`conformed`, once the weight has taken in the low bits that a checkpoint had for it."""
+    if awaits_the_weight(param.tensor, state):
+        with torch.inference_mode(False):  # state made in it could not be written afterwards
+            state = take_in_low_bits(StateConverter(param, plan, opt.settings), state)
+    return conformed(opt, param, plan, state)
 
 
 def install(opt: OptimizerView, tensor: Tensor, state: StateDict) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...formats.floats import read_float, write_float
+from ...formats.floats import HALVES, read_float, write_float
 from ...formats.noise import Noise
+from ...formats.weights import REMAINDERS, WeightCodec, convert_remainder
 from ...rule import ir
 from ...rule.value import Value
 from ..launch.task import WEIGHT, Name
@@ -16,7 +17,8 @@ from ..ranks.shards import Shard, is_dtensor, local
 from ..ranks.wrappers import inside
 from .definition import StateDict
 from .memory import zeros
-from .state import LOW_BITS, StateConverter
+from .plan import COMPENSATION
+from .state import BESIDE_THE_WEIGHT, LOW_BITS, StateConverter
 
 _MASTER: Name = ("state", "master")
 
@@ -28,25 +30,92 @@ def widened(tensor: Tensor) -> Tensor:
     return values.to(torch.promote_types(tensor.dtype, torch.float32) if wide else torch.float32, copy=True)
 
 
+def _narrowed(weight: Tensor) -> Tensor | None:
+    """The 16-bit weight that low bits belong to, or None if a wider weight has bits of its own by now.
+
+    A checkpoint does not say which 16-bit dtype its weights had, but their values do.
+    """
+    if weight.dtype in HALVES:
+        return weight
+    for dtype in (torch.bfloat16, torch.float16):
+        if ((narrow := weight.to(dtype)).eq(weight) | weight.isnan()).all():
+            return narrow
+    return None
+
+
+def _as_low_bits(weight: Tensor, addend: Tensor) -> Tensor:
+    """`master32`'s low bits for `weight + addend`: the share of the gap to the next value, times 2¹⁶."""
+    outwards = torch.where(addend.sign() == weight.sign(), 1, -1).to(torch.int16)
+    neighbour = (weight.view(torch.int16) + outwards).view(weight.dtype)
+    share = addend.float() / (neighbour.float() - weight.float())
+    return (share * outwards * 2**16).nan_to_num(0).round().clamp(-(2**15), 2**15 - 1).to(torch.int16)
+
+
+def _master_piece(converter: StateConverter, state: Mapping[str, Any]) -> Tensor | None:
+    """This rank's piece of the master in fp32, or None if the weight is all that there is."""
+    plan = converter.plan
+    held = converter.low_bits(state, copy=False) if state.keys() & BESIDE_THE_WEIGHT else {}
+    if not held or (weight := _narrowed(converter.weight_piece())) is None:
+        return None
+    ((key, stored),) = held.items()
+    low_bits = local(stored)
+    if key == COMPENSATION:
+        key, low_bits = REMAINDERS["master32"].buffer.name, _as_low_bits(weight, low_bits)
+    codec = WeightCodec(weight.dtype, "master24" if LOW_BITS[key].dropped else "master32")
+    master = torch.empty(plan.element_shard.piece()[1], dtype=torch.float32, device=plan.device)
+    store = write_float(codec.decode(), "state", torch.float32, "master")
+    pieces = {WEIGHT: weight, ("state", key): low_bits, _MASTER: master}
+    converter.run((store,), Geometry(plan.geometry.shard, "stack"), pieces)
+    return master
+
+
 def join_master(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
+    """A new tensor of at least fp32. Under `shard_state`, every rank makes this call."""
     tensor, plan = converter.param.tensor, converter.plan
-    if plan.low_bits is None or not state.keys() & LOW_BITS.keys():
+    piece = _master_piece(converter, state)
+    if plan.geometry.shard.kind == "rows" and state.keys() & BESIDE_THE_WEIGHT:
+        piece = widened(converter.weight_piece()) if piece is None else piece  # other ranks' rows may differ
+    if piece is None:
         return widened(tensor)
-    shard = plan.geometry.shard
-    master = torch.empty(shard.piece()[1], dtype=torch.float32, device=plan.device)
-    pieces = {WEIGHT: converter.weight_piece(), _MASTER: master}
-    pieces |= {("state", key): local(x) for key, x in converter.low_bits(state, False).items()}
-    store = write_float(plan.weight.decode(), "state", torch.float32, "master")
-    converter.run((store,), Geometry(shard, "stack"), pieces)
-    result: Any = plan.low_bits[1].wrap(master)
-    whole: Tensor = result.full_tensor() if shard.kind == "rows" else result
+    result: Any = plan.element_shard.wrap(piece.to(torch.promote_types(tensor.dtype, torch.float32)))
+    whole: Tensor = result.full_tensor() if plan.geometry.shard.kind == "rows" else result
     return whole
+
+
+def compensation(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
+    """The master less the weight, split as the state is. An infinite weight has none."""
+    weight, master = converter.weight_piece().float(), _master_piece(converter, state)
+    rest = torch.zeros_like(weight) if master is None else (master - weight).nan_to_num(0)
+    return converter.plan.element_shard.wrap(rest)
+
+
+def awaits_the_weight(weight: Tensor, state: Mapping[str, Any]) -> bool:
+    """Whether the state has bits of the weight in a form that a step does not use."""
+    unused = (COMPENSATION,) if weight.dtype in HALVES else BESIDE_THE_WEIGHT
+    return not state.keys().isdisjoint(unused)
+
+
+def take_in_low_bits(converter: StateConverter, state: Mapping[str, Any]) -> StateDict:
+    """Moves such bits into a wide weight, or into a 16-bit weight's low bits. Returns the state that is left.
+
+    It waits for the first step after a load, because the model may be loaded before or after the optimizer.
+    The master keeps its value, and a second call finds nothing to add, so a step that fails does no harm.
+    """
+    weight, remainder = converter.weight_piece(), converter.plan.weight.remainder
+    rest = {key: x for key, x in state.items() if key not in BESIDE_THE_WEIGHT}
+    if weight.dtype not in HALVES:
+        if (master := _master_piece(converter, state)) is not None:
+            weight.copy_(master)  # under `shard_state`, the step then sends these rows to the other ranks
+    elif remainder is not None and (addend := converter.low_bits(state, False).get(COMPENSATION)) is not None:
+        low_bits = convert_remainder(_as_low_bits(weight, local(addend)), REMAINDERS["master32"], remainder)
+        rest[remainder.buffer.name] = converter.plan.element_shard.wrap(low_bits)
+    return rest
 
 
 def split_master(converter: StateConverter, state: Mapping[str, Any], master: Tensor) -> StateDict:
     """Writes the master into the weight, a new plain tensor. Returns the state with its low bits."""
     codec, weight = converter.plan.weight, converter.param.tensor
-    rest = {key: x for key, x in state.items() if key not in LOW_BITS}
+    rest = {key: x for key, x in state.items() if key not in BESIDE_THE_WEIGHT}
     if codec.remainder is None:
         weight.copy_(master)
         return rest

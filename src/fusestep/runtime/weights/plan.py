@@ -30,6 +30,8 @@ from .definition import Group, OptimizerView
 from .flags import ANY_MATRIX, Flags, check_masks_are_served, traced
 from .program import STEP_ONLY, Variant, update_program
 
+# What a peer has kept beside a 16-bit weight, as a number to add to it. The next step makes low bits of it.
+COMPENSATION = "weight_compensation"
 SharedDtypes = tuple[tuple[str, torch.dtype], ...]  # of the state's tensors that are in shared memory
 OpaqueShapes = tuple[tuple[str, Shape], ...]
 
@@ -120,12 +122,13 @@ class Plan:
     def own_keys(self) -> set[str]:
         """Every key that we may store anything under, in any format."""
         codes = {part.key for codecs in self.block_codecs.values() for each in codecs for part in each.parts}
-        return {*self.codecs, *codes, *(each.buffer.name for each in REMAINDERS.values())}
+        return {*self.codecs, *codes, COMPENSATION, *(each.buffer.name for each in REMAINDERS.values())}
 
     @functools.cached_property
     def shards_by_key(self) -> dict[str, Shard]:
         """The shapes and splits of those that a checkpoint can be read into piece by piece."""
-        shards = {each.buffer.name: self.element_shard for each in REMAINDERS.values()}
+        keys = average.AVERAGE, *(each.buffer.name for each in REMAINDERS.values())
+        shards = dict.fromkeys(keys, self.element_shard)
         blocks = len(self.geometry.shard.shape) > 1 and not block_geometry(self.geometry.shard).cuts_a_block()
         for name, own in self.codecs.items():
             for codec in (Plain(name, own.slot, torch.float32), *(self.block_codecs[name] if blocks else ())):

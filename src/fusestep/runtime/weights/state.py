@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...backends.job import is_strided
 from ...backends.reference import widest_float
-from ...formats.floats import REALS
+from ...formats.floats import HALVES, REALS, float_buffer
 from ...formats.noise import Nearest
 from ...formats.state import Blocked, Codec, Part, Plain
 from ...formats.weights import REMAINDERS, convert_remainder
@@ -29,9 +29,17 @@ from ..ranks.shards import Shard, is_dtensor, local
 from ..ranks.wrappers import inside
 from .definition import Group, StateDict
 from .memory import zeros
-from .plan import Plan, SharedDtypes, block_geometry, check_blocks
+from .plan import COMPENSATION, Plan, SharedDtypes, block_geometry, check_blocks
 
 LOW_BITS = {each.buffer.name: each for each in REMAINDERS.values()}
+BESIDE_THE_WEIGHT = (*LOW_BITS, COMPENSATION)
+
+
+def _part_beside_the_weight(key: str, value: Any) -> Part:
+    if key in LOW_BITS:
+        return Part(LOW_BITS[key].buffer, LOW_BITS[key].dtype)
+    dtype = value.dtype if isinstance(value, Tensor) and value.dtype in HALVES else torch.float32
+    return Part(float_buffer("state", dtype, key), dtype)
 
 
 def stored_codecs(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> list[Codec]:
@@ -131,7 +139,7 @@ class StateConverter:
             return self._shards(old)
         assert isinstance(old, Plain)
         fits = old.dtype in REALS and old.dtype.is_complex == new.parts[0].dtype.is_complex
-        if old.slot.per != "tensor" and not fits:
+        if not fits and (old.slot.per != "tensor" or old.dtype.is_complex):
             raise ValueError(f"{where} has {old.name!r} of dtype {old.dtype}")
         # A count may be an integer, which has no buffer of its own.
         ((part, shard),) = self._shards(old if isinstance(new, Blocked) else new)
@@ -145,8 +153,8 @@ class StateConverter:
             for old in stored_codecs(self.plan, codec, state)
             for each in self._stored_parts(old, codec)
         ]
-        for key in LOW_BITS.keys() & state.keys():
-            parts.append((Part(LOW_BITS[key].buffer, LOW_BITS[key].dtype), self.plan.element_shard))
+        for key in state.keys() & BESIDE_THE_WEIGHT:
+            parts.append((_part_beside_the_weight(key, state[key]), self.plan.element_shard))
         for part, shard in parts:
             if shard.describes(value := self._stored(state, part, shard)):
                 shard.check_piece(value, f"{part.key!r} in the state of {self.param.label}")
@@ -246,14 +254,24 @@ class StateConverter:
         return result | self.low_bits(state, copy)
 
     def low_bits(self, state: Mapping[str, Any], copy: bool) -> StateDict:
-        """The rest of a 16-bit weight, in the plan's format."""
-        new = self.plan.weight.remainder
-        if new is None or self.plan.low_bits is None:
+        """The rest of a 16-bit weight, in the plan's format.
+
+        What can be converted only with the weight's own values is kept as it is, since the model may yet be
+        loaded: a peer's compensation, and low bits beside a wider weight. See `master.take_in_low_bits`.
+        """
+        new, shard = self.plan.weight.remainder, self.plan.element_shard
+        # A resized weight's are of no use.
+        keys = [key for key in BESIDE_THE_WEIGHT if getattr(state.get(key), "shape", None) == shard.shape]
+        wide = self.plan.weight.dtype in (torch.float32, torch.float64)
+        if keys and (wide or (new is not None and COMPENSATION in keys)):
+            kept = _part_beside_the_weight(keys[-1], state[keys[-1]])
+            return {kept.key: self._adopt(state, kept, kept, shard, copy)}
+        if new is None:
             return {}
-        part, shard = self.plan.low_bits
-        # A resized weight's are of no use. If torch has merged a checkpoint's with ours, the former count.
-        found = [x for key, x in LOW_BITS.items() if getattr(state.get(key), "shape", None) == shard.shape]
+        # If torch has merged a checkpoint's with ours, the checkpoint's count.
+        found = [LOW_BITS[key] for key in keys]
         old = next((each for each in found if each != new), found[0] if found else None)
+        part = Part(new.buffer, new.dtype)
         if old == new:
             return {part.key: self._adopt(state, part, part, shard, copy)}
         piece = self._allocate(part, shard)
