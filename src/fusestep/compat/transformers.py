@@ -205,7 +205,7 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = self._ours()
-        if integration.max_grad_norm(optimizer) == self.args.max_grad_norm:
+        if optimizer.max_grad_norm == self.args.max_grad_norm:
             return None  # the step clips
         return self._fused_clip(self.args.max_grad_norm)  # a ready-made optimizer may not clip so
 
@@ -213,7 +213,7 @@ class Trainer(transformers.Trainer):
         """Leaves the norm to `log`, since the step has yet to take it."""
         optimizer = self._ours()
         integration.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
-        known = self._in_backward or integration.max_grad_norm(optimizer) is not None
+        known = self._in_backward or optimizer.max_grad_norm is not None
         if grad_norm is None and not known and self._may_log():
             grad_norm = self._fused_clip(math.inf)
         self._norm = grad_norm

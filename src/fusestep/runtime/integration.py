@@ -69,10 +69,6 @@ def step_scaled(
         return result, engine.outcome.skipped if overflow is None else overflow
 
 
-def max_grad_norm(optimizer: Optimizer) -> float | None:
-    return optimizer._engine.settings.max_grad_norm
-
-
 def forget_grad_norm(optimizer: Optimizer) -> None:
     optimizer._engine.outcome.grad_norm = None
 
