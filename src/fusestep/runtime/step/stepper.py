@@ -193,6 +193,6 @@ def _numbers(settings: Settings, scaling: Scaling) -> dict[str, Any]:
 
 def needs_all_gradients(opt: OptimizerView) -> ValueError:
     return ValueError(
-        f"{opt.definition.name} sums over all weights before it moves any, and stepping in backward frees each "
-        "gradient as it comes. Use the ordinary step"
+        f"{opt.definition.name} sums over all weights before it moves any, and stepping in backward frees "
+        "each gradient as it comes. Use the ordinary step"
     )
