@@ -1,7 +1,6 @@
 """The code of the page on many devices runs on four ranks."""
 
-import contextlib
-
+import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from manual import run_page
@@ -15,7 +14,8 @@ IMPORTED = (init_device_mesh, get_state_dict, set_state_dict, fully_shard, Distr
 
 def page(_, folder):
     given = {each.__name__: each for each in IMPORTED}
-    with contextlib.chdir(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
         names = run_page("many-devices.md", dist=dist, dcp=dcp, device_type="cpu", **given)
     return [float(state["step"]) for state in names["optimizer"].state.values()]
 

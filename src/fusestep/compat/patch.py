@@ -13,11 +13,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions
 from ..optimizers.sgd import SGD

@@ -74,12 +74,13 @@ Adagrad = _replacing(adaptive.Adagrad)
 Adam = _replacing(adam.Adam)
 AdamW = _replacing(adam.AdamW)
 Adamax = _replacing(adam.Adamax)
-Muon = _replacing(muon.Muon)
 NAdam = _replacing(adam.NAdam)
 RAdam = _replacing(adam.RAdam)
 RMSprop = _replacing(adaptive.RMSprop)
 Rprop = _replacing(rprop.Rprop)
 SGD = _replacing(sgd.SGD)
 SparseAdam = _replacing(sparse.SparseAdam)
+if hasattr(torch.optim, "Muon"):  # from torch 2.9
+    Muon = _replacing(muon.Muon)
 
 REPLACEMENTS = {each.__bases__[-1]: each for each in Replacement.__subclasses__()}

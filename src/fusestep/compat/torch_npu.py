@@ -6,10 +6,11 @@ unless `weight_format` says otherwise. The keyword options of `fusestep.Optimize
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .. import amp
 from ..extend import CommonOptions, Optimizer, Params

@@ -1,9 +1,10 @@
 """Adam with the variance of the gradient for its second moment."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Params
 from ..rule import (

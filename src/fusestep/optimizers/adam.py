@@ -1,9 +1,10 @@
 """Adam and its variants in torch.optim."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Optimizer, Params, check_betas
 from ..rule import (

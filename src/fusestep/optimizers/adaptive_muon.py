@@ -3,10 +3,11 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Params, check_betas, count_in_group, is_stack, one_of
 from ..rule import (

@@ -1,8 +1,7 @@
 """SGD that averages its iterates."""
 
-from typing import Unpack
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params
 from ..rule import Options, Slot, State, Value, Weight, decay, descend, lerp, maximum, where

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Literal, get_args
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params, one_of
 from ..rule import MOMENTS, Options, State, Value, Weight, cos, masked, maximum, moments, scaled, sqrt, where

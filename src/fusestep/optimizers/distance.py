@@ -4,9 +4,10 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Params
 from ..rule import (

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Optimizer, Params, check_betas, check_pair
 from ..rule import Options, Slot, State, Value, Weight, descend, ema, maximum, mean, minimum, rms, sqrt

@@ -1,9 +1,10 @@
 """Layer-wise adaptive moments."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Params, count_in_group
 from ..rule import (

@@ -1,9 +1,10 @@
 """Evolved sign momentum."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params, check_betas
 from ..rule import Options, Slot, State, Value, Weight, cautious, decay, descend, ema, sign

@@ -1,9 +1,10 @@
 """Optimizers that divide the gradient by its second moment before they average it."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Params
 from ..rule import (

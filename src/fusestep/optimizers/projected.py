@@ -1,9 +1,10 @@
 """Optimizers that keep scale-invariant weights from growing (Heo et al., 2021)."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params
 from ..rule import (

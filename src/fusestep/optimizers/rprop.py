@@ -1,9 +1,10 @@
 """Resilient backpropagation."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Optimizer, Params, check_pair
 from ..rule import Options, Slot, State, Value, Weight, descend, maximum, minimum, sign, where

@@ -1,9 +1,10 @@
 """Optimizers that average their iterates in place of a schedule (Defazio et al., 2024)."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params, check_betas, count_in_group
 from ..rule import (

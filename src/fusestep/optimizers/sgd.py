@@ -1,9 +1,10 @@
 """Stochastic gradient descent with momentum, and LARS."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, MicroBatchRules, Optimizer, Params
 from ..rule import Options, Slot, State, Value, Weight, decay, descend, minimum, norm, where

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Optimizer, Params, check_betas, count_in_group, one_of
 from ..rule import (

@@ -1,9 +1,10 @@
 """Optimizers for embedding tables, of which a step changes a few rows."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import CommonOptions, Params
 from ..rule import Options, Slot, State, Value, Weight, debias, decay, descend, mean, moments, sqrt, where

@@ -1,10 +1,11 @@
 """AdamW with Adafactor's clipping of the update."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..extend import Optimizer, Params, count_in_group
 from ..rule import (

@@ -1,7 +1,9 @@
 """The options of a whole optimizer, as its attributes."""
 
 import dataclasses
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
+
+from typing_extensions import Self
 
 from ..rule.option_values import plain
 from .options import text_as_number

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, Unpack, cast, overload
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .. import _torch
 from ..rule.option_values import plain

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _torch
 from ...rule.trace import MASKS
+from ..notes import add_note
 from ..options import check_before_step
 from ..params import Groups, Param
 from ..step.interrupts import interrupts_put_off
@@ -202,7 +203,7 @@ class Driver:
 
     def _add_note(self, error: BaseException) -> None:
         if self.progress.begun:
-            error.add_note(self._describe())
+            add_note(error, self._describe())
 
     def _describe(self) -> str:
         return self.progress.describe(self._stepper.outcome.number + 1, len(self._hooks.params))

@@ -11,6 +11,7 @@ from ...backends.job import BEGUN, FINISHED
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
 from ..launch.pointers import Arguments, Inputs
+from ..notes import add_note
 from ..params import Param, listed
 from ..ranks.rows import RowGather
 from ..ranks.shards import local
@@ -100,7 +101,7 @@ class Update:
         self._record(finished + unsure)
         self.begun, self.written = True, gathered and len(finished) == len(present)
         if self.written:
-            error.add_note("fusestep had completed this update before the exception.")
+            add_note(error, "fusestep had completed this update before the exception.")
             return
         text = f"fusestep has updated {len(finished)} of {len(present)} weights"
         text += f": {listed(finished)}." if finished else "."
@@ -108,4 +109,4 @@ class Update:
             text += f" It may have written part of {len(unsure)} more: {listed(unsure)}."
         if not gathered:
             text += " The other ranks may lack this rank's rows of them."
-        error.add_note(f"{text} Load a checkpoint to undo that.")
+        add_note(error, f"{text} Load a checkpoint to undo that.")
