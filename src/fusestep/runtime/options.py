@@ -79,6 +79,8 @@ def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
 
 def text_as_number(value: Any) -> Any:
     """YAML reads `1e-8` as text. This turns such text into its number, also inside a list."""
+    if value is None or type(value) in (bool, int, float):
+        return value
     found = plain(value)
     if isinstance(found, str) and _NUMBER_AS_TEXT.fullmatch(found):
         return int(found) if found.lstrip("+-").isdigit() else float(found)
@@ -89,20 +91,26 @@ def text_as_number(value: Any) -> Any:
 
 def check_number(name: str, value: object, finite: Container[str] = ALWAYS_FINITE) -> None:
     """Refuses NaN, infinity in an option that is `finite`, and text that spells a number or a flag."""
-    for each in value if isinstance(value, tuple | list) else (value,):
-        if isinstance(each, Tensor) and each.is_cpu and each.numel() == 1:
-            each = each.item()
-        if isinstance(each, str) and (_NUMBER_AS_TEXT.fullmatch(each) or each.lower() in ("true", "false")):
-            raise ValueError(f"Invalid {name}: it is the text {each!r}. Drop the quotes")
-        if isinstance(each, float) and (math.isnan(each) or (math.isinf(each) and name in finite)):
-            raise ValueError(f"Invalid {name}: {each}")
+    if value is None or type(value) in (bool, int):
+        return
+    if isinstance(value, float):
+        if not math.isfinite(value) and (math.isnan(value) or name in finite):
+            raise ValueError(f"Invalid {name}: {value}")
+    elif isinstance(value, str):
+        if _NUMBER_AS_TEXT.fullmatch(value) or value.lower() in ("true", "false"):
+            raise ValueError(f"Invalid {name}: it is the text {value!r}. Drop the quotes")
+    elif isinstance(value, tuple | list):
+        for each in value:
+            check_number(name, each, finite)
+    elif isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        check_number(name, value.item(), finite)
 
 
 def check_flags(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Any text would count as true, also "no"."""
-    for name, default in defaults.items():
-        if isinstance(default, bool) and isinstance(group.get(name), str):
-            raise ValueError(f"Invalid {name}: it is the text {group[name]!r}. Pass True or False")
+    for name, value in group.items():
+        if type(value) is str and type(defaults.get(name)) is bool:
+            raise ValueError(f"Invalid {name}: it is the text {value!r}. Pass True or False")
 
 
 @dataclasses.dataclass(frozen=True)
