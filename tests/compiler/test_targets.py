@@ -1,7 +1,9 @@
 """Kernels for processors other than this one."""
 
+import ctypes
 import platform
 import re
+import runpy
 import subprocess
 import sys
 
@@ -9,13 +11,15 @@ import pytest
 import torch
 from helpers import build, planned, raw, train, weights
 
-from fusestep.backends.llvm import jit, layouts, pool
+from fusestep import _torch
+from fusestep.backends.llvm import jit, layouts, pool, sort
 from fusestep.backends.llvm.kernel import Variant
 from fusestep.backends.llvm.render import render
 from fusestep.backends.llvm.target import OVERRIDE, Target, host
 from fusestep.rule import ir, maths
 from fusestep.rule.passes import split
 from fusestep.rule.value import Value
+from fusestep.runtime.launch import native
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -38,7 +42,12 @@ CASES = [
 
 def called_symbols(assembly):
     names = re.findall(r"^\s+(?:callq?|jmpq?|bl?)\s+\*?([A-Za-z_]\w*)", assembly, re.MULTILINE)
-    return {*names, *re.findall(r"movabsq\s+\$([A-Za-z]\w*)", assembly)}  # Windows calls through a register
+    names += re.findall(r"movabsq\s+\$([A-Za-z_][\w@]*)", assembly)  # Windows calls through a register
+    return set(names) - set(re.findall(r"^([\w@]+):", assembly, re.MULTILINE))
+
+
+def system_symbols(target):
+    return {"yield_thread", "__chkstk"} if target == "Windows" else {"yield_thread"}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -54,8 +63,35 @@ def test_kernels_call_nothing_but_the_functions_that_we_bind(target):
     stack = plan.fitted(plan.program(torch.float16), "llvm")
     texts = [render(stack, Variant(TARGETS[target], matrix=(3, 3)))]
     texts += [layouts.module_text(size, line) for size in (1, 2, 4, 8) for line in (0, 9)]
+    texts.append(sort._module_text())
     called = called.union(*(called_symbols(jit.assembly(text, TARGETS[target])) for text in texts))
-    assert {"pow", "cos", "yield_thread"} <= called <= {*jit.MATH_SYMBOLS, "yield_thread"}
+    assert {"pow", "cos"} <= called and called - {*jit.MATH_SYMBOLS} == system_symbols(target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_native_checks_call_only_torch_and_python(target):
+    called = called_symbols(jit.assembly(native.module_text(_torch.tensor_layout()), TARGETS[target]))
+    assert called == {*native._PYTHON, *(f"aoti_torch_get_{name}" for name in native._GETTERS)}
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_on_windows_the_linker_is_given_the_systems_functions(monkeypatch):
+    class Library:
+        """Every function has its own name for an address."""
+
+        def __init__(self, name):
+            self.name = name
+
+        def __getattr__(self, function):
+            return f"{self.name}.{function}"
+
+        __getitem__ = __getattr__
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(ctypes, "CDLL", Library)
+        bound = runpy.run_module(jit.__name__)["_SYSTEM"]
+    assert bound.keys() == system_symbols("Windows") and bound["__chkstk"] == "ntdll.__chkstk"
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -138,6 +174,7 @@ def test_the_kernels_of_older_processors_give_the_same_bits(cpu, monkeypatch):
 
 
 def test_a_processor_that_cannot_be_run_is_refused(monkeypatch):
+    assert native.native()  # built first, or this process would keep Python's checks
     monkeypatch.setenv(OVERRIDE, "pentium")
     params = weights([(3,)])
     with pytest.raises(ValueError, match=OVERRIDE):

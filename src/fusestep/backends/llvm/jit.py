@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from .target import Target
 
-# All that a kernel may call. The linker refuses any other symbol with an exception.
+# The C library's functions that a kernel may call.
 MATH_SYMBOLS = tuple(
     name + suffix
     for name in ("exp", "log", "cos", "tanh", "atan2", "pow", "exp2", "exp10", "floor", "fmod")
@@ -26,10 +26,14 @@ _names = itertools.count()
 
 if sys.platform == "win32":
     _C_LIBRARY = ctypes.CDLL("ucrtbase")
-    _YIELD = ctypes.windll.kernel32.SwitchToThread
+    _SYSTEM = {
+        "yield_thread": ctypes.CDLL("kernel32").SwitchToThread,
+        # LLVM calls this on entering a function whose stack frame exceeds a page.
+        "__chkstk": ctypes.CDLL("ntdll")["__chkstk"],
+    }
 else:
     _C_LIBRARY = ctypes.CDLL(None)
-    _YIELD = _C_LIBRARY.sched_yield
+    _SYSTEM = {"yield_thread": _C_LIBRARY.sched_yield}
     # A child must not inherit the lock, or LLVM's state, from the middle of a compilation.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -73,12 +77,15 @@ def assembly(text: str, target: Target) -> str:
 def link(
     text: str, names: Iterable[str], target: Target, functions: Mapping[str, Any] | None = None
 ) -> dict[str, int]:
-    """Compiles a module, and returns the addresses of `names`. It may also call the ctypes `functions`."""
+    """Compiles a module, and returns the addresses of `names`. It may also call the ctypes `functions`.
+
+    A symbol that the linker cannot find raises RuntimeError.
+    """
     names = list(names)
     imports = {name: getattr(_C_LIBRARY, name) for name in MATH_SYMBOLS if hasattr(_C_LIBRARY, name)}
     with _lock:
         builder = llvm.JITLibraryBuilder().add_object_img(_machine(target).emit_object(_parse(text, target)))
-        for name, function in {**imports, "yield_thread": _YIELD, **(functions or {})}.items():
+        for name, function in {**imports, **_SYSTEM, **(functions or {})}.items():
             builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
         for name in names:
             builder.export_symbol(name)
