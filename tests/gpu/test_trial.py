@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import errno
 import functools
 import itertools
 import math
@@ -139,7 +140,48 @@ def test_other_troubles_are_not_held_against_the_kernels(error, device, monkeypa
     assert backends.choose("auto", torch.device(device)) == ("triton", None)
 
 
-def test_nor_is_a_capture(device, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        # As the `driver.c` of Triton's two backends words them.
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: out of memory"),
+        RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: hipErrorOutOfMemory"),
+        RuntimeError("CUDA error: out of memory"),  # torch, outside its allocator
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),  # on starting the assembler
+    ],
+)
+@pytest.mark.parametrize(("backend", "remembered"), [("auto", False), ("auto", True), ("triton", False)])
+@pytest.mark.filterwarnings("error::RuntimeWarning:fusestep")
+def test_a_kernel_that_finds_no_memory_is_loaded_at_the_next_step(
+    error, backend, remembered, device, trials, monkeypatch
+):
+    trials.side_effect = lambda launcher, samples, device: launcher(samples.jobs, device)  # only loads them
+    if remembered:
+        trained("SGD", SHAPES, device, steps=1)
+        in_a_new_process()
+    params = weights(SHAPES, device=device)
+    optimizer = build("SGD", params, backend=backend)
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "runner", mock.Mock(side_effect=error))
+        with pytest.raises(torch.OutOfMemoryError, match=re.escape(str(error))):
+            train(optimizer, params, 1)
+    assert raw(params[0]) == raw(weights(SHAPES)[0]) and not any(optimizer.state.values())
+    train(optimizer, params, 1)
+    assert "triton on" in optimizer.explain()
+    assert snapshot(optimizer) == snapshot(trained("SGD", SHAPES, device, steps=1))
+
+
+def test_a_kernel_that_is_too_large_for_the_device_is_not_tried_again(device, monkeypatch):
+    error = triton.runtime.errors.OutOfResources(300_000, 232_448, "shared memory")
+    monkeypatch.setattr(launch, "runner", mock.Mock(side_effect=error))
+    with pytest.warns(RuntimeWarning, match="shared memory"):
+        trained("SGD", SHAPES, device, "auto")
+    assert backends.choose("auto", torch.device(device))[0] == "torch"
+
+
+def test_a_capture_is_not_held_against_the_kernels(device, monkeypatch):
     monkeypatch.setattr(launch, "capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="before the capture"):
         trained("SGD", SHAPES, device, "auto")

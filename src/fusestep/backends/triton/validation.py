@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -26,6 +27,9 @@ _EXTENTS: dict[ShapeClass, list[Extents]] = {
     "tiny": [(523, 3, 3), (2, 4, 2)],
 }
 
+# Triton, the GPU's runtime and torch's CPU allocator report a lack of memory as a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out ?of ?memory|not enough memory|can(no|')t allocate memory", re.IGNORECASE)
+
 _validated: dict[tuple[torch.device, Kind], set[Source]] = defaultdict(set)
 
 
@@ -36,12 +40,20 @@ def validate(jobs: Sequence[Job], device: torch.device) -> Exception | None:
 
 
 def _failure(action: Callable[[], object]) -> Exception | None:
-    """The error that `action` raises, if any. Triton's have no common type, so all are caught."""
+    """The error that `action` raises, if any. Triton's have no common type, so all are caught.
+
+    A lack of memory is raised instead: it says nothing about the kernels, and the next step may have enough.
+    """
     try:
         action()
     except (MemoryError, torch.OutOfMemoryError):
-        raise  # this says nothing about the kernels, and the caller may free some and try again
+        raise
     except Exception as failure:
+        if _NO_MEMORY.search(str(failure)):
+            raise torch.OutOfMemoryError(
+                f"fusestep ran out of memory while loading its kernels ({str(failure).strip()}). "
+                "Free some, and the next step tries again"
+            ) from failure
         return failure
     return None
 
