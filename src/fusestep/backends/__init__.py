@@ -24,9 +24,28 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
+@functools.cache
+def _llvm_failure() -> str | None:
+    """Why this process can run no generated code, as where the system forbids executable memory."""
+    try:
+        from .llvm import jit, target
+
+        jit.link("define void @nothing() { ret void }", ["nothing"], target.host())
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = f"llvmlite cannot build kernels here ({type(error).__name__}: {str(error).strip()})"
+        message = f'{cause}. On the CPU, backend="auto" uses backend="torch" instead, which is slower'
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return cause
+    return None
+
+
 def _obstacle(backend: str, device: torch.device) -> str | None:
-    if backend == "llvm" and device.type != "cpu":
-        return f"the llvm backend runs on the CPU, not on {device.type}"
+    if backend == "llvm":
+        return (
+            _llvm_failure()
+            if device.type == "cpu"
+            else f"the llvm backend runs on the CPU, not on {device.type}"
+        )
     if backend == "triton":
         served = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
         if device.type != served:

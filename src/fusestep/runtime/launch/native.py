@@ -6,7 +6,7 @@ Python would take about a microsecond for each tensor, which for small ones is l
 import contextlib
 import ctypes
 import functools
-import importlib.util
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -233,18 +233,24 @@ class Native:
         return [1 + len(words), *words]
 
 
+def _build() -> Native:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise RuntimeError("The native checks rely on the GIL, and this Python is free-threaded")
+    layout = _torch.tensor_layout()
+    getters = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _GETTERS}
+    if layout is None or None in getters.values():
+        raise RuntimeError(_torch.lack("its known layout and C interface of tensors", "Native code"))
+    return Native(layout, getters)
+
+
 @functools.cache
 def native() -> Native | None:
     """None, after a warning, if this installation cannot run them."""
-    layout = _torch.tensor_layout()
-    getters = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _GETTERS}
-    if importlib.util.find_spec("llvmlite") is None:
-        reason = "llvmlite is not installed"
-    elif layout is None or None in getters.values():
-        reason = _torch.lack("its known layout and C interface of tensors", "Native code")
-    else:
-        return Native(layout, getters)
+    try:
+        return _build()
+    except Exception as error:  # Python's checks give the same answers, so no cause need stop a step
+        cause = f"{type(error).__name__}: {str(error).strip()}"
     warnings.warn(
-        f"fusestep checks tensors in Python, which is slower for small ones. {reason}", stacklevel=1
+        f"fusestep checks tensors in Python, which is slower for small ones ({cause})", stacklevel=1
     )
     return None
