@@ -29,3 +29,12 @@ test: .venv/.dev
 	$(PIP) --no-deps timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 \
 		torch-ema==0.3 torch-optimi==0.3.3
 	touch $@
+
+# `check` on an emulated platform, and its bits against this machine's. docs/platforms.md says what each needs.
+.PHONY: arm windows
+
+arm: .venv/.demo
+	PYTHON=$(BIN)/python tests/platforms/arm.sh
+
+windows: .venv/.demo
+	PYTHON=$(BIN)/python tests/platforms/windows.sh
