@@ -208,3 +208,36 @@ def test_a_mistake_is_named_and_moves_nothing(rule, advice):
     with pytest.raises((R.RuleError, RuntimeError), match=advice):
         train(optimizer, params, 1)
     assert raw(params[0]) == raw(weights([(3, 4)])[0]) and not optimizer.state
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("per", "dims"), [("row", (2,)), ("column", (1,)), ("matrix", (1, 2))])
+def test_results_for_each_row_column_or_matrix_and_the_weights_index(per, dims, backend):
+    def sums(x, indices):
+        return x.sum(dims, keepdim=True) * torch.tensor(indices).view(-1, 1, 1)
+
+    def rule(w, g, state, h):
+        return w - R.call(sums, g, w.index, per=per)
+
+    shapes = [(0, 3), (2, 3, 5), (2, 3, 5), (1, 7, 33)]
+    params = weights(shapes)
+    train(define(rule)(params, {}, backend=backend), params, 1)
+    for index, (p, start) in list(enumerate(zip(params, weights(shapes), strict=True)))[1:]:
+        torch.testing.assert_close(p, start - index * p.grad.sum(dims, keepdim=True))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_out_never_overwrites_an_argument_that_is_still_to_be_read(backend):
+    def filled(by, out):
+        return out.fill_(by)
+
+    def flipped(x, out):
+        return out.zero_().add_(x.flip(-1))
+
+    def rule(w, g, state, h):
+        return w - R.call(filled, 2, out=True) - R.call(flipped, g, out=True) - R.call(filled, 3, out=True)
+
+    params = weights([(3, 5)] * 2)
+    train(define(rule)(params, {}, backend=backend), params, 1)
+    for p, start in zip(params, weights([(3, 5)] * 2), strict=True):
+        torch.testing.assert_close(p, start - 5 - p.grad.flip(-1))

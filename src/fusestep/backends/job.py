@@ -42,7 +42,7 @@ def result_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
 @functools.lru_cache(maxsize=4096)
 def matrix_starts(program: Program, extents: tuple[int, int, int]) -> list[int]:
     """The byte at which each of a job's matrices starts among them, and where the last one ends."""
-    sizes = (math.prod(extents) * ITEM_BYTES[each.storage] for each in program.matrices)
+    sizes = (size_at(each.level, extents) * ITEM_BYTES[each.storage] for each in program.matrices)
     return [0, *itertools.accumulate(-(-size // _MATRIX_ALIGNMENT) * _MATRIX_ALIGNMENT for size in sizes)]
 
 

@@ -3,18 +3,20 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, Literal, get_args, overload
 
 import torch
 
 from . import ir
 from .halves import BF16
 from .ir import DType, Level, Node
-from .maths import canonical_nan
+from .maths import canonical_nan, where
 from .option_values import plain
+from .reductions import LEVELS, SIZE_FACTS
 from .value import RuleError, Value, convert
 
 Group = Mapping[str, Any]
+ResultPer = Literal["element", "row", "column", "matrix"]
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _PYTHON_OPS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -36,12 +38,15 @@ class Kept:
 
 
 class Result(Value):
-    """What a call returns: an entry for each element, unless it is assigned to an `Opaque` slot."""
+    """What a call returns: a value like any other, unless it is assigned to an `Opaque` slot."""
 
     __slots__ = ("_output",)
 
     def __init__(self, output: Node, real: DType) -> None:
         value = BF16.decode(Value(output)) if output.dtype == "i32" else Value(output)
+        if output.level != Level.ELEMENT:  # no call runs for a weight without elements
+            for size in SIZE_FACTS:
+                value = where(Value(ir.cast(ir.fact(size), "f64")) == 0, 0, value)
         super().__init__(ir.cast(value._node, real), real)
         self._output = output
 
@@ -74,7 +79,12 @@ class StepCount:
     """An argument that is `state.step`."""
 
 
-Argument = GroupArgument | TensorArgument | Constant | StepCount | tuple["Argument", ...]
+@dataclass(frozen=True)
+class WeightIndex:
+    """An argument that is `w.index`."""
+
+
+Argument = GroupArgument | TensorArgument | Constant | StepCount | WeightIndex | tuple["Argument", ...]
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Call:
     arguments: tuple[Argument, ...]
     results: int | None
     every: GroupArgument | Constant | None
+    out: bool
 
     @property
     def name(self) -> str:
@@ -145,7 +156,7 @@ class _Arguments:
     def describe(self, x: Any) -> Argument:
         if isinstance(x, tuple | list):
             return tuple(map(self.describe, x))
-        if isinstance(x, GroupArgument):
+        if isinstance(x, GroupArgument | WeightIndex):
             return x
         if isinstance(x, _CONSTANTS):
             return Constant(x, type(x))
@@ -160,13 +171,18 @@ class _Arguments:
                 return GroupArgument(x._node)
         raise RuleError(
             "call() takes values with an entry for each element of the weight, Opaque slots, state.step, "
-            "options and arithmetic on them, from_group(), plain constants, and lists of those."
+            "w.index, options and arithmetic on them, from_group(), plain constants, and lists of those."
         )
 
 
 @overload
 def call(
-    function: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, every: Any = None
+    function: Callable[..., Any],
+    *args: Any,
+    dtype: torch.dtype | None = None,
+    every: Any = None,
+    per: ResultPer = "element",
+    out: bool = False,
 ) -> Value: ...
 @overload
 def call(
@@ -175,6 +191,7 @@ def call(
     results: int,
     dtype: torch.dtype | None = None,
     every: Any = None,
+    per: ResultPer = "element",
 ) -> tuple[Value, ...]: ...
 def call(
     function: Callable[..., Any],
@@ -182,6 +199,8 @@ def call(
     results: int | None = None,
     dtype: torch.dtype | None = None,
     every: Any = None,
+    per: ResultPer = "element",
+    out: bool = False,
 ) -> Value | tuple[Value, ...]:
     """Runs torch code on whole matrices, even if the weight is sharded.
 
@@ -190,14 +209,22 @@ def call(
 
     Args:
         function: returns a tensor of the matrices' shape, or one to assign to an `Opaque` slot.
-        args: values with an entry for each element, `Opaque` slots, `state.step`, options, `from_group()`,
-            constants, or lists of those.
+        args: values with an entry for each element, `Opaque` slots, `state.step`, `w.index`, options,
+            `from_group()`, constants, or lists of those.
         results: the length of the sequence that `function` returns, if it returns one.
         dtype: `torch.bfloat16` hands elements over and back in that type. By default they are fp32, or
             fp64 for such weights.
         every: a whole number n, or an option that holds one. The call then runs only in steps 1, n + 1,
             2n + 1 and so on. In the others its results are its first arguments, which are `Opaque` slots.
+        per: with `"row"`, `"column"` or `"matrix"`, the results have one entry for each of those. Their
+            shape is (matrices, rows, 1), (matrices, 1, columns) or (matrices, 1, 1).
+        out: `function` gets the keyword `out`, a tensor to write its one result into and to return. If it
+            takes no elements, that is the scratch itself, which saves a temporary of the matrices' size.
     """
+    if per not in get_args(ResultPer):
+        raise RuleError(f"per={per!r} is not one of {get_args(ResultPer)}.")
+    if out and (results is not None or per != "element"):
+        raise RuleError("`out` is for a call with one result, which has an entry for each element.")
     if not callable(function) or dtype not in (None, torch.bfloat16):
         raise RuleError("call() takes a function first, and no dtype but torch.bfloat16.")
     if results is not None and (type(results) is not int or results < 1):
@@ -212,7 +239,8 @@ def call(
             "A call with `every` takes first the Opaque slots that it renews, one for each result."
         )
     kind: DType = taken.real if dtype is None else "i32"
-    attr = Call(function, arguments, results, period)
+    attr = Call(function, arguments, results, period, bool(out))
     node = ir.node("call", *taken.nodes, dtype=kind, level=Level.ELEMENT, attr=attr)
-    values = tuple(Result(ir.node("output", node, attr=i), taken.real) for i in range(results or 1))
+    outputs = (ir.node("output", node, level=LEVELS[per], attr=i) for i in range(results or 1))
+    values = tuple(Result(output, taken.real) for output in outputs)
     return values[0] if results is None else values

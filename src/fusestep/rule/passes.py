@@ -213,11 +213,11 @@ class Splitter:
     def _matrix_for(self, x: Node) -> Buffer:
         storage: Storage = "u16" if x.dtype == "i32" else x.dtype
         for buffer in self._free:
-            if buffer.storage == storage:
+            if (buffer.storage, buffer.level) == (storage, x.level):
                 self._free.remove(buffer)
                 return buffer
         self._matrices += 1
-        return Buffer("matrix", str(self._matrices), storage, Level.ELEMENT)
+        return Buffer("matrix", str(self._matrices), storage, x.level)
 
     def _stop(self, calls: list[Node]) -> Stop:
         handed = dict.fromkeys(x for each in calls for x in each.args if x.op != "kept") or [_NO_MATRIX]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
 import torch
 
 from . import global_sums, ir
-from .calls import Kept, Result
+from .calls import Kept, Result, WeightIndex
 from .ir import DType, Level, Node
 from .option_values import shape_of
 from .reductions import LEVELS
@@ -108,9 +108,11 @@ class Weight(Value):
     """The weight inside a rule.
 
     `ndim` is a Python integer, so a rule may branch on it. `epsilon` is the machine epsilon of its maths.
+    `index` is for `call`, whose function gets a list with each matrix's weight's number in `state_dict()`.
     """
 
     __slots__ = ("epsilon", "ndim")
+    index = WeightIndex()
 
     def __init__(self, real: DType, ndim: int) -> None:
         super().__init__(weight_input("weight", real), real)

@@ -1,7 +1,7 @@
 """Runs the torch functions that a rule passes to `call`, on one batch of whole matrices."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ...backends.job import MATRIX_DTYPES
-from ...rule.calls import Argument, Call, Constant, GroupArgument, StepCount, TensorArgument
-from ...rule.ir import Node
+from ...backends.job import MATRIX_DTYPES, shape_at
+from ...rule import ir
+from ...rule.calls import Argument, Call, Constant, GroupArgument, StepCount, TensorArgument, WeightIndex
+from ...rule.ir import Level, Node
 from ...rule.passes import Program
 from ...rule.stops import Skipped, Stop, source, work_of
-from ..ranks.geometry import Geometry
+from ..ranks.geometry import Geometry, extents_of
 from .task import WEIGHT, Task
 
 _FEATURE = "call()"
@@ -58,7 +59,11 @@ def context_of(program: Program, values: GroupValues, step: int) -> Context:
 
 def shape_of(x: Node, geometry: Geometry) -> tuple[int, ...] | None:
     """The shape of an argument or a result for one matrix; None for an opaque slot that the weight lacks."""
-    return dict(geometry.opaque).get(x.attr) if x.op == "kept" else geometry.matrix_shape
+    if x.op == "kept":
+        return dict(geometry.opaque).get(x.attr)
+    if x.level == Level.ELEMENT:
+        return geometry.matrix_shape
+    return shape_at(x.level, extents_of(geometry.matrix_shape, geometry.matrix_view))[1:]
 
 
 def dtype_of(x: Node, stop: Stop, weight_dtype: torch.dtype) -> torch.dtype:
@@ -67,7 +72,9 @@ def dtype_of(x: Node, stop: Stop, weight_dtype: torch.dtype) -> torch.dtype:
     return MATRIX_DTYPES[(stop.inputs[x] if x in stop.inputs else stop.outputs[x]).storage]
 
 
-def _resolve(argument: Argument, tensors: list[Tensor | None], context: Context) -> Any:
+def _resolve(
+    argument: Argument, tensors: list[Tensor | None], indices: Sequence[int], context: Context
+) -> Any:
     match argument:
         case TensorArgument():
             return tensors[argument.place]
@@ -77,13 +84,18 @@ def _resolve(argument: Argument, tensors: list[Tensor | None], context: Context)
             return argument.value
         case StepCount():
             return context.step
-    return [_resolve(each, tensors, context) for each in argument]
+        case WeightIndex():
+            return list(indices)
+    return [_resolve(each, tensors, indices, context) for each in argument]
 
 
-def _invoke(call: Call, tensors: list[Tensor | None], context: Context) -> list[Any]:
+def _invoke(
+    call: Call, tensors: list[Tensor | None], indices: Sequence[int], context: Context, out: Tensor | None
+) -> list[Any]:
     given = [x for x in tensors if x is not None]
     versions = [_torch.version(x, _FEATURE) for x in given]
-    returned = call.function(*_resolve(call.arguments, tensors, context))
+    keywords = {} if out is None else {"out": out}
+    returned = call.function(*_resolve(call.arguments, tensors, indices, context), **keywords)
     if versions != [_torch.version(x, _FEATURE) for x in given]:
         raise RuntimeError(f"{call.name}() has changed an argument in place. Have it return a new tensor")
     if call.results is not None and not (
@@ -98,12 +110,30 @@ def _invoke(call: Call, tensors: list[Tensor | None], context: Context) -> list[
     ]
 
 
-def run_calls(stop: Stop, task: Task, count: int, arguments: Values, context: Context) -> Values:
-    """The results of a stop's calls, for `count` matrices like those of `task`."""
-    work, values = work_of(stop, context.skipped), dict(arguments)
-    for node in work.calls:
+def _out_for(calls: Sequence[Node], task: Task, count: int, scratch: Values, device: torch.device) -> Tensor:
+    """Where the first of `calls` is to write. A result's scratch may hold an argument until that is read."""
+    output, shape = ir.node("output", calls[0], attr=0), (count, *task.geometry.matrix_shape)
+    if output in scratch and all(x.op == "kept" for each in calls for x in each.args):
+        return scratch[output].reshape(shape)
+    return torch.empty(
+        shape, dtype=MATRIX_DTYPES["u16" if output.dtype == "i32" else output.dtype], device=device
+    )
+
+
+def run_calls(
+    stop: Stop, task: Task, indices: Sequence[int], arguments: Values, context: Context, scratch: Values
+) -> Values:
+    """The results of a stop's calls, for matrices like those of `task`, of the weights with these `indices`.
+
+    `scratch` has the memory that results will be copied to, if this rank has it whole.
+    """
+    work, values, count = work_of(stop, context.skipped), dict(arguments), len(indices)
+    device = next((x.device for x in arguments.values()), task.signature.device)
+    for i, node in enumerate(work.calls):
+        tensors = [values.get(source(x, context.skipped)) for x in node.args]
+        out = _out_for(work.calls[i:], task, count, scratch, device) if node.attr.out else None
         with torch.autocast(task.signature.device.type, enabled=False):
-            results = _invoke(node.attr, [values.get(source(x, context.skipped)) for x in node.args], context)
+            results = _invoke(node.attr, tensors, indices, context, out)
         for x in work.results:
             output = x.args[0] if x.op == "kept" else x
             if output.args[0] is not node:

@@ -61,23 +61,24 @@ class Bucket:
         self.task, self._job = weights[0]
         geometry = self.task.geometry
         stacked = len(geometry.local_shape) - len(geometry.matrix_shape)
-        self.count = len(weights) * math.prod(geometry.local_shape[:stacked])  # of matrices
+        matrices = math.prod(geometry.local_shape[:stacked])
+        self.indices = [each.task.param.index for each in weights for _ in range(matrices)]  # one a matrix
         self.new_state: Values = {}
 
     @property
     def batch_key(self) -> Hashable:
         return self._weights[0].batch_key, self.context
 
-    def _scratch(self, buffer: Buffer) -> Tensor:
+    def scratch(self, buffer: Buffer) -> Tensor:
         first = self._job.tensor(buffer, self._memory.tensors)
         stride = matrix_starts(self._job.program, self._job.extents)[-1] // first.itemsize
         rows = first.as_strided((len(self._weights), len(first)), (stride, 1))
-        return rows.view(len(self._weights), *self.task.geometry.local_shape)
+        return rows.view(len(self._weights), *self.task.geometry.shard_at(buffer.level).piece()[1])
 
     def read(self, stop: Stop, x: Node) -> Tensor:
         """This rank's part of an argument."""
         if x in stop.inputs:
-            return self._scratch(stop.inputs[x])
+            return self.scratch(stop.inputs[x])
         if x.args:  # an opaque slot that an earlier stop has assigned
             return self.new_state[x]
         stored = [weight.state(x.attr, self._memory) for weight in self._weights]
@@ -85,8 +86,8 @@ class Bucket:
 
     def write(self, stop: Stop, x: Node, result: Tensor) -> None:
         if x in stop.outputs:
-            scratch = self._scratch(stop.outputs[x])
-            scratch.copy_(result.reshape(scratch.shape))
+            scratch = self.scratch(stop.outputs[x])
+            scratch.copy_(result.reshape(scratch.shape))  # free if the call has written there
         else:
             self.new_state[x] = result
 
@@ -127,15 +128,16 @@ def _present(nodes: Iterable[Node], geometry: Geometry) -> list[Node]:
     return [x for x in nodes if shape_of(x, geometry) is not None]
 
 
-def _run_batch(stop: Stop, batch: list[Bucket], arguments: list[Values]) -> list[Values]:
+def _run_batch(stop: Stop, batch: list[Bucket], arguments: list[Values], scratch: Values) -> list[Values]:
     """Runs the calls once for all of the buckets. `arguments` has each one's whole matrices."""
-    task, counts = batch[0].task, [bucket.count for bucket in batch]
+    task, counts = batch[0].task, [len(bucket.indices) for bucket in batch]
     joined = {}
     for x in arguments[0]:
         shape = shape_of(x, task.geometry) or ()
         parts = [its[x].reshape(count, *shape) for its, count in zip(arguments, counts, strict=True)]
         joined[x] = torch.cat(parts) if len(parts) > 1 else parts[0]
-    results = run_calls(stop, task, sum(counts), joined, batch[0].context)
+    indices = [index for bucket in batch for index in bucket.indices]
+    results = run_calls(stop, task, indices, joined, batch[0].context, scratch)
     if len(batch) == 1:
         return [results]
     split = {x: result.split(counts) for x, result in results.items()}
@@ -152,7 +154,7 @@ def plan_exchange(
         work = work_of(stop, skipped)
         for nodes, transfers in ((work.arguments, arguments), (work.results, results)):
             for x in _present(nodes, geometry):
-                shard = geometry.opaque_shard(x.attr) if x.op == "kept" else geometry.shard
+                shard = geometry.opaque_shard(x.attr) if x.op == "kept" else geometry.shard_at(x.level)
                 transfers.append(Transfer(i, x, shard, dtype_of(x, stop, dtype)))
     return Exchange([geometry for geometry, *_ in weights], mesh, arguments, results)
 
@@ -191,7 +193,8 @@ class Executor:
     def _run_here(self, stops: dict[Bucket, Stop]) -> Iterator[tuple[Bucket, Node, Tensor]]:
         for bucket, stop in stops.items():
             nodes = _present(work_of(stop, bucket.context.skipped).arguments, bucket.task.geometry)
-            (results,) = _run_batch(stop, [bucket], [{x: bucket.read(stop, x) for x in nodes}])
+            scratch = {x: bucket.scratch(buffer) for x, buffer in stop.outputs.items() if x.args[0].attr.out}
+            (results,) = _run_batch(stop, [bucket], [{x: bucket.read(stop, x) for x in nodes}], scratch)
             yield from ((bucket, x, result) for x, result in results.items())
 
     def _run_at_owners(
@@ -214,9 +217,8 @@ class Executor:
             results: dict[int, Values] = {}
             for batch in batches_of(places, device):
                 its = [places[bucket] for bucket in batch]
-                results.update(
-                    zip(its, _run_batch(stops[batch[0]], batch, [arguments[i] for i in its]), strict=True)
-                )
+                computed = _run_batch(stops[batch[0]], batch, [arguments[i] for i in its], {})
+                results.update(zip(its, computed, strict=True))
             return results
 
         for i, x, piece in exchange.run(read, compute, device):

@@ -87,6 +87,16 @@ class Geometry:
         shape = (*shard.shape[:stacked], *own)
         return Shard(shape, shard.mesh, splits, "dtensor" if shape and shard.kind != "whole" else "whole")
 
+    def shard_at(self, level: Level) -> Shard:
+        """How a call's argument or result is split. The dimensions that it does not vary over have size 1."""
+        shard = self.shard
+        if level == Level.ELEMENT:
+            return shard
+        varies = [bool(axis & level) for axis in axes_of(len(shard.shape), self.matrix_view)]
+        shape = tuple(size if kept else 1 for size, kept in zip(shard.shape, varies, strict=True))
+        splits = tuple(x if x.dim is not None and varies[x.dim] else Split() for x in shard.splits)
+        return replace(shard, shape=shape, splits=splits)
+
     def _real(self, shape: Shape, last: int = 2) -> Shape:
         """With the extra dimension of `view_as_real`, if the weight is complex."""
         return (*shape, last) if self.complex else shape

@@ -1,6 +1,7 @@
 """A group's flags: all about its options that selects code. Its numbers select none."""
 
 import functools
+import numbers
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ _RUNTIME_FLAGS = {
     **dict.fromkeys(MASKS, True),
 }
 ANY_MATRIX = (64, 64)  # for questions about a group that has no weight at hand
+# How much of a number matters, beside 0 for nothing. `flags_for` may depend on all of it, as on a rank.
+_ZERO_OR_NOT, _EXACT = 1, 2
 _CHANGEABLE = object()  # stands for a value that can change and yet stay the same object
 
 
@@ -64,7 +67,7 @@ class Flags:
         self.rule, self.counts_steps = rule, definition.counts_steps
         self.own_options = settings.own_options or frozenset()
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
-        self.fixed = dict(definition.flags_for(shape, reading))
+        self.fixed = dict(definition.flags_for(shape, exact := _Reading(group)))
         shared = definition.shared_slots
         for name in {name for name, slot in self.slots.items() if slot.per == "optimizer"} - set(shared):
             raise ValueError(f"the slot {name!r} belongs to the optimizer, so declare it in `slots` itself")
@@ -73,7 +76,8 @@ class Flags:
             for name in self.slots.keys() & average.SLOTS.keys():
                 raise ValueError(f"a slot cannot be named {name!r} with ema_decay: fusestep uses that name")
             self.slots |= average.SLOTS
-        self.read_for_slots = dict.fromkeys(reading.names - {"params", "param_names"}, True)
+        read = dict.fromkeys(reading.names, _ZERO_OR_NOT) | dict.fromkeys(exact.names, _EXACT)
+        self.read_for_slots = {name: x for name, x in read.items() if name not in ("params", "param_names")}
         self.view = group.get("matrix_view", definition.matrix_view)
         self.maximize = bool(group.get("maximize"))
         # Caches hold on to this, so it must not hold the user's tensors.
@@ -124,28 +128,34 @@ def _is_constant(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
+def _what_matters(value: Any, tested: int) -> Hashable:
+    if tested == _EXACT and isinstance(value, numbers.Real):
+        return float(value)
+    return shape_of(value, bool(tested))
+
+
 class ReadFlags:
     """The flags of one group that some plans rest on, to tell quickly whether they still hold."""
 
-    def __init__(self, group: Group, tested: Mapping[str, bool] = _RUNTIME_FLAGS) -> None:
-        self._tested = tested  # for each option, whether it matters if it is zero
+    def __init__(self, group: Group, tested: Mapping[str, int] = _RUNTIME_FLAGS) -> None:
+        self._tested = tested  # for each option, how much of a number matters
         self._seen: list[tuple[str, object, Hashable]] = []
         for name in tested:
             value = group.get(name)
             self._seen.append(
-                (name, value if _is_constant(value) else _CHANGEABLE, shape_of(value, tested[name]))
+                (name, value if _is_constant(value) else _CHANGEABLE, _what_matters(value, tested[name]))
             )
 
     def hold_for(self, group: Group) -> bool:
         for name, constant, shape in self._seen:
             value = group.get(name)
-            if value is not constant and shape_of(value, self._tested[name]) != shape:
+            if value is not constant and _what_matters(value, self._tested[name]) != shape:
                 return False
         return True
 
-    def widened(self, group: Group, options: Mapping[str, bool]) -> "ReadFlags":
-        """With some more options, each with whether it matters if it is zero."""
+    def widened(self, group: Group, options: Mapping[str, int]) -> "ReadFlags":
+        """With some more options, each with how much of a number matters."""
         if all(self._tested.get(name, -1) >= tested for name, tested in options.items()):
             return self
-        both = {name: tested or self._tested.get(name, False) for name, tested in options.items()}
+        both = {name: max(tested, self._tested.get(name, 0)) for name, tested in options.items()}
         return ReadFlags(group, {**self._tested, **both})
