@@ -28,11 +28,14 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
 }
 MUONS = ("Muon", "NorMuon", "AdaMuon")  # they iterate in bf16
 WITHOUT_DECAY = ("Rprop", "SparseAdam")
-WITH_CALLS = (*MUONS, "SOAP")
+LOW_RANK = ("GaLoreAdamW", "APOLLOAdamW")
+WITH_CALLS = (*MUONS, "SOAP", *LOW_RANK)
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 
 
 def peer(name):
+    if name in LOW_RANK:
+        return peers.load(f"{name.removesuffix('AdamW').lower()}_torch.{name}")
     return getattr(sparse_runs, name, None) or peers.peer(name)
 
 
@@ -57,8 +60,14 @@ class SOAP(fusestep.SOAP):
     }
 
 
-def build(name, params, **options):
-    """Our optimizer with its usual options. Muon leaves vectors to AdamW."""
+def with_rank(params, rank):
+    """Groups for GaLore and APOLLO."""
+    matrices = dict(params=[p for p in params if p.ndim >= 2], rank=rank, update_proj_gap=2)
+    return [each for each in (matrices, {"params": [p for p in params if p.ndim < 2]}) if each["params"]]
+
+
+def build(name, params, rank=2, **options):
+    """Our optimizer with its usual options. Muon, GaLore and APOLLO leave vectors to AdamW."""
     params = list(params)
     if name == "SOAP":
         return SOAP(params, **USUAL[name] | options)
@@ -69,6 +78,8 @@ def build(name, params, **options):
         params = [
             {"params": [p for p in params if (p.ndim >= 2) == use], "use_muon": use} for use in (True, False)
         ]
+    if name in LOW_RANK and rank and not isinstance(params[0], dict):
+        params = with_rank(params, rank)
     return ready(fusestep.create(name, params, **USUAL[name] | options))
 
 

@@ -19,10 +19,11 @@ from .optimizers.distance import DAdaptAdam, Prodigy
 from .optimizers.factored import CAME, Adafactor, TransformersAdafactor
 from .optimizers.lamb import Lamb
 from .optimizers.lion import Lion
+from .optimizers.low_rank import APOLLOAdamW, GaLoreAdamW
 from .optimizers.muon import Muon
 from .optimizers.normalized import Adopt, LaProp
 from .optimizers.projected import SGDP, AdamP
-from .optimizers.routing import muon_groups
+from .optimizers.routing import low_rank_groups, muon_groups
 from .optimizers.rprop import Rprop
 from .optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from .optimizers.sgd import SGD, Lars
@@ -46,6 +47,7 @@ __all__ = [
     "SGD",
     "SGDP",
     "SOAP",
+    "APOLLOAdamW",
     "AdEMAMix",
     "AdaBelief",
     "AdaMuon",
@@ -62,6 +64,7 @@ __all__ = [
     "BertAdam",
     "CommonOptions",
     "DAdaptAdam",
+    "GaLoreAdamW",
     "LaProp",
     "Lamb",
     "Lars",
@@ -85,6 +88,7 @@ __all__ = [
     "amp",
     "create",
     "extend",
+    "low_rank_groups",
     "lr_scheduler",
     "master_state_dict",
     "muon_groups",

@@ -49,7 +49,8 @@ def test_an_option_that_turns_infinite_is_named_before_any_write(key, value):
 @pytest.mark.parametrize("text", ["False", "no"])
 @pytest.mark.parametrize("name", fusestep.names())
 def test_a_flag_spelt_as_text_is_refused(name, text):
-    flags = [key for key, x in declared(name).items() if isinstance(x, bool) and key != "triton"]  # no effect
+    without_effect = ("triton", "no_deprecation_warning")
+    flags = [key for key, x in declared(name).items() if isinstance(x, bool) and key not in without_effect]
     for key in [*flags, "skip_nonfinite", "caution"]:
         with pytest.raises(ValueError, match=key):
             build(name, weights(SHAPES), **{key: text})

@@ -36,7 +36,7 @@ def tolerance(name):
 def test_names_lists_every_exported_optimizer():
     exported = {name for name in fusestep.__all__ if hasattr(getattr(fusestep, name), "slots")}
     assert set(fusestep.names()) == exported - {"Optimizer", "AdamWScheduleFree"}
-    assert len(fusestep.names()) == 38
+    assert len(fusestep.names()) == 40
     assert type(fusestep.create("AdamWScheduleFree", weights(SHAPES))) is fusestep.ScheduleFreeAdamW
 
 
@@ -47,7 +47,7 @@ def test_same_bits_on_any_number_of_threads(name, threads):
     set_gradients(start, 0)
     for count in (1, 2, 7):
         params = copy.deepcopy(start)
-        optimizer = build(name, params, max_grad_norm=1.0, **options)
+        optimizer = build(name, params, rank=None, max_grad_norm=1.0, **options)
         for p, source in zip(params, start, strict=True):
             p.grad = source.grad
         threads(count)
@@ -165,16 +165,16 @@ def test_any_mix_of_layouts_gives_the_dense_result_and_touches_nothing_else(name
 
 @pytest.mark.parametrize("backend", ["llvm", "reference"])
 def test_empty_tensors_and_empty_groups(name, backend):
-    params = weights([(0,), (0, 3), (3, 0), *SHAPES])
+    params = weights([(0,), *SHAPES, (0, 3), (3, 0)])
     optimizer = build(name, params, backend=backend)
     optimizer.add_param_group({"params": []})
     expected = trained(name, backend=backend)[1]
     for step in range(3):
-        set_gradients(params[3:], step)
-        for p in params[:3]:
+        set_gradients(params[1:3], step)
+        for p in (params[0], *params[3:]):
             p.grad = torch.zeros_like(p)
         optimizer.step()
-    assert all(map(torch.equal, params[3:], expected))
+    assert all(map(torch.equal, params[1:3], expected))
     assert all(x.isfinite().all() for state in optimizer.state.values() for x in state.values())
 
 

@@ -12,6 +12,7 @@ ELEMENTWISE = {
     *("ASGD", "AdEMAMix", "AdaBelief", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Adan", "Adopt"),
     *("BertAdam", "LaProp", "Lion", "NAdam", "RAdam", "RMSprop", "RMSpropTF", "Rprop", "SGD", "SparseAdam"),
     *("RAdamScheduleFree", "SGDScheduleFree", "ScheduleFreeAdamW"),
+    *("GaLoreAdamW", "APOLLOAdamW"),  # in groups without a rank
 }
 
 
@@ -44,6 +45,15 @@ class Flattening:
         assert torch.equal(flattened(self.flats), flattened(map(flattened, self.groups)))
 
 
+@pytest.mark.parametrize("name", ["GaLoreAdamW", "APOLLOAdamW"])
+def test_a_low_rank_group_is_refused(name):
+    wrapper = Flattening(name, max_grad_norm=None)
+    wrapper.optimizer.param_groups[0].update(
+        build(name, weights([(3, 3)])).param_groups[0], params=wrapper.flats[:1]
+    )
+    wrapper.assert_refused("needs norms or sums of whole weights")
+
+
 @pytest.mark.parametrize("name", fusestep.names())
 def test_a_rule_gives_the_update_of_whole_weights_or_is_refused(name, monkeypatch):
     wrapper = Flattening(name, max_grad_norm=None)
@@ -56,7 +66,7 @@ def test_a_rule_gives_the_update_of_whole_weights_or_is_refused(name, monkeypatc
         wrapper.step(1)
     for shapes, flat in zip(SHAPES, wrapper.flats, strict=True):
         whole = weights(shapes)
-        train(build(name, whole, max_grad_norm=None), whole, 2)
+        train(build(name, whole, rank=None, max_grad_norm=None), whole, 2)
         assert movement_error([flat], [flattened(whole)], [flattened(weights(shapes))]) < 1e-6
 
 

@@ -152,7 +152,7 @@ def works(action):
 def test_rebuilding_from_the_defaults_and_an_lr_only_in_groups_work_where_the_peers_do(name):
     theirs, params, others = peer(name), weights([(3, 5)]), weights([(3, 5)])
     if works(lambda: theirs(params, **theirs(params, **USUAL[name]).defaults)):
-        first = build(name, params, max_grad_norm=0.5, seed=3)
+        first = build(name, params, rank=None, max_grad_norm=0.5, seed=3)
         second = ready(type(first)(others, **first.defaults))
         train(first, params, 2)
         train(second, others, 2)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     AWKWARD_SHAPES,
+    LOW_RANK,
     MUONS,
     USUAL,
     WITH_CALLS,
@@ -147,6 +148,21 @@ VARIANTS = {
         dict(correct_bias=False, normalize_gradient=True, data_format="channels_last"),
         dict(max_precondition_dim=16, precondition_1d=True, merge_dims=False),
     ],
+    # These are groups without a rank. test_low_rank.py compares the others.
+    "GaLoreAdamW": [
+        dict(betas=(0.7, 0.8), eps=1e-2, correct_bias=False, no_deprecation_warning=True, **DECAY)
+    ],
+    "APOLLOAdamW": [
+        dict(
+            betas=(0.7, 0.8),
+            eps=1e-2,
+            correct_bias=False,
+            scale_front=True,
+            disable_nl=True,
+            no_deprecation_warning=True,
+            **DECAY,
+        )
+    ],
     "Muon": [
         dict(nesterov=False, momentum=0.7, adjust_lr_fn="match_rms_adamw", weight_decay=0.5),
         dict(ns_steps=2, ns_coefficients=(1.5, -0.5, 0.0), eps=30.0, adjust_lr_fn="original"),
@@ -163,6 +179,7 @@ MUON_TOLERANCE = 4 * 2**-8
 UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp", "use_muon", "precondition_frequency", "shampoo_beta"}
 # Ours has these under other keys, with columns in another order. test_soap.py compares them.
 UNUSED_STATE |= {"GG", "Q"}
+UNUSED_STATE |= {"seed"}  # APOLLO's is the weight's number
 
 
 def tolerance(name):
@@ -314,7 +331,7 @@ def test_complex_weights_move_as_pairs_of_reals(name, backend):
     shapes = [(13, 17), (1, 1)]
     ours = weights(shapes, torch.complex64)
     optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
-    if name in (*BY_ROWS, *WITH_CALLS):
+    if name in (*BY_ROWS, *WITH_CALLS) and name not in LOW_RANK:
         with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
             train(optimizer, ours, 1)
         return

@@ -224,18 +224,26 @@ def test_every_rank_refuses_a_file_that_holds_one_ranks_pieces(ranks, tmp_path, 
     ranks.run(rank_0s_file, "2", how, tmp_path / "optimizer.pt")
 
 
+def whole_state(checkpoint):
+    """With its matrix in place of each projector object of GaLore's and APOLLO's."""
+    opened = tree_map_only(
+        lambda x: hasattr(x, "ortho_matrix"), lambda x: x.ortho_matrix, checkpoint["state"]
+    )
+    return tree_map_only(torch.Tensor, whole, opened)
+
+
 def for_the_peer(mesh, how, name):
     """Three ranks split hardly any of the weights evenly."""
     run, alone = (Run(where, how, name).train(2) for where in (mesh, None))
     saved, expected = run.optimizer.torch_state_dict(), alone.optimizer.torch_state_dict()
-    ours, theirs = (tree_map_only(torch.Tensor, whole, each["state"]) for each in (saved, expected))
+    ours, theirs = map(whole_state, (saved, expected))
     shapes = [[getattr(x, "shape", None) for x in tree_leaves(each)] for each in (ours, theirs)]
     assert shapes[0] == shapes[1] != []
     if how == "ddp":  # the peer's weights are whole
         assert not any(hasattr(x, "placements") for x in tree_leaves(saved))
     again = Run(mesh, how, name)
     again.optimizer.load_state_dict(saved)
-    back = tree_map_only(torch.Tensor, whole, again.optimizer.torch_state_dict()["state"])
+    back = whole_state(again.optimizer.torch_state_dict())
     torch.testing.assert_close(back, ours, rtol=0, atol=0)
 
 

@@ -10,7 +10,7 @@ import every_format
 import pytest
 import torch
 from every_format import advance, restore, samples, start
-from helpers import USUAL, build, peer, raw, ready, snapshot, train, weights
+from helpers import LOW_RANK, USUAL, build, peer, raw, ready, snapshot, train, weights
 
 import fusestep
 
@@ -173,7 +173,9 @@ def test_a_peers_checkpoint_loads_only_into_its_own_class():
     accepted = set()
     for source in names:
         params = weights([(5, 7)])
-        theirs = ready(peer(source)(params, **USUAL[source]))
+        groups = build(source, params).param_groups if source in LOW_RANK else ()
+        groups = [{key: x for key, x in group.items() if "fusestep" not in key} for group in groups]
+        theirs = ready(peer(source)(groups or params, **USUAL[source]))
         train(theirs, params, 1)
         for target in names:
             try:

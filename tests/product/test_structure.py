@@ -162,9 +162,20 @@ def test_the_public_names_are_these():
     optimizers += " AdamP SGDP RMSpropTF Lion CAME BertAdam AdEMAMix ScheduleFreeAdamW"
     optimizers += " Prodigy DAdaptAdam TransformersAdafactor SGDScheduleFree RAdamScheduleFree"
     optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP SparseAdam RowWiseAdagrad"
+    optimizers += " GaLoreAdamW APOLLOAdamW"
     assert fusestep.names() == sorted(optimizers.split())
-    others = {"Optimizer", "CommonOptions", "create", "names", "muon_groups", "rule", "extend", "amp"}
+    others = {
+        "Optimizer",
+        "CommonOptions",
+        "create",
+        "names",
+        "muon_groups",
+        "rule",
+        "extend",
+        "amp",
+    }
     others |= {"master_state_dict", "AdamWScheduleFree", "patch_torch", "lr_scheduler", "swa_utils"}
+    others |= {"low_rank_groups"}
     assert set(fusestep.__all__) == {*fusestep.names(), *others}
     assert own_members(fusestep.Optimizer) == {
         *("slots", "matrix_view", "rule", "step", "add_param_group", "state_dict", "load_state_dict"),

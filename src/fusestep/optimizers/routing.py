@@ -1,10 +1,13 @@
-"""Which of a model's weights are matrices for Muon and its relatives."""
+"""Which of a model's weights are matrices for Muon, GaLore and their relatives."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+Named = list[tuple[str, Tensor]]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
@@ -19,9 +22,62 @@ def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
     layer. Frozen weights are left out, and so is a group that would be empty. A weight of three dimensions
     that is no convolution's is taken for a stack of experts, each a matrix of its own.
     """
+    matrices, others = _hidden_matrices_and_others(model)
+    first, *rest = _matrix_groups(model, matrices)
+    return [group for group in (first, {"params": others, "use_muon": False}, *rest) if group["params"]]
+
+
+def low_rank_groups(
+    model: nn.Module,
+    rank: int,
+    target_modules: str | Sequence[str] | None = None,
+    *,
+    update_proj_gap: int | None = None,
+    scale: float | None = None,
+    proj_type: str | None = None,
+    proj: str | None = None,
+    scale_type: str | None = None,
+) -> list[dict[str, Any]]:
+    """Named groups for `GaLoreAdamW` and `APOLLOAdamW`: the weights for plain AdamW, then those with `rank`.
+
+    Frozen weights are left out, and so is a group that would be empty.
+
+    Args:
+        model: its hidden matrices get the rank, as `muon_groups` finds them. A matrix with a side of at most
+            `rank`, such as a LoRA factor or a router, has nothing to gain and goes to AdamW.
+        rank: of the projections.
+        target_modules: keeps only the matrices whose names contain one of these regular expressions, such
+            as `["attn", "mlp"]`.
+        update_proj_gap, scale, proj_type, proj, scale_type: as the classes describe them. None leaves the
+            class's default. The last two are APOLLO's.
+    """
+    given = dict(
+        update_proj_gap=update_proj_gap, scale=scale, proj_type=proj_type, proj=proj, scale_type=scale_type
+    )
+    options = {"rank": rank} | {name: value for name, value in given.items() if value is not None}
+    patterns = [target_modules] if isinstance(target_modules, str) else target_modules
+    kernels = _kernels(model)
+
+    def is_target(name: str, param: Tensor) -> bool:
+        rows, *columns = param.shape[1:] if _is_experts(param, kernels) else param.shape
+        named = patterns is None or any(re.search(pattern, name) for pattern in patterns)
+        return named and min(rows, math.prod(columns)) > rank
+
+    targets = {name: param for name, param in _hidden_matrices_and_others(model)[0] if is_target(name, param)}
+    if not targets:
+        among = "" if patterns is None else f" among {list(patterns)}"
+        raise ValueError(f"the model has no trainable hidden matrix{among} with both sides above rank={rank}")
+    others = [(name, p) for name, p in model.named_parameters() if p.requires_grad and name not in targets]
+    groups: list[dict[str, Any]] = [{"params": others}]
+    for group in _matrix_groups(model, list(targets.items())):
+        groups.append({key: value for key, value in group.items() if key != "use_muon"} | options)
+    return [group for group in groups if group["params"]]
+
+
+def _hidden_matrices_and_others(model: nn.Module) -> tuple[Named, Named]:
     spared = {id(param) for module in _modules_for_adamw(model) for param in module.parameters()}
-    matrices: list[tuple[str, Tensor]] = []
-    others: list[tuple[str, Tensor]] = []
+    matrices: Named = []
+    others: Named = []
     for name, param in model.named_parameters():
         if param.requires_grad:
             # Position tables and class tokens are often bare parameters.
@@ -30,24 +86,30 @@ def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
             (matrices if is_matrix and id(param) not in spared and not by_name else others).append(
                 (name, param)
             )
-    first, *rest = _matrix_groups(model, matrices)
-    return [group for group in (first, {"params": others, "use_muon": False}, *rest) if group["params"]]
+    return matrices, others
 
 
-def _matrix_groups(model: nn.Module, matrices: list[tuple[str, Tensor]]) -> list[dict[str, Any]]:
+def _kernels(model: nn.Module) -> set[int]:
+    """The ids of the convolutions' weights."""
+    return {id(p) for each in model.modules() if isinstance(each, _CONVOLUTIONS) for p in each.parameters()}
+
+
+def _is_experts(param: Tensor, kernels: set[int]) -> bool:
+    return param.ndim == 3 and id(param) not in kernels
+
+
+def _matrix_groups(model: nn.Module, matrices: Named) -> list[dict[str, Any]]:
     """One group, whose `matrix_view` lists the experts' shapes, and one for experts with a kernel's shape.
 
     A group for all experts would be simpler, but saved checkpoints have them among the other matrices.
     """
-    kernels = {
-        id(p) for each in model.modules() if isinstance(each, _CONVOLUTIONS) for p in each.parameters()
-    }
+    kernels = _kernels(model)
     kernel_shapes = {p.shape for _, p in matrices if id(p) in kernels}
     main: dict[str, Any] = {"params": [], "use_muon": True}
     apart: dict[str, Any] = {"params": [], "use_muon": True, "matrix_view": "stack"}
     shapes = []
     for name, param in matrices:
-        is_experts = param.ndim == 3 and id(param) not in kernels
+        is_experts = _is_experts(param, kernels)
         group = apart if is_experts and param.shape in kernel_shapes else main
         group["params"].append((name, param))
         if is_experts and group is main:
