@@ -11,6 +11,7 @@ from test_step_memory import Allocations
 from torch import nn
 
 import fusestep
+from fusestep.cli import peers
 
 GALORE, APOLLO = LOW_RANK
 # Alike ones share a batch. The last is narrower than the rank.
@@ -124,6 +125,23 @@ def test_bf16_weights_train_as_the_peers_fp32_ones_and_exchange_checkpoints(name
     assert theirs.dtype == torch.bfloat16 and torch.equal(
         optimizer.state[params[1]]["exp_avg"], theirs.float()
     )
+
+
+def test_correct_eps_gives_torchs_adam_on_the_projection():
+    params, others, options = start(), start(), dict(lr=1e-2, eps=0.3, weight_decay=0)
+    optimizer = ours(GALORE, params, **options)
+    for group in optimizer.param_groups:
+        group["correct_eps"] = True
+    projector = peers.load("galore_torch.galore_projector.GaLoreProjector")(4, update_proj_gap=4, scale=0.5)
+    low = nn.Parameter(torch.zeros(43, 4))
+    adam = torch.optim.Adam([others[0], low], **options)
+    for step in range(6):
+        train(optimizer, params, 1, step)
+        others[0].grad, low.grad = params[0].grad, projector.project(params[1].grad, step)
+        adam.step()
+        others[1].data += projector.project_back(low.data)
+        low.data.zero_()
+    assert worst_error(params[:2], others[:2], start()[:2]) < 1e-5
 
 
 def test_neither_takes_the_others_checkpoint_nor_does_adamw():

@@ -67,7 +67,12 @@ def _check_whole(group: Group, name: str, least: int = 1) -> None:
 
 def _full_rank(g: Value, state: State, h: Options) -> Value:
     m, v = moments(g, state, *h.betas)
-    return m / (sqrt(v) + h.eps)
+    return m / (sqrt(v) + (h.eps * sqrt(debias(h.betas[1], state)) if optional(h, "correct_eps") else h.eps))
+
+
+def _eps(state: State, h: Options) -> list[Any]:
+    """The same ε for a call: the arguments of `projection.normalized` after the moments."""
+    return [h.eps, h.betas[1] if optional(h, "correct_eps") else 0, state.step]
 
 
 def _moved(
@@ -123,6 +128,7 @@ class _LowRankAdamW(
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         check_betas(group)
+        one_of("correct_eps", group.get("correct_eps", False), (False, True))
         if "rank" not in group:
             if unused := sorted(self._rank_defaults.keys() & group.keys() - {"scale"}):
                 raise ValueError(f"a parameter group has {unused}, but no 'rank'")
@@ -169,9 +175,11 @@ def _galore_moments(m: Tensor, v: Tensor, g: Tensor, sides: list[Tensor | None],
     return projection.averaged(m, v, projection.projected(g, *sides), betas)
 
 
-def _galore_direction(m: Tensor, v: Tensor, sides: list[Tensor | None], eps: float, out: Tensor) -> Tensor:
+def _galore_direction(
+    m: Tensor, v: Tensor, sides: list[Tensor | None], eps: list[Any], out: Tensor
+) -> Tensor:
     left, right = sides
-    return projection.projected_back(projection.normalized(m, v, eps), left, right, out)
+    return projection.projected_back(projection.normalized(m, v, *eps), left, right, out)
 
 
 class GaLoreAdamW(_LowRankAdamW, family="GaLoreAdamW"):
@@ -200,6 +208,8 @@ class GaLoreAdamW(_LowRankAdamW, family="GaLoreAdamW"):
         scale: α, 0.25 by default.
         proj_type: the side of P: `"std"` (the shorter, by default), `"reverse_std"`, `"left"`, `"right"`, or
             `"full"` for both.
+        correct_eps: true adds ε to the corrected √v, as torch's Adam and galore-torch's 8-bit class do. A
+            group without `rank` takes it too.
     """
 
     _rank_slots = _low_rank_slots(Projection.of)
@@ -228,7 +238,7 @@ class GaLoreAdamW(_LowRankAdamW, family="GaLoreAdamW"):
         state.exp_avg, state.exp_avg_sq = call(
             _galore_moments, state.exp_avg, state.exp_avg_sq, g, sides, h.betas, results=2
         )
-        direction = call(_galore_direction, state.exp_avg, state.exp_avg_sq, sides, h.eps, out=True)
+        direction = call(_galore_direction, state.exp_avg, state.exp_avg_sq, sides, _eps(state, h), out=True)
         return _moved(w, g, state, h, direction, h.scale)
 
     def _peers_projector(self, group: Group) -> Any:
@@ -252,7 +262,7 @@ def _random_vectors(
 
 
 def _apollo_factors(
-    m: Tensor, v: Tensor, g: Tensor, sides: list[Tensor | None], betas: Betas, eps: float, per: str
+    m: Tensor, v: Tensor, g: Tensor, sides: list[Tensor | None], betas: Betas, eps: list[Any], per: str
 ) -> tuple[Tensor, ...]:
     """The new moments, and by how much Adam scales each channel of the projected gradient."""
     low = projection.projected(g, *sides)
@@ -260,7 +270,7 @@ def _apollo_factors(
     dims = {"row": (2,), "column": (1,), "matrix": (1, 2)}[per]
     # These sums of squares are several times faster than torch's norms down the columns.
     after, before = (
-        x.mul_(x).sum(dims, keepdim=True).sqrt() for x in (projection.normalized(m, v, eps), low)
+        x.mul_(x).sum(dims, keepdim=True).sqrt() for x in (projection.normalized(m, v, *eps), low)
     )
     return m, v, after / (before + _TINY)
 
@@ -288,7 +298,7 @@ class APOLLOAdamW(_LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)
         options: those of every `fusestep.Optimizer`.
 
     Keys of a group:
-        rank, update_proj_gap, proj_type: as `GaLoreAdamW`'s, but for `"full"`.
+        rank, update_proj_gap, proj_type, correct_eps: as `GaLoreAdamW`'s. `proj_type` cannot be `"full"`.
         scale: α, 1 by default.
         scale_type: `"channel"` (default), or `"tensor"` for one factor for the whole matrix.
         proj: `"random"` (default), or `"svd"` for GaLore's P.
@@ -342,7 +352,7 @@ class APOLLOAdamW(_LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)
             g,
             sides,
             h.betas,
-            h.eps,
+            _eps(state, h),
             per,
             results=3,
             per=per,

@@ -99,7 +99,7 @@ def averaged(m: Tensor, v: Tensor, low: Tensor, betas: Sequence[Any]) -> tuple[T
     return torch.lerp(m, low, 1 - beta1), (v * beta2).addcmul_(low, low, value=1 - beta2)
 
 
-def normalized(m: Tensor, v: Tensor, eps: Any) -> Tensor:
-    """m / (√v + ε)."""
-    root = v.sqrt().add_(eps)
+def normalized(m: Tensor, v: Tensor, eps: Any, beta2: Any, step: int) -> Tensor:
+    """m / (√v + ε·√(1 − β2^step))."""
+    root = v.sqrt().add_(eps * (1 - beta2**step) ** 0.5)
     return torch.div(m, root, out=root)
