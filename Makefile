@@ -27,7 +27,8 @@ test: .venv/.dev
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) -e ".[dev]"
 	$(PIP) --no-deps timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 \
-		torch-ema==0.3 torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3
+		torch-ema==0.3 torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3 \
+		lion-pytorch==0.2.5 torchao==0.18.0
 	touch $@
 
 # `check` on an emulated platform, and its bits against this machine's. docs/platforms.md says what each needs.

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -26,3 +27,11 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def no_overrides_left():
+    """bitsandbytes applies Trainer's overrides by position, to every later optimizer of the process."""
+    yield
+    if module := sys.modules.get("bitsandbytes.optim"):
+        module.GlobalOptimManager.get_instance().initialize()

@@ -1,10 +1,11 @@
 """Every PyTorch optimizer, fused."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from torch.optim import lr_scheduler, swa_utils
 
-from . import amp, extend, rule
+from . import amp, extend, registry, rule
 from .amp.masters import master_state_dict
 from .compat.patch import patch_torch
 from .optimizers.adabelief import AdaBelief
@@ -40,6 +41,15 @@ __version__ = "0.1.0"
 sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
 
 AdamWScheduleFree = ScheduleFreeAdamW  # some trainers call `train()` only on names with this ending
+
+if not TYPE_CHECKING:  # or a type checker would take any name for one of ours
+
+    def __getattr__(name):
+        advice = registry.line_to_write(name)
+        raise AttributeError(
+            f"module 'fusestep' has no attribute {name!r}" + (f". {advice}" if advice else "")
+        )
+
 
 __all__ = [
     "ASGD",

@@ -354,6 +354,19 @@ def before_other_optimizers(hook: Callable[..., None]) -> None:
     _own_global_hooks.append(module.register_optimizer_step_pre_hook(hook))
 
 
+def around_folder_loads(around: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, `dcp.load` reads inside `around()`. It has no hook for the moment when all is read."""
+    loader = _imported("torch.distributed.checkpoint.state_dict_loader", "dcp.load")
+    original = _attribute(loader, "_load_state_dict", "dcp.load")
+
+    @functools.wraps(original)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return original(*args, **kwargs)
+
+    loader._load_state_dict = load
+
+
 def wrap_backward(
     around: Callable[[Any, bool], contextlib.AbstractContextManager[None]],
 ) -> Callable[[], None]:

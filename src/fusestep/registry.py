@@ -1,5 +1,6 @@
 """Optimizers by name, for configuration files."""
 
+import re
 import sys
 from typing import Any
 
@@ -21,7 +22,19 @@ def class_named(name: str) -> type[Optimizer]:
     for known, each in _classes().items():
         if known.lower() == name.lower():
             return each
-    raise ValueError(f"there is no optimizer named {name!r}. Choose from {', '.join(names())}")
+    advice = line_to_write(name) or f"Choose from {', '.join(names())}"
+    raise ValueError(f"there is no optimizer named {name!r}. {advice}")
+
+
+def line_to_write(name: str) -> str | None:
+    """What we have in place of a class such as AdamW8bit or PagedAdamW, which other libraries have."""
+    found = re.fullmatch(r"(?:paged_?)?(.+?)_?(4bit|8bit|fp8|32bit)?", name.lower())
+    known = {each.lower(): each for each in names()}
+    if found is None or found[1] not in known or found[1] == name.lower():
+        return None
+    formats = {"4bit": "int4", "8bit": "int8", "fp8": "int8"}.get(found[2])
+    options = f', state_format="{formats}", weight_format="stochastic"' if formats else ""
+    return f"Every class takes a format for its state. Write fusestep.{known[found[1]]}(params{options})"
 
 
 def create(name: str, params: Params, **options: Any) -> Optimizer:

@@ -67,13 +67,21 @@ def test_the_first_step_says_what_the_state_takes(capsys):
 
 
 class Mine(AdamW):
-    pass
+    def zero_grad(self, set_to_none=False):
+        super().zero_grad(set_to_none)
+
+
+class Counting(AdamW):
+    def __init__(self, params):
+        self._step = 0
+        super().__init__(params)
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (Mine, "subclass of torch.optim.AdamW"),
+        (Mine, "subclass of AdamW with its own zero_grad"),
+        (Counting, "the attribute _step"),
         (lambda params: AdamW(iter(params), differentiable=True), "differentiable"),
         (lambda params: AdamW([{"params": iter(params), "differentiable": True}]), "differentiable"),
         (lambda params: AdamW([{"params": params, "caution": "mine"}]), "caution"),

@@ -82,6 +82,22 @@ def test_a_module_gets_its_arguments_flags_and_exit_status_and_its_own_sitecusto
     ]
 
 
+LATE_IMPORTS = """
+import prodigyopt, sys, torch  # the first is still loading when it imports torch
+print([name for name in ("bitsandbytes", "transformers", "timm", "schedulefree") if name in sys.modules])
+import schedulefree
+for cls in (prodigyopt.Prodigy, schedulefree.AdamWScheduleFree, torch.optim.AdamW):
+    print(hasattr(cls([torch.ones(3, requires_grad=True)]), "explain"))
+"""
+
+
+def test_packages_are_patched_as_the_program_imports_them_and_none_for_our_sake(tmp_path):
+    pytest.importorskip("prodigyopt"), pytest.importorskip("schedulefree")
+    (tmp_path / "program.py").write_text(LATE_IMPORTS)
+    process = python(*RUN, "--only", "prodigyopt,schedulefree", tmp_path / "program.py")
+    assert process.stdout.split() == ["[]", "True", "True", "False"]
+
+
 SPAWNING = """
 import multiprocessing
 def train():
@@ -111,6 +127,7 @@ def test_it_warns_at_exit_if_no_process_has_replaced_anything(text, status, warn
         ([], "needs a script"),
         (["python", "x.py"], "no script python"),
         (["--state-format", "9", "x"], "int8"),
+        (["--only", "torch,bnb", "x"], "Choose from bitsandbytes"),
     ],
 )
 def test_a_bad_command_line_is_named(arguments, message, capsys):

@@ -135,6 +135,7 @@ def test_private_names_of_torch_are_in_one_module():
         "amp.kept",
         "compat.transformers",
         "compat.accelerate",
+        "compat.dialects",
         "compat.lightning",
         "backends.triton.interpreter",
     }

@@ -10,6 +10,8 @@ from typing import get_args
 import torch
 
 from ..backends import Backend
+from ..compat.equals import PACKAGES
+from ..compat.patch import packages_named
 from ..formats.weights import WeightFormat
 from ..rule.trace import StateFormat
 from . import bench, cases, check, contenders, demo, full, peers, run
@@ -30,6 +32,13 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from error
 
 
+def _packages(text: str) -> list[str]:
+    try:
+        return packages_named([] if text == "none" else text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def _output(text: str) -> Path:
     # Checked now, so that a typing error does not cost the whole run.
     path = Path(text)
@@ -41,14 +50,23 @@ def _output(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m fusestep", description="Every PyTorch optimizer, fused.")
     commands = parser.add_subparsers(dest="command", required=True)
-    running = commands.add_parser(
-        "run", help="run a program as it is, with torch's optimizers replaced by ours"
-    )
-    running.add_argument("--state-format", choices=get_args(StateFormat), help="(default: fp32)")
+    running = commands.add_parser("run", help="run a program as it is, with its optimizers replaced by ours")
     running.add_argument(
-        "--weight-format", choices=get_args(WeightFormat), help="of 16-bit weights (default: master32)"
+        "--state-format", choices=get_args(StateFormat), help="(default: fp32, or int8 for an 8-bit class)"
+    )
+    running.add_argument(
+        "--weight-format",
+        choices=get_args(WeightFormat),
+        help="of 16-bit weights (default: master32, or stochastic for an 8-bit class)",
     )
     running.add_argument("--backend", choices=get_args(Backend), help="(default: auto)")
+    running.add_argument(
+        "--only",
+        type=_packages,
+        action="extend",
+        metavar="PACKAGES",
+        help=f"replace only these packages' classes: none, or some of {','.join(PACKAGES)} (default: all)",
+    )
     running.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     running.add_argument("program", nargs=argparse.REMAINDER, help="a script, and its own arguments")
     checking = commands.add_parser(
@@ -118,7 +136,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             f"there is no script {args.program[0]}. What follows `run` is what would follow `python`"
         )
     options = {name: x for name in ("state_format", "weight_format", "backend") if (x := getattr(args, name))}
-    return run.run(["-m", *args.program] if args.module else args.program, options)
+    return run.run(["-m", *args.program] if args.module else args.program, options, args.only)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

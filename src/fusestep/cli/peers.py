@@ -7,33 +7,7 @@ import sys
 import types
 from typing import Any
 
-import torch
-
-# Where each class is, unless it is in torch.optim.
-_PATHS = {
-    "Lamb": "timm.optim.lamb.Lamb",
-    "Lars": "timm.optim.lars.Lars",
-    "AdamP": "timm.optim.adamp.AdamP",
-    "SGDP": "timm.optim.sgdp.SGDP",
-    "RMSpropTF": "timm.optim.rmsprop_tf.RMSpropTF",
-    "Lion": "timm.optim.lion.Lion",
-    "Adopt": "timm.optim.adopt.Adopt",
-    "AdaMuon": "timm.optim.muon.Muon",
-    "Adan": "timm.optim.adan.Adan",
-    "AdaBelief": "timm.optim.adabelief.AdaBelief",
-    "LaProp": "timm.optim.laprop.LaProp",
-    "NorMuon": "pytorch_optimizer.NorMuon",
-    "SOAP": "pytorch_optimizer.SOAP",
-    "AdEMAMix": "pytorch_optimizer.AdEMAMix",
-    "CAME": "came_pytorch.CAME",
-    "ScheduleFreeAdamW": "schedulefree.AdamWScheduleFree",
-    "RAdamScheduleFree": "schedulefree.RAdamScheduleFree",
-    "SGDScheduleFree": "schedulefree.SGDScheduleFree",
-    "Prodigy": "prodigyopt.Prodigy",
-    "DAdaptAdam": "dadaptation.DAdaptAdam",
-    "StableAdamW": "optimi.StableAdamW",
-    "TransformersAdafactor": "transformers.optimization.Adafactor",
-}
+from ..compat.equals import peer_path
 
 
 def installed(package: str) -> bool:
@@ -53,9 +27,7 @@ def timm_optim(module: str) -> Any:
 
 def package_of(name: str) -> str | None:
     """The package with the class that ours of this name equals."""
-    if name in _PATHS:
-        return _PATHS[name].partition(".")[0]
-    return "torch" if hasattr(torch.optim, name) else None
+    return path.partition(".")[0] if (path := peer_path(name)) else None
 
 
 def _with_groups(cls: Any) -> Any:
@@ -80,7 +52,7 @@ def load(path: str) -> Any:
 
 def peer(name: str) -> Any:
     """The class that ours of this name equals, or None if no package has one."""
-    cls: Any = load(_PATHS[name]) if name in _PATHS else getattr(torch.optim, name, None)
+    cls: Any = load(path) if (path := peer_path(name)) else None
     if name == "NorMuon":
         return _with_groups(cls)
     return functools.partial(cls, algo="adamuon") if name == "AdaMuon" else cls

@@ -1,4 +1,4 @@
-"""`run`: becomes a new Python process that runs a program as it is, with torch's optimizers replaced."""
+"""`run`: becomes a new Python process that runs a program as it is, with its optimizers replaced."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..compat.patch import NOTHING_REPLACED
+from ..compat.notices import NOTHING_REPLACED
 
 _STARTUP = Path(__file__).with_name("startup")
 
@@ -21,11 +21,12 @@ def _interpreter_flags() -> list[str]:
     return before[:-1] if before[-1:] == ["-m"] else []
 
 
-def run(program: Sequence[str], options: Mapping[str, Any]) -> int:
+def run(program: Sequence[str], options: Mapping[str, Any], only: list[str] | None) -> int:
     """`program` is what would follow `python`."""
     mark = Path(tempfile.gettempdir(), f"fusestep-run-{uuid.uuid4().hex}")
     environment = {name: value for name, value in os.environ.items() if name != "FUSESTEP_RUN_PID"}
-    environment["FUSESTEP_RUN"] = json.dumps(dict(options=options, mark=str(mark), warning=NOTHING_REPLACED))
+    request = dict(options=options, only=only, mark=str(mark), warning=NOTHING_REPLACED)
+    environment["FUSESTEP_RUN"] = json.dumps(request)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *_interpreter_flags(), *program]
     if os.name == "nt":  # there `exec` would return to the shell at once

@@ -1,154 +1,146 @@
-"""`patch_torch`: code that builds torch's optimizers gets ours.
+"""`patch_torch`: code that builds another package's optimizers gets ours.
 
-It replaces each class's `__init__`, not its name. So a name that was imported earlier works too.
+It wraps each class's `__init__`, not its name, so a name that was imported earlier works too. It imports no
+package: it finds the classes that exist, and hears of later ones through `__init_subclass__`.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
-import inspect
-import os
-import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
 from typing_extensions import Unpack
 
 from ..extend import CommonOptions
 from ..optimizers.sgd import SGD
 from ..runtime import integration
-from .patched import REPLACEMENTS, Replacement
+from ..runtime.optimizer import Optimizer
+from . import notices
+from .construction import ADDED, construct
+from .equals import PACKAGES, REPLACED
+from .notices import NOTHING_REPLACED, path_of
+from .patched import listed_base, replacement_for
+from .replacement import for_original, notice_assignment
 
-NOTHING_REPLACED = (
-    "fusestep has replaced no optimizer: the program built none of torch.optim's that we can serve. Another "
-    "library's, such as bitsandbytes' or DeepSpeed's, stays as it is"
-)
-_TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
-_ADDED = CommonOptions.__optional_keys__ - set(_TORCHS_OWN)
-# A program that knows nothing of us means something else by these.
-_OUR_KEYS = _ADDED - {"weight_format", "state_format", "lr_multiplier"}
-
-
-def _listed(params: Any) -> Any:
-    """The same weights or groups, with every iterator read, so that we can look at them first."""
-    if isinstance(params, Tensor | set) or not isinstance(params, Iterable):
-        return params  # for torch's own error or rule
-    params = list(params)
-    for group in params:
-        if isinstance(group, dict) and "params" in group:
-            group["params"] = _listed(group["params"])
-    return params
+_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"  # kohya's trainers assign their own step to it
+_INHERITED = object()
 
 
-def _ours_alone(ours: type[Replacement], names: Iterable[str]) -> list[str]:
-    known = {*CommonOptions.__optional_keys__, *inspect.signature(ours).parameters}
-    return [name for name in names if name in known or name.startswith("fusestep_")]
+def packages_named(only: Iterable[str] | None) -> list[str]:
+    if only is None:
+        return PACKAGES
+    names = [name.replace("-", "_") for name in ([only] if isinstance(only, str) else only)]
+    if unknown := sorted(set(names) - set(PACKAGES)):
+        raise ValueError(f"fusestep replaces no classes of {unknown}. Choose from {', '.join(PACKAGES)}")
+    return names
 
 
-def _is_torchs(function: Any) -> bool:
-    """Through all of its wrappers."""
-    file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    own = Path(file).is_relative_to(Path(torch.__file__).parent)
-    return own and (not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__))
-
-
-def _obstacle(theirs: Any, params: Any, arguments: Mapping[str, Any]) -> str | None:
-    """Why we cannot serve a call, if we cannot."""
-    if not _is_torchs(theirs.step):
-        return "the program has replaced its step()"
-    items = params if isinstance(params, list | set) else []
-    groups = [each for each in items if isinstance(each, dict)] or [{"params": items}]
-    if any(each.get("differentiable") for each in (arguments, *groups)):
-        return "differentiable=True needs torch's own operations"
-    known = {*inspect.signature(REPLACEMENTS[theirs]).parameters, *_TORCHS_OWN}
-    if unknown := arguments.keys() - known:
-        return f"ours does not take {sorted(unknown)}"
-    for group in groups:
-        if taken := group.keys() & _OUR_KEYS:
-            return f"a group has the keys {sorted(taken)}, which are options of ours"
-        given = group.get("params")
-        for each in given if isinstance(given, list | set) else [given]:
-            param = each[1] if isinstance(each, tuple) else each
-            if isinstance(param, Tensor) and (fault := integration.why_not_stepped(param)):
-                return f"a weight {fault}"
-    return None
+def _subclasses(cls: Any) -> Iterator[type]:
+    """Ours are left out. One with several bases comes several times."""
+    for each in cls.__subclasses__():
+        if not issubclass(each, Optimizer):
+            yield each
+            yield from _subclasses(each)
 
 
 class TorchPatch:
-    """What `patch_torch` returns. `undo()`, or the end of a `with` block, gives torch its code back."""
+    """What `patch_torch` returns. `undo()`, or the end of a `with` block, restores the classes."""
 
     _active: TorchPatch | None = None
 
-    def __init__(self, options: Mapping[str, Any], on_replace: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        only: Iterable[str] | None = None,
+        on_replace: Callable[[], None] | None = None,
+    ) -> None:
         """With `on_replace`, it is up to the caller to warn if nothing is replaced."""
         if TorchPatch._active is not None:
             raise RuntimeError("torch is patched already. Call undo() on that patch first")
-        if given := sorted(options.keys() - _ADDED):
+        if given := sorted(options.keys() - ADDED):
             raise TypeError(
                 f"patch_torch() takes only the options that fusestep adds to torch's, not {given}"
             )
         SGD([torch.empty(0, device="cpu")], **options)  # a bad value raises now
-        self._on_replace, self._unused = on_replace, on_replace is None
-        self._told: set[str] = set()
+        self._options, self._packages = options, packages_named(only)
+        self._on_replace, self._unused = on_replace, on_replace is None and bool(self._packages)
         self._originals: dict[tuple[type, str], Any] = {}
-        for theirs in REPLACEMENTS:
-            self._wrap(theirs, "__init__", functools.partial(self._construct, theirs))
-        TorchPatch._active, Replacement.options = self, options
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        notices.told.clear()
+
+        base: Any = torch.optim.Optimizer
+        for cls in dict.fromkeys(_subclasses(base)):
+            self._patch(cls)
+
+        def init_subclass(cls: Any, /, **keywords: Any) -> None:
+            super(base, cls).__init_subclass__(**keywords)
+            self._patch(cls)
+
+        self._assign(base, "__init_subclass__", classmethod(init_subclass))
+        _watch_steps()
+        TorchPatch._active = self
         atexit.register(self.undo)
 
-    def _wrap(self, owner: type, name: str, wrapper: Callable[..., None]) -> None:
-        original = self._originals[owner, name] = vars(owner)[name]
+    def _assign(self, owner: type, name: str, value: Any) -> None:
+        self._originals.setdefault((owner, name), vars(owner).get(name, _INHERITED))
+        setattr(owner, name, value)
+
+    def _wrap(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> None:
-            wrapper(original, *args, **kwargs)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(owner, original, *args, **kwargs)
 
-        setattr(owner, name, wrapped)
+        vars(wrapped)["fusestep_patch"] = True
+        self._assign(owner, name, wrapped)
 
-    def _construct(self, theirs: type, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        cls, ours = type(optimizer), REPLACEMENTS[theirs]
-        if cls is not theirs:
-            if next(each for each in cls.__mro__ if each in REPLACEMENTS) is theirs:
-                self._keep(cls, f"it is a subclass of torch.optim.{theirs.__name__}")
-            original(optimizer, *args, **kwargs)
+    def _patch(self, cls: type) -> None:
+        if path_of(cls) in REPLACED:
+            self._wrap(cls, "__init__", self._construct)
+            self._wrap(cls, "load_state_dict", _load)
+        elif path_of(cls) == _WRAPPER:
+            self._wrap(cls, "__setattr__", _set_attribute)
+
+    def _construct(self, listed: type, init: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        cls: Any = type(optimizer)
+        if listed_base(cls) is not listed or issubclass(cls, Optimizer):  # such as Adam's, called by AdamW's
+            init(optimizer, *args, **kwargs)
             return
-        signature = inspect.signature(original)
-        # From `**other.defaults`, where the other is ours.
-        added = {
-            name: kwargs.pop(name) for name in _ours_alone(ours, kwargs.keys() - signature.parameters.keys())
-        }
-        _, (_, params), *rest = signature.bind(optimizer, *args, **kwargs).arguments.items()
-        params, arguments = _listed(params), dict(rest)
-        if reason := _obstacle(theirs, params, arguments):
-            self._keep(cls, reason)
-            original(optimizer, params, **arguments)
+        hybrid = replacement_for(cls)
+        call, groups = construct(optimizer, init, hybrid._ours, args, kwargs)
+        optimizer._call = call
+        if listed.__module__.partition(".")[0] not in self._packages:
             return
-        optimizer.__class__ = ours
-        optimizer.__init__(params, **arguments, **added)
-        optimizer.after_first_step = [_report]
+        if reason := hybrid._adopt(optimizer, call, groups, self._options):
+            notices.left_alone(cls, reason)
+            return
         self._unused = False
         if self._on_replace is not None:
             self._on_replace()
 
-    def _keep(self, cls: type, reason: str) -> None:
-        message = f"fusestep leaves {cls.__module__}.{cls.__name__} as it is: {reason}"
-        if message not in self._told:
-            self._told.add(message)
-            warnings.warn(message, stacklevel=4)
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._stepped or isinstance(optimizer, Optimizer) or "_call" in vars(optimizer):
+            return
+        self._stepped.add(optimizer)
+        if self._packages and not _is_wrapper(optimizer):
+            notices.not_replaced(type(optimizer), _advice(type(optimizer)))
 
     def undo(self) -> None:
         """Optimizers that were built meanwhile stay ours. It warns if there were none."""
         if TorchPatch._active is not self:
             return
         for (owner, name), original in self._originals.items():
-            setattr(owner, name, original)
-        TorchPatch._active, Replacement.options = None, {}
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+        TorchPatch._active = None
         atexit.unregister(self.undo)
         if self._unused:
             warnings.warn(NOTHING_REPLACED, stacklevel=2)
@@ -161,25 +153,54 @@ class TorchPatch:
         self.undo()
 
 
-def _report(optimizer: Replacement) -> None:
-    """Only at the first step have hosts finished casting and sharding the weights."""
-    several = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if (torch.distributed.get_rank() if several else int(os.environ.get("RANK", 0))) > 0:
-        return
-    size, defaults = integration.state_bytes(optimizer), optimizer.defaults
-    tqdm.write(  # a trainer's progress bar is under way
-        f"fusestep has replaced torch.optim.{type(optimizer).__name__}, with state_format="
-        f"{defaults['state_format']} and weight_format={defaults['weight_format']}. "
-        f"Its state takes {size:,} bytes{' on this rank' if several else ''}.",
-        file=sys.stderr,
-    )
+def _load(listed: type, load: Any, optimizer: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """An optimizer that has kept its class takes our checkpoints too. That is the way back."""
+    if listed_base(type(optimizer)) is listed:
+        state_dict = for_original(optimizer, replacement_for(listed), state_dict)
+    return load(optimizer, state_dict, *args, **kwargs)
 
 
-def patch_torch(**options: Unpack[CommonOptions]) -> TorchPatch:
-    """From now on, building one of torch.optim's classes gives ours, with these options.
+def _set_attribute(_: type, assign: Any, wrapper: Any, name: str, value: Any) -> None:
+    notice_assignment(wrapper, name, value)
+    assign(wrapper, name, value)
 
-    The result is still an instance of torch's class, and its first step says so in one line. A subclass of
-    torch's, and a call that we cannot serve, keep torch's code, with a warning. Returns a handle, which is
-    also a context: its `undo()` ends this.
+
+def _is_wrapper(optimizer: torch.optim.Optimizer) -> bool:
+    """Such as Lookahead or ZeroRedundancyOptimizer. The optimizers inside it speak for themselves."""
+    held = [each for x in vars(optimizer).values() for each in (x if isinstance(x, list | tuple) else [x])]
+    return any(isinstance(each, torch.optim.Optimizer) for each in held)
+
+
+def _advice(cls: type) -> str:
+    if listed_base(cls) is not None:
+        return "It was unpickled, or built before the patch."
+    alike = [path for path, equal in REPLACED.items() if equal.ours.lower() in cls.__name__.lower()]
+    nearest = max(alike, key=lambda path: len(REPLACED[path].ours), default="torch.optim.AdamW")
+    return f"Pick a class that it replaces, such as {nearest}."
+
+
+@functools.cache
+def _watch_steps() -> None:
+    """Never removed, because torch raises if a hook is removed while it runs."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and TorchPatch._active is not None:
+            TorchPatch._active._before_step(optimizer)
+
+    integration.before_other_optimizers(before_step)
+
+
+def patch_torch(*, only: Iterable[str] | None = None, **options: Unpack[CommonOptions]) -> TorchPatch:
+    """From now on, building an optimizer of torch, bitsandbytes or another package that we know gives ours.
+
+    The result is still an instance of the original class, and its first step says so in one line. A subclass
+    that changes the original, and a call that we cannot serve, keep the original's code, with a warning.
+
+    Args:
+        only: the packages whose classes to replace, such as `["torch"]`. By default, all that we know.
+        options: given to each replaced optimizer. They win over the formats that an 8-bit class implies.
+
+    Returns:
+        A handle, which is also a context. Its `undo()` ends the patch.
     """
-    return TorchPatch(options)
+    return TorchPatch(options, only)

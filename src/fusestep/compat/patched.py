@@ -1,86 +1,73 @@
-"""The classes that torch's optimizers turn into under `patch_torch`. Pickles name them."""
+"""Makes the class that an optimizer turns into under `patch_torch`. Pickles name these classes."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+import pkgutil
+from typing import Any
 
 import torch
 
-from ..optimizers import adam, adaptive, averaged, factored, muon, rprop, sgd, sparse
-from ..runtime import persistence
-from ..runtime.attributes import Setting
-from ..runtime.optimizer import Optimizer
+from ..registry import class_named
+from .equals import REPLACED
+from .notices import path_of
+from .replacement import Replacement
 
 
-class _SkipsTorchs(torch.optim.Optimizer):
-    """It stands between our class and torch's, so that `super()` in ours passes torch's by."""
-
-    __init__ = torch.optim.Optimizer.__init__
-    __setstate__ = torch.optim.Optimizer.__setstate__
+class _SkipsOriginal(torch.optim.Optimizer):
+    """It stands between our class and the original, so that `super()` in ours passes the original by."""
 
 
-class _Assignable:
-    """A property of ours that a program may set for its own use, as it can on torch's classes."""
-
-    def __init__(self, ours: Any) -> None:
-        self._ours = ours
-
-    def __get__(self, optimizer: object, owner: type) -> Any:
-        return self._ours.__get__(optimizer, owner)
+for _name in ("__init__", "__getstate__", "__setstate__", "add_param_group", "state_dict", "zero_grad"):
+    setattr(_SkipsOriginal, _name, getattr(torch.optim.Optimizer, _name))
 
 
-class Replacement(Optimizer):
-    """Ours in all that it does, and an instance of torch's class too."""
+class _EqualsOriginal(type):
+    """So that `type(optimizer) in [torch.optim.AdamW, ...]` holds, as DeepSpeed's ZeRO demands."""
 
-    options: ClassVar[Mapping[str, Any]] = {}  # of the patch that is in force
-    grad_norm: Any = _Assignable(Optimizer.grad_norm)
-    step_skipped: Any = _Assignable(Optimizer.step_skipped)
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("_original", cls) is other
 
-    # Not in pickles, which take only the groups and the state.
-    after_first_step: list[Callable[[Any], None]]
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Under torch, a group's `lr_multiplier` is the program's to apply.
-        super().__init__(*args, **{"apply_lr_multiplier": False, **self.options, **kwargs})
-        if not persistence.shards_state(self):  # under FSDP2, torch's class has pieces too, and saves them
-            self.allow_per_rank_checkpoints()
-        if isinstance(self, adaptive.Adagrad):  # torch's has its state from the start
-            adaptive.start_sums(self)
-
-    def _step(self) -> None:
-        for group in self.param_groups:
-            if "state_format" not in group:  # the program has built it by hand
-                group.update({name: x for name, x in self.defaults.items() if name not in group})
-        super()._step()
-        while waiting := getattr(self, "after_first_step", None):
-            waiting.pop()(self)
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_original", cls))
 
 
-for _name, _setting in vars(Optimizer).items():
-    if isinstance(_setting, Setting):
-        setattr(Replacement, _name, _Assignable(_setting))
+def listed_base(cls: type) -> Any:
+    """The nearest class in our table that this one is or inherits from, or None."""
+    return next((each for each in cls.__mro__ if path_of(each) in REPLACED), None)
 
 
-def _replacing(ours: type[Optimizer]) -> type[Replacement]:
-    bases = Replacement, ours, _SkipsTorchs, getattr(torch.optim, ours.__name__)
-    members = {"__module__": __name__, "__doc__": ours.__doc__, "__signature__": inspect.signature(ours)}
-    return type(ours.__name__, bases, members)
+@functools.cache
+def replacement_for(original: type) -> type[Replacement]:
+    """A class that inherits from ours and from the original."""
+    listed = listed_base(original)
+    equal = REPLACED[path_of(listed)]
+    ours, path = class_named(equal.ours), path_of(original)
+    members = {
+        "__module__": __name__,
+        # pickle splits a name at its dots.
+        "__qualname__": path.removeprefix("torch.optim.").replace(".", "/"),
+        "__doc__": ours.__doc__,
+        "__signature__": inspect.signature(original),
+        "_original": original,
+        "_listed": listed,
+        "_ours": ours,
+        "_implied": equal.options,
+    }
+    meta: Any = _EqualsOriginal
+    if type(original) is not type:
+        meta = type("Meta", (_EqualsOriginal, type(original)), {})
+    made: type[Replacement] = meta(
+        original.__name__, (equal.dialect, ours, _SkipsOriginal, original), members
+    )
+    return made
 
 
-ASGD = _replacing(averaged.ASGD)
-Adadelta = _replacing(adaptive.Adadelta)
-Adafactor = _replacing(factored.Adafactor)
-Adagrad = _replacing(adaptive.Adagrad)
-Adam = _replacing(adam.Adam)
-AdamW = _replacing(adam.AdamW)
-Adamax = _replacing(adam.Adamax)
-NAdam = _replacing(adam.NAdam)
-RAdam = _replacing(adam.RAdam)
-RMSprop = _replacing(adaptive.RMSprop)
-Rprop = _replacing(rprop.Rprop)
-SGD = _replacing(sgd.SGD)
-SparseAdam = _replacing(sparse.SparseAdam)
-if hasattr(torch.optim, "Muon"):  # from torch 2.9
-    Muon = _replacing(muon.Muon)
-
-REPLACEMENTS = {each.__bases__[-1]: each for each in Replacement.__subclasses__()}
+def __getattr__(name: str) -> type[Replacement]:
+    if "/" not in name and f"torch.optim.{name}" not in REPLACED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return replacement_for(
+        pkgutil.resolve_name(name.replace("/", ".") if "/" in name else f"torch.optim:{name}")
+    )

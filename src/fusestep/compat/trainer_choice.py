@@ -14,29 +14,28 @@ from ..optimizers.adan import Adan
 from ..optimizers.rprop import Rprop
 from ..registry import class_named
 from ..runtime.optimizer import Optimizer
+from .dialects import NARROW
+from .equals import EQUALS
 
 # A step of these is far shorter than AdamW's at the same rate. So is that of a class whose default lr is 1.
 _OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon")
 _WORDS = {"true": True, "false": False, "none": None}
-# Users pick these names to save memory, so 16-bit weights keep no extra bits either.
-_NARROW = {
-    "8bit": {"state_format": "int8", "weight_format": "stochastic"},
-    "4bit": {"state_format": "int4", "weight_format": "stochastic"},
-}
-# Each `optim=` without its "paged_" and its bits.
+# The class that the stock Trainer builds for each `optim=`, without its "paged_" and its bits.
 _CLASSES = {
-    **dict.fromkeys(("adamw", "adamw_bnb", "adamw_torch", "adamw_torch_fused"), "AdamW"),
-    **dict.fromkeys(("adamw_torch_xla", "adamw_torch_npu_fused"), "AdamW"),
-    **dict.fromkeys(("rmsprop", "rmsprop_bnb"), "RMSprop"),
-    "adafactor": "TransformersAdafactor",
-    "adagrad": "Adagrad",
-    "ademamix": "AdEMAMix",
-    "lion": "Lion",
-    "schedule_free_adamw": "ScheduleFreeAdamW",
-    "schedule_free_radam": "RAdamScheduleFree",
-    "schedule_free_sgd": "SGDScheduleFree",
-    "sgd": "SGD",
-    "stable_adamw": "StableAdamW",
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "torch.optim.AdamW"),
+    **dict.fromkeys(("adamw_torch_xla", "adamw_torch_npu_fused"), "torch.optim.AdamW"),  # or its like
+    **dict.fromkeys(("adamw", "adamw_bnb"), "bitsandbytes.optim.adamw.AdamW"),
+    "adafactor": "transformers.optimization.Adafactor",
+    "adagrad": "torch.optim.Adagrad",
+    "ademamix": "bitsandbytes.optim.ademamix.AdEMAMix",
+    "lion": "bitsandbytes.optim.lion.Lion",
+    "rmsprop": "torch.optim.RMSprop",
+    "rmsprop_bnb": "bitsandbytes.optim.rmsprop.RMSprop",
+    "schedule_free_adamw": "schedulefree.adamw_schedulefree.AdamWScheduleFree",
+    "schedule_free_radam": "schedulefree.radam_schedulefree.RAdamScheduleFree",
+    "schedule_free_sgd": "schedulefree.sgd_schedulefree.SGDScheduleFree",
+    "sgd": "torch.optim.SGD",
+    "stable_adamw": "optimi.stableadamw.StableAdamW",
 }
 
 
@@ -80,15 +79,16 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
     """The class that `optim` names, with the settings that the stock Trainer would give it."""
     optim = getattr(args.optim, "value", args.optim)
     stem, _, bits = optim.rpartition("_") if optim.endswith("bit") else (optim, "", "")
-    options: dict[str, Any] = dict(_NARROW.get(bits, {}))
+    options: dict[str, Any] = dict(NARROW.get(int(bits.removesuffix("bit") or 32), {}))
     if "optimizer" in given:
         if stem not in ("adamw_torch", "adamw_torch_fused") or bits:
             raise ValueError(f"optim={optim!r} and optim_args both choose the optimizer. Drop one")
         return Choice(class_named(str(given.pop("optimizer"))), {}, like_stock=False)
-    if (name := _CLASSES.get(stem.removeprefix("paged_"))) is None:
+    if (path := _CLASSES.get(stem.removeprefix("paged_"))) is None:
         raise ValueError(
             f"fusestep has no optimizer for optim={optim!r}. Name ours, as in optim_args='optimizer=Lamb'"
         )
+    name = EQUALS[path].ours
     if stem.startswith("paged_"):
         warnings.warn(f"optim={optim!r}: fusestep keeps the state beside the weights, unpaged", stacklevel=1)
     if name == "AdEMAMix":

@@ -1,7 +1,8 @@
-"""What a loss scaler and a trainer ask of an optimizer, beyond its public methods."""
+"""What a loss scaler, a trainer and `patch_torch` ask of an optimizer, beyond its public methods."""
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -9,13 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._torch import before_other_optimizers as before_other_optimizers
+from .._torch import outside_compiled_graphs as outside_compiled_graphs
+from .checkpoint import bitsandbytes as bitsandbytes
 from .launch.tensors import is_passive, kind_fault
 from .masters import check_averages, master_of
 from .optimizer import Optimizer
-from .ranks.shards import is_dtensor, local
+from .options import FAMILY_KEY as FAMILY_KEY
+from .ranks.shards import is_dtensor
+from .ranks.shards import local as local
+from .step.flat import check_flat
 from .step.scaling import Scaling, inverse_scale
+from .weights.definition import OptimizerView as OptimizerView
 from .weights.master import widened as widened
 from .weights.plan import Planner
+from .weights.state import LOW_BITS as LOW_BITS
 
 _Result = TypeVar("_Result")
 
@@ -100,6 +109,31 @@ def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Te
 def why_not_stepped(tensor: Tensor) -> str | None:
     """A lazy module's weight is yet to be made, and a frozen one is left alone."""
     return None if is_lazy(tensor) or is_passive(tensor) else kind_fault(tensor)
+
+
+def check_flat_pieces(optimizer: Optimizer) -> None:
+    """Raises if DeepSpeed or FSDP1 has flattened the weights, and this optimizer needs them whole."""
+    opt = optimizer._view()
+    share = optimizer._engine.stepper(opt).share
+    if share.flat:
+        check_flat(opt, share)
+    if share.wrapper == "DeepSpeed" and hasattr(optimizer, "eval"):
+        raise ValueError("eval() changes the model's own weights, of which DeepSpeed shows only flat copies")
+
+
+def slot_elements(optimizer: Optimizer) -> dict[Tensor, int]:
+    """For each weight with state, how many values its rule keeps on this rank, in whatever format."""
+    opt, counts = optimizer._view(), {}
+    planner = Planner(opt)
+    for param in optimizer._engine.params(opt):
+        if param.tensor.requires_grad and opt.state.get(param.tensor) and kind_fault(param.tensor) is None:
+            plan = planner.plan(param)
+            counts[param.tensor] = sum(
+                math.prod((plan.element_shard if codec.slot.per == "element" else tensors[0][1]).piece()[1])
+                for codec in plan.used
+                if codec not in plan.averages and (tensors := plan.slot_tensors[codec.name])
+            )
+    return counts
 
 
 def state_bytes(optimizer: Optimizer) -> int:

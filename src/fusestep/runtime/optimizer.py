@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from .. import _torch
 from ..rule.option_values import plain
-from ..rule.trace import MASKS, Options, Rule, Slot, State, Weight
+from ..rule.trace import MASKS, Options, Rule, Slot, State, StateFormat, Weight
 from ..rule.value import Value
 from .attributes import Setting
 from .checkpoint.layout import FORMAT_VERSION
@@ -175,7 +175,12 @@ class Optimizer(Persistent):
             self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
             self.micro_batch_rules,
             self.state_from_peer,
+            self._state_format_of,
         )
+
+    def _state_format_of(self, param: Tensor, group: Mapping[str, Any]) -> StateFormat:
+        """Classes that stand in for another library's may choose it for each weight."""
+        return cast(StateFormat, group["state_format"])
 
     def _view(self) -> OptimizerView:
         return OptimizerView(

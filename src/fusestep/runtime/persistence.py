@@ -64,8 +64,10 @@ class Persistent(_torch.OptimizerBase):
                 as a Kahan sum does.
         """
         super().__init_subclass__(**others)
-        cls.__peer_always_has = tuple(peer_always_has) or cls.__peer_always_has
-        cls.__peer_low_bits = peer_low_bits or cls.__peer_low_bits
+        if peer_always_has := tuple(peer_always_has):
+            cls.__peer_always_has = peer_always_has
+        if peer_low_bits:
+            cls.__peer_low_bits = peer_low_bits
         _ALL_PEER_KEYS.update(peer_keys, cls.__peer_always_has)
 
     def _view(self) -> OptimizerView:
@@ -209,7 +211,8 @@ class Persistent(_torch.OptimizerBase):
 
 
 def _complete_state_dict(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    if not saved.keys() >= {"state", "param_groups"}:
+    # An optimizer that has gone back to another library's class still has this hook.
+    if not isinstance(optimizer, Persistent) or not saved.keys() >= {"state", "param_groups"}:
         return saved
     opt, request = optimizer._view(), distributed.current_request()
     params = optimizer._engine.params(opt)
@@ -250,6 +253,25 @@ def _allowing_pieces(optimizer: Persistent) -> Iterator[None]:
         yield
     finally:
         optimizer._permissions.per_rank = before
+
+
+def peer_state_dict(optimizer: Persistent) -> dict[str, Any]:
+    """`torch_state_dict()` without the hooks of `state_dict()`, so that it can be made in mid-load."""
+    opt = optimizer._view()
+    params = optimizer._engine.params(opt)
+    indices = {param.tensor: param.index for param in params}
+    groups = [
+        group
+        | {name: float(group[name]) for name in opt.definition.shared_slots}
+        | {"params": [indices[tensor] for tensor in group["params"]]}
+        for group in opt.groups
+    ]
+    return saving.for_peer(opt, params, optimizer._translation(), {"param_groups": groups})
+
+
+def forget(optimizer: Persistent) -> None:
+    """Before an optimizer goes back to another library's class."""
+    _NAMES.pop(optimizer, None)
 
 
 def shards_state(optimizer: Persistent) -> bool:

@@ -45,7 +45,7 @@ class _AfterImport:
         if not self._depth and self in sys.meta_path:
             sys.meta_path.remove(self)
             patch = importlib.import_module("fusestep.compat.patch").TorchPatch
-            patch(_REQUEST["options"], on_replace=Path(_REQUEST["mark"]).touch)
+            patch(_REQUEST["options"], _REQUEST["only"], on_replace=Path(_REQUEST["mark"]).touch)
 
 
 def _at_exit() -> None:
@@ -53,7 +53,8 @@ def _at_exit() -> None:
     if os.environ[_FIRST_PROCESS] != str(os.getpid()):
         return
     mark = Path(_REQUEST["mark"])
-    if not mark.exists() and not hasattr(sys, "last_value"):  # after a traceback, it would mislead
+    crashed = hasattr(sys, "last_value")  # after a traceback, the warning would mislead
+    if not mark.exists() and not crashed and _REQUEST["only"] != []:
         print(f"Warning: {_REQUEST['warning']}", file=sys.stderr)
     mark.unlink(missing_ok=True)
 

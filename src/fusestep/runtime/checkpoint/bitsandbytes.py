@@ -1,4 +1,4 @@
-"""Reads the checkpoints of bitsandbytes' 8-bit and 32-bit optimizers."""
+"""Translates the options and state of bitsandbytes' 8-bit and 32-bit optimizers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..options import FAMILY_KEY
 from ..params import Param
 from ..weights.definition import Group, StateDict
 
@@ -61,14 +62,16 @@ def _flat(state: Mapping[str, Any]) -> StateDict:
     return {**{key: x for key, x in state.items() if key != _NESTED}, **state.get(_NESTED, {})}
 
 
-def _writer(group: Group, state: StateDict) -> str:
+def _writer(group: Group, state: StateDict, defaults: Group) -> str:
     """Its checkpoints name no class, and all have the same options."""
     betas, by_norm = group["betas"], "unorm_vec" in state
     if "state2" in state:
         return "AdEMAMix" if len(betas) == 3 else "Lamb" if by_norm else "Adam"
     if group["eps"]:
         return "RMSprop" if betas[0] else "Adagrad"
-    return "Lion" if betas[1] else "Lars" if by_norm else "SGD"
+    # SGD keeps its dampening where Lion has its second beta. Only an SGD that was given one has `betas`.
+    dampened = defaults[FAMILY_KEY] == "SGD" and tuple(defaults.get("betas", ()))[1:] == (betas[1],)
+    return "Lion" if betas[1] and not dampened else "Lars" if by_norm else "SGD"
 
 
 def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: str) -> Tensor:
@@ -93,8 +96,10 @@ def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: 
 class Reader(NamedTuple):
     layout: _Layout
 
-    def group(self, group: Group) -> dict[str, Any]:
-        return {key: x for key, x in group.items() if key not in _OPTIONS} | self.layout.options(group)
+    def group(self, saved: Group, own: Group) -> dict[str, Any]:
+        """An optimizer that stands in for one of bitsandbytes' has its options too, and keeps them."""
+        kept = {key: x for key, x in saved.items() if key not in _OPTIONS or key in own}
+        return kept | self.layout.options(saved)
 
     def state(self, saved: Mapping[str, Any], param: Param) -> StateDict:
         state, layout = _flat(saved), self.layout
@@ -114,13 +119,30 @@ class Reader(NamedTuple):
         return result
 
 
-def reader(saved: Mapping[str, Any], family: str) -> Reader | None:
+def our_options(family: str, group: Group) -> dict[str, Any]:
+    """What the options in one of bitsandbytes' groups are called here, apart from the rate and the decay."""
+    return _LAYOUTS[family].options(group)
+
+
+def their_state(family: str, state: StateDict) -> StateDict:
+    """Our decoded state in the layout of bitsandbytes' 32-bit classes."""
+    layout, rest = _LAYOUTS[family], dict(state)
+    first = [rest.pop(name) for name in layout.first]
+    result = {"state1": (torch.stack(first) if len(first) > 1 else first[0]).float().contiguous()}
+    if layout.second:
+        result["state2"] = rest.pop(layout.second).float().contiguous()
+    # Where we keep no count, it only asks whether a step is the first.
+    return rest | result | {"step": int(rest["step"]) if layout.counts else 1}
+
+
+def reader(saved: Mapping[str, Any], defaults: Group) -> Reader | None:
     """None if bitsandbytes has not written the checkpoint."""
+    family = defaults[FAMILY_KEY]
     for group in saved["param_groups"]:
         states = (saved["state"].get(key) for key in group["params"])
         state = _flat(next((each for each in states if each and isinstance(each, Mapping)), {}))
         if "state1" in state and group.keys() >= {"betas", "eps"} and "fusestep_version" not in group:
-            if (writer := _writer(group, state)) != family:
+            if (writer := _writer(group, state, defaults)) != family:
                 raise ValueError(
                     f"the checkpoint is another optimizer's: bitsandbytes' {writer}, not {family}"
                 )

@@ -13,6 +13,7 @@ from ..ranks.shards import is_dtensor, local
 from ..weights.definition import OptimizerView
 from ..weights.install import conformed, install
 from ..weights.plan import Planner
+from ..weights.state import BESIDE_THE_WEIGHT, LOW_BITS
 from .distributed import Request
 from .layout import Checkpoint, Translation
 from .pieces import refused_together
@@ -57,6 +58,10 @@ def _install(
         state.update({key: _copied(x, param) for key, x in saved.items() if key not in plan.own_keys})
         for key in unwanted_average(plan, checkpoint, saved):
             del state[key]
+        if checkpoint.version is None and saved.keys().isdisjoint(BESIDE_THE_WEIGHT):
+            # Our first step makes these zeros. A program with a step of its own never needs them.
+            for key in state.keys() & LOW_BITS.keys():
+                del state[key]
         for key in saved.keys() & state.keys():
             if id(saved[key]) not in in_use:  # a CUDA graph may have recorded the address of such a tensor
                 _free_original(local(saved[key]), local(state[key]))

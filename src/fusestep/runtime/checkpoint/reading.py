@@ -1,4 +1,4 @@
-"""Reads a state dict of ours, the peer's or bitsandbytes' into a `Checkpoint`, and refuses any other."""
+"""Reads a state dict of ours, the peer's or a low-bit class's into a `Checkpoint`, and refuses any other."""
 
 import contextlib
 import copy
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...rule.option_values import plain
 from ..options import FAMILY_KEY, VERSION_KEY
 from ..params import Param
+from ..ranks.shards import is_dtensor, local
 from ..weights.definition import Group, OptimizerView, StateDict
 from ..weights.plan import COMPENSATION
 from . import bitsandbytes, distributed
@@ -41,9 +42,9 @@ def read(
     _check_structure(opt, saved)
     sources = list(map(distributed.without_blanks, saved["param_groups"]))
     version = _version(sources, opt.defaults[FAMILY_KEY])
-    from_bitsandbytes = bitsandbytes.reader(saved, opt.defaults[FAMILY_KEY])
+    from_bitsandbytes = bitsandbytes.reader(saved, opt.defaults)
     if from_bitsandbytes:
-        sources = list(map(from_bitsandbytes.group, sources))
+        sources = list(map(from_bitsandbytes.group, sources, opt.groups))
     groups = [_merged(opt, translation, *pair) for pair in zip(opt.groups, sources, strict=True)]
 
     keys = [key for group in sources for key in group["params"]]
@@ -51,7 +52,7 @@ def read(
 
     def state_of(param: Param) -> StateDict:
         state = distributed.as_saved(states.get(keys[param.index], {}), param)
-        state = {key: x for key, x in state.items() if x is not None}
+        state = {key: _dequantized(x) for key, x in state.items() if x is not None}
         with _reading():
             if state and from_bitsandbytes:
                 state = from_bitsandbytes.state(state, param)
@@ -62,6 +63,19 @@ def read(
 
     by_template = request is not None and request.by_template
     return Checkpoint(version, groups, state_of, lambda: distributed.fetched(extras), by_template)
+
+
+def _dequantized(value: Any) -> Any:
+    """torchao keeps low-bit state in tensor subclasses, which under FSDP2 are inside DTensors."""
+    if not (isinstance(value, Tensor) and type(local(value)).__module__.startswith("torchao.")):
+        return value
+    plain_values = local(value).dequantize(torch.float32)  # type: ignore[call-arg]
+    if not is_dtensor(value):
+        return plain_values
+    whole: Any = value
+    return whole.from_local(
+        plain_values, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+    )
 
 
 def _check_structure(opt: OptimizerView, saved: Mapping[str, Any]) -> None:

@@ -4,21 +4,44 @@
 such as a frozen layer's state, the average, or a flag, and it raises on whatever the folder lacks. It has no
 hook, and the optimizer never learns of the folder. So we wrap the method in which torch's planner first sees
 both, and there give our part of the template the folder's keys.
+
+A program that flattens the state dict itself, as torchtitan does, goes on by the optimizer's own keys. So its
+template has the folder's keys only while that is read, and then gets the values converted to its own.
 """
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
+from ... import _torch
 from ..options import FAMILY_KEY
 from ..params import Param
 from ..weights.definition import OptimizerView
+from ..weights.install import conformed
 from ..weights.plan import Plan, Planner
 from .distributed import unflattened
 from .folders import room_for, stored_tree
+from .validation import least_planner, missing_slots
 
 # For each name that a state dict has given a weight: the optimizers that have such a weight, the latest last.
 Owners = Mapping[str, list[tuple[OptimizerView, Param]]]
+_AFTER_READING: contextvars.ContextVar[list[Callable[[], None]]] = contextvars.ContextVar("after_reading")
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    pending: list[Callable[[], None]] = []
+    token = _AFTER_READING.set(pending)
+    try:
+        yield
+    finally:
+        _AFTER_READING.reset(token)
+    while pending:  # popped, so that each weight's loaded tensors are freed in turn
+        pending.pop()()
 
 
 @functools.cache
@@ -37,10 +60,20 @@ def fit_templates(owners: Callable[[], Owners]) -> None:
         original(planner, state_dict, metadata, *args, **kwargs)
 
     DefaultLoadPlanner.set_up_planner = set_up_planner  # type: ignore[method-assign, assignment]
+    _torch.around_folder_loads(_reading)
 
 
 def _is_ours(group: Any) -> bool:
     return isinstance(group, Mapping) and isinstance(group.get(FAMILY_KEY), str)
+
+
+def _converted(
+    opt: OptimizerView, param: Param, plan: Plan, state: dict[str, Any], group: Mapping[str, Any]
+) -> dict[str, Any]:
+    state = opt.definition.state_from_peer(state, group)
+    if missing := missing_slots(plan, least_planner(opt).plan(param), state):
+        raise ValueError(f"the folder's state for {param.label} lacks {missing}: it is another optimizer's")
+    return conformed(opt, param, plan, state)
 
 
 class _Fitter:
@@ -81,8 +114,11 @@ class _Fitter:
         """With `flatten_optimizer_state_dict`, a key reads "state.NAME.KEY" or "param_groups.NAME.KEY"."""
         own = unflattened(template)
         names = [name for name, group in own["param_groups"].items() if _is_ours(group)]
-        folders = unflattened(stored) if names else {}
-        for name in filter(self._owners.__contains__, names):
+        names = [name for name in names if name in self._owners]
+        folders = unflattened(stored) if names or own["state"] else {}
+        for name in own["state"].keys() - set(names):
+            self._fit_own_flattening(template, name, own, folders)
+        for name in names:
             fitted = {"state": self._state(name, own["state"].get(name), folders)}
             if name in folders["param_groups"]:
                 options = self._options(name, own["param_groups"][name], folders["param_groups"][name])
@@ -90,6 +126,53 @@ class _Fitter:
             for section, entries in fitted.items():
                 if entries is not None:
                     self._put_flattened(template, f"{section}.{name}", own[section].get(name, {}), entries)
+
+    @functools.cached_property
+    def _holders(self) -> dict[int, tuple[OptimizerView, Param]]:
+        """By the id of each tensor of a state. A state dict has those very tensors, under whatever name."""
+        return {
+            id(x): (opt, param)
+            for owners in self._owners.values()
+            for opt, param in owners
+            for x in opt.state.get(param.tensor, {}).values()
+            if isinstance(x, Tensor)
+        }
+
+    def _fit_own_flattening(
+        self,
+        template: MutableMapping[Any, Any],
+        name: str,
+        own: Mapping[str, Any],
+        folders: Mapping[str, Any],
+    ) -> None:
+        state, stored = own["state"][name], folders["state"].get(name)
+        holder = next((self._holders[id(x)] for x in state.values() if id(x) in self._holders), None)
+        if holder is None or stored is None or (pending := _AFTER_READING.get(None)) is None:
+            return
+        (opt, param), plan = holder, self._plan(*holder)
+        options, stored_options = (each["param_groups"].get(name, {}) for each in (own, folders))
+        at_state, at_options = f"state.{name}.", f"param_groups.{name}."
+        unread = {at_options + key: x for key, x in options.items() if key not in stored_options}
+        borrowed = {at_options + key: room_for(x) for key, x in stored_options.items() if key not in options}
+        if differs := stored.keys() != state.keys():
+            unread |= {at_state + key: x for key, x in state.items()}
+            borrowed |= {at_state + key: room_for(x, plan, key) for key, x in stored.items()}
+        for key in unread:
+            del template[key]
+        template.update(borrowed)
+
+        def restore() -> None:
+            group = {key: template[at_options + key] for key in stored_options}
+            loaded = {key: template[at_state + key] for key in stored}
+            for key in borrowed:
+                del template[key]
+            template.update(unread)
+            if differs:
+                for key, x in _converted(opt, param, plan, loaded, group).items():
+                    kept = isinstance(state.get(key), Tensor)
+                    template[at_state + key] = state[key].copy_(x) if kept else x
+
+        pending.append(restore)
 
     def _put_flattened(
         self, template: MutableMapping[Any, Any], prefix: str, old: Mapping[str, Any], new: Mapping[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...rule.trace import Rule, Slot
+from ...rule.trace import Rule, Slot, StateFormat
 from ..options import Settings
 from ..ranks.geometry import View
 
@@ -50,6 +50,7 @@ class Definition(NamedTuple):
     check_step: Callable[[], None]
     micro_batch_rules: Callable[[Group], MicroBatchRules | None]
     state_from_peer: Callable[[StateDict, Group], StateDict]
+    state_format_of: Callable[[Tensor, Group], StateFormat]
 
     @property
     def shared_slots(self) -> list[str]:

@@ -199,12 +199,11 @@ def _make_plan(
     device: torch.device,
     shared: SharedDtypes,
     opaque: OpaqueShapes,
+    state_format: StateFormat,
 ) -> Plan:
     trace = traced(flags, REALS[dtype], len(shard.shape))
     by_rows, view = _needs_matrices(trace), flags.view_of(shard.shape)
-    wanted: StateFormat = (
-        "fp32" if dtype.is_complex else formats.format_for_shape(flags.options["state_format"], shard.shape)
-    )
+    wanted: StateFormat = "fp32" if dtype.is_complex else formats.format_for_shape(state_format, shard.shape)
     # The rule's rows are not the rows that hold the blocks. A call could bear that, but checkpoints of
     # whole groups of stacks have bf16.
     unblocked = by_rows or (trace.calls and flags.view == "stack")
@@ -297,7 +296,11 @@ class Planner:
         definition.check_weight(tensor, group, param.label)
         if (param.group, shard.shape) not in self._opaque:
             self._opaque[param.group, shard.shape] = _opaque_shapes(flags, shard.shape, group)
-        key = flags, shard, tensor.dtype, local(tensor).device, shared, self._opaque[param.group, shard.shape]
+        opaque, state_format = (
+            self._opaque[param.group, shard.shape],
+            definition.state_format_of(tensor, group),
+        )
+        key = flags, shard, tensor.dtype, local(tensor).device, shared, opaque, state_format
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
             if flags.rule == definition.rule:
