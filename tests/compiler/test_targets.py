@@ -105,6 +105,24 @@ def test_the_other_functions_of_rules_call_only_those_that_we_bind(target, dtype
     assert {name + suffix for name in ("fmod", "tanh", "atan2")} <= called <= {*jit.MATH_SYMBOLS}
 
 
+@pytest.mark.parametrize("target", ["AVX2", "AArch64"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "exact"),
+    [
+        ("RowWiseAdagrad", torch.float32, (70, 64), False),
+        ("RowWiseAdagrad", torch.float64, (300, 5), False),
+        ("Lamb", torch.float64, (70, 64), False),
+        ("Lamb", torch.float32, (70, 64), True),  # it squares fp32 values in fp64
+    ],
+)
+def test_a_sum_is_fused_only_with_a_product_that_is_exact(target, name, dtype, shape, exact):
+    ((_, plan),) = planned(build(name, weights([shape], dtype)))[1]
+    program = plan.fitted(plan.program(dtype), "llvm")
+    variant = Variant(TARGETS[target], matrix=(1, shape[1])) if program.lanes else Variant(TARGETS[target])
+    assembly = jit.assembly(render(program, variant), TARGETS[target])
+    assert bool(re.search(r"\bv?(fml[as]|fn?m(add|sub))", assembly)) == exact
+
+
 @pytest.mark.parametrize(("dtype", "state_format"), [(torch.float16, "fp32"), (torch.float32, "scaled_fp16")])
 def test_fp16_is_converted_by_the_processors_instructions(dtype, state_format):
     optimizer = build("AdamW", weights([(70, 70)], dtype), weight_format="nearest", state_format=state_format)

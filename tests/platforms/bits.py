@@ -77,6 +77,7 @@ CASES = dict(format_cases()) | {
     "signs and masks": Case(fusestep.Lion, dict(caution=True, weight_decay=0.1)),
     "a cosine schedule": Case(fusestep.BertAdam, dict(schedule="warmup_cosine", t_total=9, warmup=0.1)),
     "sums over a tensor": Case(fusestep.Lamb, {}),
+    "sums in float64": Case(fusestep.Lamb, {}, torch.float64),
     "sums over rows": Case(fusestep.AdamP, dict(weight_decay=0.1)),
     "sums over rows and columns": Case(fusestep.Adafactor, {}, shapes=[(260, 544), (130, 4200), (3, 70, 40)]),
     "maxima": Case(Maxima, {}, shapes=[(260, 544)]),

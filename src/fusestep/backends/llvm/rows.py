@@ -7,7 +7,7 @@ A row's tail, which fills no whole vector, is copied through vectors on the stac
 import contextlib
 from collections.abc import Iterator
 
-from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores
+from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores, squared_f32
 from ...rule.passes import Reduction
 from ..job import ITEM_BYTES, is_strided, stored_bytes
 from ..table import partial_buffer
@@ -230,11 +230,11 @@ class Rows(Kernel):
     def accumulate(
         self, scope: Scope, reduction: Reduction, total: str, valid: str | None, lanes: int
     ) -> str:
-        dtype = reduction.value.dtype
+        dtype, exact = reduction.value.dtype, squared_f32(reduction.value) is not None
         value = self.get(scope, reduction.value, self.width)
         value = self.masked(value, TYPES[dtype], valid, literal(IDENTITY[reduction.op], dtype, self.width))
-        value = self.f.halve(reduction.op, dtype, self.width, value, lanes)
-        return self.f.combine(reduction.op, dtype, lanes, total, value)
+        value = self.f.halve(reduction.op, dtype, self.width, value, lanes, fuse=exact)
+        return self.f.combine(reduction.op, dtype, lanes, total, value, fuse=exact)
 
     def masked(self, x: str, scalar: str, valid: str | None, other: str = "zeroinitializer") -> str:
         if valid is None:

@@ -263,11 +263,14 @@ class Function:
         self.do(f"br label %{head}")
         self._label(done)
 
-    def combine(self, op: str, dtype: DType, width: int, x: str, y: str) -> str:
-        """One step of a reduction."""
+    def combine(self, op: str, dtype: DType, width: int, x: str, y: str, fuse: bool = False) -> str:
+        """One step of a reduction. `fuse` is only for terms that are exact products.
+
+        On Arm, LLVM fuses an add that is marked `contract` with any product, marked or not.
+        """
         kind, mask = vector(TYPES[dtype], width), vector("i1", width)
         if op == "sum":
-            return self.let(f"fadd contract {kind} {x}, {y}")
+            return self.let(f"{'fadd contract' if fuse else 'fadd'} {kind} {x}, {y}")
         if dtype == "i32":
             return self.call(f"smax.v{width}i32", kind, (kind, x), (kind, y))
         keep = self.let(
@@ -275,22 +278,21 @@ class Function:
         )
         return self.let(f"select {mask} {keep}, {kind} {x}, {kind} {y}")
 
-    def halve(self, op: str, dtype: DType, width: int, x: str, lanes: int) -> str:
+    def halve(self, op: str, dtype: DType, width: int, x: str, lanes: int, fuse: bool = False) -> str:
         """Reduces a vector to at most `lanes`, which is 2 or more."""
         scalar = TYPES[dtype]
         while width > lanes:
             half = width // 2
             halves = [self.shuffle(scalar, width, x, "undef", range(i, i + half)) for i in (0, half)]
-            x, width = self.combine(op, dtype, half, *halves), half
+            x, width = self.combine(op, dtype, half, halves[0], halves[1], fuse), half
         return x
 
     def fold(self, op: str, dtype: DType, width: int, x: str) -> str:
         """Reduces a vector's lanes to one f64."""
         scalar, x = TYPES[dtype], self.halve(op, dtype, width, x, 2)
         if width > 1:
-            x = self.combine(
-                op, dtype, 1, *(self.let(f"extractelement <2 x {scalar}> {x}, i32 {i}") for i in (0, 1))
-            )
+            a, b = (self.let(f"extractelement <2 x {scalar}> {x}, i32 {i}") for i in (0, 1))
+            x = self.combine(op, dtype, 1, a, b)
         return self.cast(x, dtype, "f64", 1)
 
     def cast(self, x: str, source: DType, target: DType, width: int) -> str:

@@ -135,7 +135,8 @@ class TinyMatrices(Kernel):
         for op, node, array, level in sums:
             if self.loop_of(node) == loop:
                 entry, x = self.entry(level), f.cast(self.value(scope, node), node.dtype, "f64", width)
-                total = f.combine(op, "f64", width, f.take("f64", array, entry, width), x)
+                exact = ir.squared_f32(node) is not None
+                total = f.combine(op, "f64", width, f.take("f64", array, entry, width), x, fuse=exact)
                 f.put("f64", array, entry, total, width)
         for buffer, node in self.pass_.stores:
             if self.loop_of(node, buffer.level) == loop:
