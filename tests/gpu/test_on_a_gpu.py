@@ -168,3 +168,39 @@ def test_large_reductions_are_right_and_repeat_bit_for_bit(name):
 def test_large_tensors_in_every_format(dtype, weight_format, state_format):
     options = dict(weight_format=weight_format, state_format=state_format)
     assert_agrees("AdamW", [(1024, 2048), (700, 1030)], "cuda", 1e-3, dtype, steps=4, **options)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("name", "options"), [*CASES, ("SOAP", {}), ("AdamW", dict(state_format="int4"))])
+def test_offloaded_state_gives_the_same_bits_however_the_device_lags(name, options, backend):
+    options, all_grads = options | {"backend": backend}, gradients(3)
+    params, _, optimizer = start(name, offload_state=True, **options)
+    for grads in all_grads:
+        hold_up_the_stream()
+        step_with(optimizer, params, grads)
+    # Read before anything else waits for the device.
+    read = [(x, x.clone()) for state in optimizer.state.values() for x in state.values() if x.ndim]
+    torch.cuda.synchronize()
+    assert all(x.is_pinned() and torch.equal(x, early) for x, early in read)
+    assert snapshot(optimizer) == plainly(name, options, all_grads)
+
+
+def test_offloaded_state_is_never_on_the_device():
+    (param,) = weights([(4096, 4096)], BF16, device="cuda")
+    param.grad = torch.ones_like(param)
+    torch.cuda.reset_peak_memory_stats()
+    before, optimizer = torch.cuda.memory_allocated(), build("AdamW", [param], offload_state=True)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.torch_state_dict())
+    optimizer.state[param]["exp_avg"] = torch.zeros(param.shape)  # not pinned
+    optimizer.step()
+    optimizer.param_groups[0].update(weight_format="master24", state_format="int8")
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < param.nbytes / 4
+
+
+def test_capturing_a_step_with_offloaded_state_is_refused():
+    (params, _, optimizer), (grads,) = start("AdamW", offload_state=True), gradients(1)
+    step_with(optimizer, params, grads)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="offload_state"):
+        optimizer.step()

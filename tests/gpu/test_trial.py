@@ -271,6 +271,26 @@ def test_right_kernels_pass(name, shape, dtype, options, device, trials):
     assert trials.called
 
 
+@pytest.mark.parametrize("reaches_the_host", [True, False])
+def test_offloaded_state_gets_a_trial_of_its_own(reaches_the_host, device, trials, monkeypatch):
+    jobs, where = jobs_of("SGD", weights(SHAPES)), weights(SHAPES, device=device)[0].device
+    assert validation.validate(jobs, where) is None
+    if device == "cpu":
+        monkeypatch.setattr(trial, "pinned_empty", lambda count, dtype: torch.empty(count, dtype=dtype))
+    if not reaches_the_host:  # its writes go to a copy
+        memory = Samples.memory
+        monkeypatch.setattr(
+            Samples,
+            "memory",
+            lambda self, content, skip=None, host=None: memory(
+                self, content, skip, None if host is None else host.to(where, copy=True)
+            ),
+        )
+    failure = validation.validate([job._replace(offloaded=True) for job in jobs], where)
+    assert trials.call_count == 2
+    assert failure is None if reaches_the_host else "momentum_buffer wrong" in str(failure)
+
+
 def test_right_kernels_pass_with_strides(device, trials):
     trained("Lion", [(3, 5, 7)], device, steps=1, place=lambda x: x.new_zeros(4, 6, 8)[1:, 1:, 1:])
     assert trials.call_args.args[1].jobs[0].ndim == 3

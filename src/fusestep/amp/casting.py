@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..formats.floats import HALVES
-from ..runtime.recast import Recast
+from ..runtime.recast import Recast, overflows, replace_values
 from . import containers
 from .kept import Kept, kept_in_fp32, spared_inputs
 from .wrappers import unwrapped
@@ -186,8 +187,8 @@ def decorate(
     """Casts a model's weights and buffers to `dtype` in place, and returns the model and the optimizer.
 
     The `Parameter` objects stay. The optimizer's whole state is created, and its `weight_format` keeps the
-    bits that the cast drops. Floating inputs are cast on entering the model. After an error, nothing has
-    changed.
+    bits that the cast drops. Floating inputs are cast on entering the model. A refusal changes nothing. The
+    weights are cast one at a time: if memory runs out on the way, free some and call it again.
 
     Args:
         model: a module that is not yet wrapped in DDP or sharded.
@@ -215,27 +216,19 @@ def decorate(
     targets = _targets(model, kept, exact, dtype)
 
     with torch.inference_mode(False), torch.no_grad():
-        values: dict[Tensor, Tensor] = {}
         recasts = [Recast(ours, {x: target for x, (_, target) in targets.items()}) for ours in owners]
-        for recast in recasts:
-            for x in recast.values.keys() & values.keys():
+        for first, second in itertools.combinations(recasts, 2):
+            for x in first.dtypes.keys() & second.dtypes.keys():
                 raise ValueError(f"{targets[x][0]!r} belongs to two optimizers, and has only one master")
-            values |= recast.values
         for x, (name, target) in targets.items():
-            if x.dtype != target:
-                new = values[x] = values[x] if x in values else x.detach().to(target)
-                if isinstance(x, nn.Parameter) and (new.isinf() & x.isfinite()).any():
-                    raise ValueError(
-                        f"{name!r} has values too large for {target}. Put its module in keep_fp32"
-                    )
+            if x.dtype != target and isinstance(x, nn.Parameter) and overflows(x, target):
+                raise ValueError(f"{name!r} has values too large for {target}. Put its module in keep_fp32")
 
-        for x, new in values.items():
-            grad, x.grad = x.grad, None
-            x.data = new
-            if grad is not None:
-                x.grad = grad.to(getattr(x, "grad_dtype", None) or new.dtype)
         for recast in recasts:
-            recast.install()
+            recast.run()
+        for x, (_, target) in targets.items():
+            if x.dtype != target:
+                replace_values(x, x.detach().to(target))
     _set_hooks(model, kept, exact, spared, dtype)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):

@@ -105,6 +105,7 @@ class Job(NamedTuple):
     numbers: tuple[int, int]
     results: tuple[int, int]
     matrix: tuple[int, int]  # a tensor of bytes
+    offloaded: bool = False  # whether some of its state is on the CPU, and the launcher's device is another
 
     def shape(self, level: Level) -> tuple[int, ...]:
         return shape_at(level, self.extents)

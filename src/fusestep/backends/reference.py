@@ -107,9 +107,9 @@ class _Interpreter:
             return self.scratch[buffer]
         x = self.operand(buffer, tensors)
         if self.job.program.is_picked(buffer):
-            index = self.operand(PICKED, tensors)
+            index = self.operand(PICKED, tensors).to(x.device)
             x = self.job.rows_of(buffer, x)[index.clamp(min=0)].masked_fill(index[:, None] < 0, 0)
-        x = x.to(dtype_of(buffer.dtype, self.widest), copy=True)
+        x = x.to(self.device, dtype_of(buffer.dtype, self.widest), copy=True)
         if buffer.storage == "u4":
             x = x.reshape(*self.job.shape(Level.BLOCK), BLOCK_SIZE // 2)
             return torch.cat([x & 15, x >> 4], 3).flatten(2)[..., : self.job.extents[2]]
@@ -130,7 +130,7 @@ class _Interpreter:
             x = low | (high << 4)
         target = self.operand(buffer, tensors)
         if self.job.program.is_picked(buffer):
-            index = self.operand(PICKED, tensors)
+            index, x = self.operand(PICKED, tensors).to(target.device), x.to(target.device)
             self.job.rows_of(buffer, target)[index[index >= 0]] = x.flatten(2)[0, index >= 0].to(target.dtype)
         else:
             target.copy_(x.reshape(target.shape))

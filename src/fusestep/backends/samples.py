@@ -69,12 +69,16 @@ class Samples:
     State is never negative, since any of it may be a second moment.
     """
 
-    def __init__(self, program: Program, ndim: int, extents: Sequence[Extents]) -> None:
+    def __init__(
+        self, program: Program, ndim: int, extents: Sequence[Extents], offloaded: bool = False
+    ) -> None:
         self.jobs: list[Job] = []
         self._places: list[_Place] = []
+        self._offloadable: set[int] = set()  # the places of state, but for single numbers
         self._bytes = _GAP
         for i, each in enumerate(extents):
             self._add_job(program, ndim, each, shift=int(i == 1))
+        self.jobs = [job._replace(offloaded=offloaded) for job in self.jobs]
 
     def contents(self) -> Iterator[Tensor]:
         """Contents for the memory: first with all options positive, then with each one negative in index."""
@@ -102,7 +106,9 @@ class Samples:
             shape, strides = _layout(buffer, extents, ndim, index)
             facts |= {stride_fact(buffer, dim): stride for dim, stride in enumerate(strides)}
             if buffer.role != "matrix":
-                self._add(DTYPES[buffer.storage], shape, strides, shift)
+                place = self._add(DTYPES[buffer.storage], shape, strides, shift)
+                if buffer.role == "state" and buffer.level != Level.TENSOR:
+                    self._offloadable.add(place)
         numbers = self._add(torch.float64, [len(program.numbers)], [1])
         results = self._add(torch.float64, [result_starts(program, extents)[-1]], [1])
         matrix = self._add(torch.uint8, [matrix_starts(program, extents)[-1]], [1])
@@ -114,7 +120,13 @@ class Samples:
         self._bytes += (span // _GAP + 2) * _GAP
         return len(self._places) - 1
 
-    def memory(self, content: Tensor, skip: Tensor | None = None) -> Memory:
-        """The jobs' tensors as views of one of the `contents`, which may be on any device."""
-        tensors = [content.view(x.dtype).as_strided(x.shape, x.strides, x.offset) for x in self._places]
+    def memory(self, content: Tensor, skip: Tensor | None = None, host: Tensor | None = None) -> Memory:
+        """The jobs' tensors as views of one of the `contents`, which may be on any device.
+
+        Offloaded state is in `host`, a second copy of that content.
+        """
+        tensors = []
+        for i, place in enumerate(self._places):
+            source = host if host is not None and i in self._offloadable else content
+            tensors.append(source.view(place.dtype).as_strided(place.shape, place.strides, place.offset))
         return Memory(tensors, array("q", [x.data_ptr() for x in tensors]), skip, array("q", [0, 0]))

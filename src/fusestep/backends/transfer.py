@@ -1,4 +1,4 @@
-"""Sends small host arrays to a device without waiting for it, also while a CUDA graph is captured."""
+"""Host memory that a device uses: offloaded state, and small arrays that are sent without waiting for it."""
 
 from array import array
 from typing import Any
@@ -19,6 +19,20 @@ def capturing(device: torch.device) -> bool:
 def keep_for_replays(*tensors: Tensor) -> None:
     """Keeps tensors that a captured graph uses, for the life of the process."""
     _replayed.update((id(each), each) for each in tensors)
+
+
+def needs_pinning(device: torch.device) -> bool:
+    """Whether the device's kernels work on offloaded state where it lies, which must then be pinned."""
+    return device.type == "cuda"
+
+
+def pinned_empty(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def wait_for(device: torch.device) -> None:
+    """Waits for the kernels that this thread has launched on such a device."""
+    torch.cuda.current_stream(device).synchronize()
 
 
 def _pinned(host: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from . import reference
 from .error_bounds import error_bounds, is_approximate
 from .job import LAST_PHASE, Job, Launcher
 from .samples import Samples
+from .transfer import pinned_empty
 
 _CPU = torch.device("cpu")
 _TOLERANCE = {"f32": 2.0**-16, "f64": 2.0**-36}
@@ -36,15 +37,21 @@ def trial(
 ) -> None:
     """Each phase starts from the reference's memory, so a sum's rounding error never reaches the next."""
     launcher, phases = backend(samples.jobs, device), _best_reference_run(samples)
-    content = phases[0].before.to(device, copy=True)
-    launcher.run(samples.memory(content, skip=torch.ones((), dtype=torch.bool, device=device)), None)
-    if not torch.equal(content.cpu(), phases[0].before):
+    content = torch.empty_like(phases[0].before, device=device)
+    host = pinned_empty(len(content), content.dtype) if samples.jobs[0].offloaded else None
+
+    def run(before: Tensor, phase: int | None, skip: Tensor | None = None) -> Tensor:
+        content.copy_(before)
+        launcher.run(samples.memory(content, skip, None if host is None else host.copy_(before)), phase)
+        found = content.to(_CPU, copy=True)  # this waits for the device
+        return found if host is None else torch.where(host != before, host, found)
+
+    skipped = run(phases[0].before, None, torch.ones((), dtype=torch.bool, device=device))
+    if not torch.equal(skipped, phases[0].before):
         raise WrongResult("a kernel wrote in a step that was to be skipped")
 
     for phase in phases:
-        content.copy_(phase.before)
-        launcher.run(samples.memory(content), phase.number)
-        found = content.to(_CPU, copy=True)
+        found = run(phase.before, phase.number)
         memories = [samples.memory(each).tensors for each in (found, phase.after, phase.bounds)]
         for job in samples.jobs:
             for buffer in _outputs(job.program, phase.number):

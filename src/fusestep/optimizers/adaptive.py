@@ -99,7 +99,8 @@ def start_sums(optimizer: Adagrad) -> None:
     for group in optimizer.param_groups:
         start = group["initial_accumulator_value"]
         for param in group["params"]:
-            if param.requires_grad and "sum" not in optimizer.state[param]:
+            offloaded = group.get("offload_state") and not param.is_cpu  # the first step makes such sums
+            if param.requires_grad and not offloaded and "sum" not in optimizer.state[param]:
                 wide = torch.promote_types(param.dtype, torch.float32)
                 sums = torch.full_like(
                     param.detach(), complex(start, start) if wide.is_complex else start, dtype=wide

@@ -58,7 +58,10 @@ def _flattened(x: Any) -> Any:
     if x.ndim > 1 and not (by_rows and x.shape[0] % pieces == 0):
         from torch.distributed.tensor import Replicate
 
-        x = x.redistribute(placements=[Replicate()] * len(placements))
+        # Offloaded state is on the CPU, where a GPU's collectives cannot reach it.
+        kind = x.device_mesh.device_type
+        carried = x if x.device.type == kind else x.to(kind)
+        x = carried.redistribute(placements=[Replicate()] * len(placements)).to(x.device)
     return x.flatten()
 
 

@@ -58,6 +58,8 @@ def _state_notes(plan: Plan, wanted: str) -> list[str]:
     notes = []
     if wanted != "fp32" and any(each.slot.per == "element" and _format(each) != wanted for each in plan.used):
         notes.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
+    if plan.offloaded:
+        notes.append("the state is offloaded to the CPU's memory")
     if plan.geometry.shard.mesh is None:
         return notes
     for part, shard in plan.state:

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from .launch.tensors import is_passive
+from .notes import add_note
 from .params import Param
-from .ranks.shards import local
+from .ranks.shards import local, on_its_mesh
 from .ranks.wrappers import inside
 from .step.interrupts import interrupts_put_off
 from .weights.average import AVERAGE, COUNT
+from .weights.chunks import fill
 from .weights.definition import OptimizerView
 from .weights.install import conformed
 from .weights.master import join_master, widened
-from .weights.plan import Planner
+from .weights.plan import Plan, Planner
+from .weights.stash import Stash
 from .weights.state import StateConverter
 
 
@@ -35,33 +38,58 @@ def master_of(opt: OptimizerView, param: Param, planner: Planner, average: bool)
     plan, state = planner.plan(param), opt.state.get(param.tensor, {})
     master = join_master(StateConverter(param, plan, opt.settings), state)
     if average and _has_average(opt, param):
-        state = conformed(opt, param, plan, state)
-        whole = state[AVERAGE].full_tensor() if plan.geometry.shard.kind == "rows" else state[AVERAGE]
-        unused = (state[COUNT] == 0) & (local(whole) == 0)  # as after a load, or a skip on a device
-        local(master).copy_(torch.where(unused, local(master), local(whole)))
+        _write_average(opt, param, plan, local(master))
     return master
 
 
-def _write(tensor: Tensor, values: Tensor) -> None:
-    inside(local(tensor)).data.copy_(values)
-    torch.autograd.graph.increment_version([tensor, local(tensor)])
+def _write_average(opt: OptimizerView, param: Param, plan: Plan, target: Tensor) -> None:
+    """`target` holds the weight, and keeps it where the average is unused, as after a load or a skip."""
+    state = conformed(opt, param, plan, opt.state[param.tensor])
+    average = (
+        on_its_mesh(state[AVERAGE]).full_tensor() if plan.geometry.shard.kind == "rows" else state[AVERAGE]
+    )
+
+    def choose(own: Tensor, averaged: Tensor) -> Tensor:
+        averaged = averaged.to(own.device)
+        return torch.where((state[COUNT] == 0) & (averaged == 0), own, averaged)
+
+    fill(target, target, local(average), by=choose)
+
+
+def _values(param: Param) -> Tensor:
+    values: Tensor = inside(local(param.tensor)).data
+    return values
 
 
 @contextlib.contextmanager
 def averages_in_place(
     opt: OptimizerView, params: Sequence[Param], changed: Callable[[Sequence[Param]], None]
 ) -> Iterator[None]:
-    """Only the weights change, after which `changed` is called. Their low bits stay in the state."""
+    """Only the weights change, after which `changed` is called. Their low bits stay in the state.
+
+    The weights are set aside, and not swapped with the averages, which an edit of the model would then ruin.
+    """
     planner, params = Planner(opt), [param for param in params if _has_average(opt, param)]
-    tensors = [param.tensor for param in params]
-    own = [inside(local(tensor)).data.clone() for tensor in tensors]
-    try:
-        for param in params:
-            _write(param.tensor, local(master_of(opt, param, planner, average=True)))
+
+    def announce() -> None:
+        torch.autograd.graph.increment_version(
+            [x for each in params for x in (each.tensor, local(each.tensor))]
+        )
         changed(params)
-        yield
-    finally:
-        with interrupts_put_off():
-            for tensor, values in zip(tensors, own, strict=True):
-                _write(tensor, values)
-            changed(params)
+
+    with contextlib.closing(Stash()) as stash:
+        try:
+            copies = [stash.copy_of(_values(param)) for param in params]
+        except OSError as error:
+            add_note(error, "ema_weights() keeps the weights in a temporary file. TMPDIR picks its folder.")
+            raise
+        try:
+            for param in params:
+                _write_average(opt, param, planner.plan(param), _values(param))
+            announce()
+            yield
+        finally:
+            with interrupts_put_off():
+                for param, own in zip(params, copies, strict=True):
+                    fill(_values(param), own)
+                announce()

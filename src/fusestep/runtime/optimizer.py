@@ -58,6 +58,7 @@ class Optimizer(Persistent):
         weight_format: how 16-bit weights keep small updates: `"master32"` (default), `"master24"`,
             `"stochastic"` or `"nearest"`. Per group.
         state_format: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, `"int8"` or `"int4"`. Per group.
+        offload_state: keeps the state in the CPU's memory, for weights on another device. Per group.
         lr_multiplier: multiplies a group's lr; schedulers leave it alone. Per group.
         apply_lr_multiplier: who applies a group's own `lr_multiplier`: this optimizer if true, the training
             loop if false. A group with such a key needs the choice.
@@ -307,7 +308,8 @@ class Optimizer(Persistent):
     def ema_weights(self) -> Iterator[None]:
         """A context in which the model holds the average that `ema_decay` keeps, to evaluate or save it.
 
-        Afterwards the weights have exactly their own bits again. It takes a copy of them meanwhile.
+        Afterwards the weights have exactly their own bits again. Meanwhile a device's weights wait in the
+        CPU's memory, and the CPU's in a temporary file.
         """
         engine, opt = self._engine, self._view()
         check_averages(opt, "ema_weights()")

@@ -27,6 +27,7 @@ class OwnOptions(TypedDict, total=False):
     ema_warmup: bool
     weight_format: WeightFormat
     state_format: StateFormat
+    offload_state: bool
     lr_multiplier: float
     apply_lr_multiplier: bool | None
     skip_nonfinite: bool
@@ -54,9 +55,11 @@ class CommonOptions(OwnOptions, total=False):
 VERSION_KEY, FAMILY_KEY = "fusestep_version", "fusestep_optimizer"
 MESHES = ("shard_state", "expert_mesh")
 EXPERTS = "experts"  # the key of a group whose weights differ between the ranks of `expert_mesh`
+OFFLOAD = "offload_state"
+_GROUP_FLAGS = (*MASKS, OFFLOAD)
 _AVERAGING = ("ema_decay", "ema_warmup")
 # These are in no group unless they are set, and a class may have options of its own by these names.
-YIELDING_OPTIONS = frozenset((*MASKS, *_AVERAGING))
+YIELDING_OPTIONS = frozenset((*_GROUP_FLAGS, *_AVERAGING))
 # torch.optim's usual options, for which infinity can only ruin the weights. A class may name more.
 ALWAYS_FINITE = frozenset(("lr", "lr_multiplier", "weight_decay", "momentum", "dampening", "eps"))
 _NUMBER_AS_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -161,6 +164,11 @@ class Settings:
         return self.expert_mesh.size() if self.expert_mesh is not None and group.get(EXPERTS) else 1
 
     @property
+    def offload_key(self) -> tuple[str, ...]:
+        """The key `offload_state`, unless the class has an option of its own by that name."""
+        return () if OFFLOAD in (self.own_options or ()) else (OFFLOAD,)
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The keywords that set these, as far as the class has left them to us."""
         return tuple([name for name in _SETTING_NAMES if name not in (self.own_options or ())])
@@ -174,7 +182,7 @@ def split_options(
     owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings]:
     """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
-    for name in options.keys() - GROUP_DEFAULTS.keys() - {*_SETTING_NAMES, *MASKS, VERSION_KEY, FAMILY_KEY}:
+    for name in options.keys() - {*GROUP_DEFAULTS, *_SETTING_NAMES, *_GROUP_FLAGS, VERSION_KEY, FAMILY_KEY}:
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     if own.get("lr_multiplier", 1) != 1:
         raise ValueError(
@@ -184,10 +192,10 @@ def split_options(
     own_options = YIELDING_OPTIONS.intersection(own)
     for name in own_options & options.keys():
         raise TypeError(f"{owner} has an option of its own named {name!r}, so it cannot take fusestep's")
-    masks = {name: options[name] for name in MASKS if name in options}
-    _check_masks(masks, ())
+    flags = {name: options[name] for name in _GROUP_FLAGS if name in options}
+    _check_group_flags(flags, ())
     common = {name: options.get(name, own.get(name, default)) for name, default in GROUP_DEFAULTS.items()}
-    defaults = {**own, **common, **{name: True for name, value in masks.items() if value}}
+    defaults = {**own, **common, **{name: True for name, value in flags.items() if value}}
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
@@ -232,8 +240,8 @@ def _check_settings_in_group(group: Mapping[str, Any], settings: Settings) -> No
             )
 
 
-def _check_masks(group: Mapping[str, Any], own: Container[str]) -> None:
-    for name in MASKS:
+def _check_group_flags(group: Mapping[str, Any], own: Container[str]) -> None:
+    for name in _GROUP_FLAGS:
         if name in group and name not in own:
             one_of(name, plain(group[name]), (False, True, None))
 
@@ -247,7 +255,7 @@ def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
         raise RuntimeError(
             "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"
         )
-    _check_masks(group, settings.own_options or ())
+    _check_group_flags(group, settings.own_options or ())
     _check_settings_in_group(group, settings)
 
 

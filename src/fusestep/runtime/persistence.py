@@ -163,7 +163,10 @@ class Persistent(_torch.OptimizerBase):
         """
         opt = self._view()
         params = self._engine.params(opt)
-        self.load_state_dict(folders.read_folder(opt, params, model, folder, key, process_group))
+        saved = folders.read_folder(opt, params, model, folder, key, process_group)
+        if _torch.load_hooks(self, "pre"):  # they may edit the checkpoint
+            saved["state"] = {name: dict(state) for name, state in saved["state"].items()}
+        self.load_state_dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.check_between_steps("a copy of the optimizer")

@@ -22,10 +22,11 @@ class GatheredRows:
     def gather(self, tensors: list[Tensor]) -> None:
         index = self._index.clamp(min=0)
         for place, table, _ in self._tables:
-            tensors[place] = table.index_select(0, index)
+            tensors[place] = table.index_select(0, index.to(table.device)).to(index.device)
 
     def scatter(self, tensors: list[Tensor]) -> None:
         index = self._index[self._used]
         for place, table, written in self._tables:
             if written:
-                table.index_copy_(0, index, tensors[place].index_select(0, self._used))
+                rows = tensors[place].index_select(0, self._used)
+                table.index_copy_(0, index.to(table.device), rows.to(table.device))

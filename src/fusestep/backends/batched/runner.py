@@ -38,6 +38,12 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Also between devices, where each copy is complete when it returns."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 class TileRunner:
     def __init__(
         self,
@@ -51,7 +57,8 @@ class TileRunner:
     ) -> None:
         """`jobs` are those of the bucket."""
         self._code = code_of(tiled, _variant(tiled.pass_.level, tile, jobs), skippable, tables.widest)
-        self._copy = _torch.foreach("copy_", 'backend="torch"')
+        offloaded = any(job.offloaded for job in jobs)
+        self._copy = _copy_each if offloaded else _torch.foreach("copy_", 'backend="torch"')
         frame = workspace.frame(self._code, tile)
         self._tensors: list[Any] = [frame.tensors.get(i) for i in range(len(self._code.operands))]
         self._flag: int | None = None

@@ -34,6 +34,7 @@ class TileView:
 
     def __init__(self, buffer: Buffer, tile: Tile, jobs: Sequence[Job], memory: Tensor) -> None:
         self._tile, self._jobs, self._memory = tile, jobs, memory
+        self._device = memory.device  # offloaded state is on another, and is copied
         self._axes = axes_of(buffer)
         self._dims = tile.dims(self._axes)
         self._strides = [math.prod(self._dims[dim + 1 :]) for dim in range(len(self._dims))]
@@ -44,7 +45,7 @@ class TileView:
 
     def in_place(self, tensor: Tensor) -> Tensor | None:
         """The tile as a view of its first job's tensor, where that is possible."""
-        if not (self._unpadded and tensor.is_contiguous()):
+        if not (self._unpadded and tensor.is_contiguous() and tensor.device == self._device):
             return None
         return tensor.as_strided(self._dims, self._strides, int(tensor.storage_offset()) + self._start)
 

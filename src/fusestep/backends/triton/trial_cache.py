@@ -15,13 +15,13 @@ from .text import Source
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
 
 
-def check(sources: Iterable[Source], device: torch.device) -> None:
+def check(sources: Iterable[Source], device: torch.device, offloaded: bool) -> None:
     """Raises unless there is a record."""
-    _path(sources, device).read_bytes()
+    _path(sources, device, offloaded).read_bytes()
 
 
-def add(sources: Iterable[Source], device: torch.device) -> None:
-    path = _path(sources, device)
+def add(sources: Iterable[Source], device: torch.device, offloaded: bool) -> None:
+    path = _path(sources, device, offloaded)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
 
@@ -42,8 +42,14 @@ def _hardware(device: torch.device) -> object:
     return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), _driver()
 
 
-def _path(sources: Iterable[Source], device: torch.device) -> Path:
+def _path(sources: Iterable[Source], device: torch.device, offloaded: bool = False) -> Path:
     """A record's name is a hash of all that it depends on, so it has no content that could be corrupted."""
     compiler = importlib.import_module(".compiler", __package__)
-    facts = _hardware(device), str(torch.__version__), compiler.identity(), sorted(map(repr, sources))
+    facts = (
+        _hardware(device),
+        offloaded,
+        str(torch.__version__),
+        compiler.identity(),
+        sorted(map(repr, sources)),
+    )
     return Path(compiler.cache_folder(), "fusestep-trials", hashlib.sha256(repr(facts).encode()).hexdigest())

@@ -30,7 +30,7 @@ _EXTENTS: dict[ShapeClass, list[Extents]] = {
 # Triton, the GPU's runtime and torch's CPU allocator report a lack of memory as a plain RuntimeError.
 _NO_MEMORY = re.compile(r"out ?of ?memory|not enough memory|can(no|')t allocate memory", re.IGNORECASE)
 
-_validated: dict[tuple[torch.device, Kind], set[Source]] = defaultdict(set)
+_validated: dict[tuple[torch.device, Kind, bool], set[Source]] = defaultdict(set)
 
 
 def validate(jobs: Sequence[Job], device: torch.device) -> Exception | None:
@@ -59,17 +59,18 @@ def _failure(action: Callable[[], object]) -> Exception | None:
 
 
 def _validate(jobs: Sequence[Job], device: torch.device) -> None:
-    new: dict[Kind, dict[Source, Extents]] = defaultdict(dict)
-    for kind, extents in dict.fromkeys((kind_of(job), job.extents) for job in jobs):
+    """Offloaded state needs a trial of its own, which shows that the device can address the CPU's memory."""
+    new: dict[tuple[Kind, bool], dict[Source, Extents]] = defaultdict(dict)
+    for kind, offloaded, extents in dict.fromkeys((kind_of(job), job.offloaded, job.extents) for job in jobs):
         for source in sources_of(kind, extents):
-            if source not in _validated[device, kind]:
-                new[kind][source] = extents
-    for kind, needed in new.items():
-        _validate_kind(kind, needed, device)
-        _validated[device, kind].update(needed)
+            if source not in _validated[device, kind, offloaded]:
+                new[kind, offloaded][source] = extents
+    for (kind, offloaded), needed in new.items():
+        _validate_kind(kind, needed, device, offloaded)
+        _validated[device, kind, offloaded].update(needed)
 
 
-def _validate_kind(kind: Kind, needed: dict[Source, Extents], device: torch.device) -> None:
+def _validate_kind(kind: Kind, needed: dict[Source, Extents], device: torch.device, offloaded: bool) -> None:
     """`needed` has the kernels to try, each with the extents of a job that needs it."""
     extents = [(1, b * r, c) if kind.program.picks else (b, r, c) for b, r, c in _EXTENTS[kind.shape_class]]
     for source, large in needed.items():
@@ -77,13 +78,13 @@ def _validate_kind(kind: Kind, needed: dict[Source, Extents], device: torch.devi
             extents.append(_smallest(kind, source, large))
     sources = {source for each in extents for source in sources_of(kind, each)}
     # A record that cannot be read or written costs only another trial.
-    if _failure(lambda: trial_cache.check(sources, device)) is None:
+    if _failure(lambda: trial_cache.check(sources, device, offloaded)) is None:
         for source in needed:  # the compiler that built them may have gone since
             launch.runner(source, 1, device)
         return
     with _waiting_allowed(device):
-        trial(launch.Launcher, Samples(kind.program, kind.ndim, extents), device)
-    _failure(lambda: trial_cache.add(sources, device))
+        trial(launch.Launcher, Samples(kind.program, kind.ndim, extents, offloaded), device)
+    _failure(lambda: trial_cache.add(sources, device, offloaded))
 
 
 def _smallest(kind: Kind, source: Source, large: Extents) -> Extents:

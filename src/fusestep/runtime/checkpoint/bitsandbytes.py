@@ -1,5 +1,6 @@
 """Translates the options and state of bitsandbytes' 8-bit and 32-bit optimizers."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ from torch import Tensor
 
 from ..options import FAMILY_KEY
 from ..params import Param
+from ..weights.chunks import Lazy
 from ..weights.definition import Group, StateDict
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK = 256
-_CHUNK = 4096  # blocks
 _KEYS = ("state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "unorm_vec", "gnorm_vec")
 _OPTIONS = ("betas", "eps", "alpha", "t_alpha", "t_beta3")
 
@@ -74,23 +75,28 @@ def _writer(group: Group, state: StateDict, defaults: Group) -> str:
     return "Lion" if betas[1] and not dampened else "Lars" if by_norm else "SGD"
 
 
-def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: str) -> Tensor:
+def _decoded(codes: Tensor, table: Tensor | None, scales: Tensor | None, label: str) -> Tensor | Lazy:
     """A code picks a value from the table, times the scale of its block."""
     if codes.dtype != torch.uint8:
         return codes
     if table is None or scales is None or scales.numel() != -(-codes.numel() // _BLOCK):
         raise ValueError(f"bitsandbytes' state for {label} has no scale for each block of {_BLOCK} codes")
-    table, scales = table.to(codes.device), scales.to(codes.device).flatten()
-    values = torch.empty(codes.shape, dtype=table.dtype, device=codes.device)
-    # In chunks, or the indices and the repeated scales would take three times the result's memory.
-    chunks = (
-        codes.flatten().split(_CHUNK * _BLOCK),
-        scales.split(_CHUNK),
-        values.view(-1).split(_CHUNK * _BLOCK),
-    )
-    for own_codes, own_scales, out in zip(*chunks, strict=True):
-        torch.mul(table[own_codes.int()], own_scales.repeat_interleave(_BLOCK)[: len(out)], out=out)
-    return values
+    if (
+        table.shape != (256,)
+        or not table.is_floating_point()
+        or any(x.is_meta for x in (codes, table, scales))
+    ):
+        raise ValueError(f"bitsandbytes' state for {label} has no value for each of its 256 codes")
+    values, factors = table.to(codes.device), scales.to(codes.device, table.dtype).flatten()
+    width = math.prod(codes.shape[1:])
+
+    def read_rows(start: int, stop: int) -> Tensor:
+        rows = torch.atleast_1d(codes)[start:stop]
+        block, offset = divmod(start * width, _BLOCK)
+        own = factors[block : -(-stop * width // _BLOCK)].repeat_interleave(_BLOCK)[offset:][: rows.numel()]
+        return values.index_select(0, rows.flatten().int()).mul_(own).view(rows.shape)
+
+    return Lazy(tuple(codes.shape), table.dtype, read_rows) if codes.ndim else read_rows(0, 1)[0]
 
 
 class Reader(NamedTuple):

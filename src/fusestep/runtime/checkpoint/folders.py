@@ -1,7 +1,9 @@
 """Reads a Distributed Checkpoint folder by the keys that it has, where `dcp.load` goes by a template's."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ def _nested(values: Mapping[tuple[Any, ...], Any]) -> Any:
 def room_for(stored: Any, plan: Plan | None = None, key: str = "", own: Any = None) -> Any:
     """A template for a branch of `stored_tree`. `own` is what a template has there now.
 
-    A new tensor is split as the plan splits `key`, if the shapes agree, and is otherwise whole.
+    A new tensor is on the CPU. It is split as the plan splits `key` if the shapes agree, and otherwise whole.
     """
     if isinstance(stored, dict):
         return {name: room_for(x) for name, x in stored.items()}
@@ -47,7 +49,7 @@ def room_for(stored: Any, plan: Plan | None = None, key: str = "", own: Any = No
     if isinstance(own, Tensor) and tuple(own.size()) == shape:
         return own
     if plan is not None and (shard := plan.shards_by_key.get(key)) is not None and shard.shape == shape:
-        return shard.wrap(torch.empty(shard.piece()[1], dtype=dtype, device=plan.state_device))
+        return shard.wrap(torch.empty(shard.piece()[1], dtype=dtype, device="cpu"))
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
@@ -71,6 +73,37 @@ def _names_of(model: torch.nn.Module, opt: OptimizerView) -> list[list[str]]:
     return [group["params"] for group in groups]
 
 
+class _Unread(Mapping[str, Any]):
+    """One weight's state in a folder. It reads an entry whenever it is asked for one, and keeps none."""
+
+    def __init__(self, stored: dict[str, Any], plan: Plan, prefix: str, read: Callable[[Any], None]) -> None:
+        self._stored, self._plan, self._prefix, self._read = stored, plan, prefix, read
+
+    def __getitem__(self, slot: str) -> Any:
+        # `dcp.load` joins a template's keys with dots, so this one also fits a flattened state dict.
+        entry = {slot: room_for(self._stored[slot], self._plan, slot)}
+        self._read({self._prefix: entry})
+        return entry[slot]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def _read_alone(reader: Any, metadata: Any, template: dict[str, Any]) -> None:
+    """As `dcp.load`, but without the other ranks, and without reading the metadata again."""
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+
+    planner = DefaultLoadPlanner()
+    planner.set_up_planner(template, type(metadata)(metadata.state_dict_metadata))
+    try:
+        reader.read_data(planner.create_local_plan(), planner).wait()
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{reader.path} is damaged, at {next(iter(template))!r}: {error!r}") from error
+
+
 def read_folder(
     opt: OptimizerView,
     params: Sequence[Param],
@@ -79,11 +112,14 @@ def read_folder(
     key: str,
     process_group: Any,
 ) -> dict[str, Any]:
-    """The optimizer that was saved under `key`, as an ordinary state dict."""
+    """The optimizer that was saved under `key`, as a state dict whose tensors are yet to be read."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    tree = stored_tree(FileSystemReader(folder).read_metadata())
+    reader = FileSystemReader(folder)
+    metadata = reader.read_metadata()
+    reader.set_up_storage_reader(metadata, False)
+    tree = stored_tree(metadata)
     stored = _branch(tree, key)
     flat = isinstance(stored, dict) and "param_groups" not in stored
     sections = unflattened(stored) if flat else stored
@@ -95,12 +131,12 @@ def read_folder(
     by_name, planner = {in_order[param.index]: param for param in params}, Planner(opt)
     if strangers := sorted(sections.get("state", {}).keys() - by_name.keys()):
         raise ValueError(f"{folder} has state for {strangers[:9]}, which this optimizer has no weights for")
+    read, prefix = functools.partial(_read_alone, reader, metadata), f"{key}.state" if key else "state"
     states = {
-        name: {slot: room_for(x, planner.plan(by_name[name]), slot) for slot, x in entries.items()}
+        name: _Unread(entries, planner.plan(by_name[name]), f"{prefix}.{name}", read)
         for name, entries in sections.get("state", {}).items()
     }
-    # `dcp.load` joins a template's keys with dots, so this one also fits a flattened state dict.
-    saved = {"state": states, "param_groups": room_for(sections["param_groups"])}
+    saved = {"param_groups": room_for(sections["param_groups"])}
     no_dist = not torch.distributed.is_initialized()
     load({key: saved} if key else saved, checkpoint_id=folder, process_group=process_group, no_dist=no_dist)
 

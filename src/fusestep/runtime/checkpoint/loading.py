@@ -1,6 +1,7 @@
 """The one way in for a checkpoint: read, migrate, validate, install. Only the last changes the optimizer."""
 
 import copy
+import weakref
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -37,13 +38,28 @@ def load(
     with refused_together(opt, params, saved):
         checkpoint = migrated(opt, read(opt, translation, saved, request))
         validate(opt, params, translation, checkpoint)
-    _install(opt, params, checkpoint, in_use)
+    _install(opt, params, checkpoint, in_use, in_place=request is not None)
 
 
 def _install(
-    opt: OptimizerView, params: Sequence[Param], checkpoint: Checkpoint, in_use: Container[int]
+    opt: OptimizerView,
+    params: Sequence[Param],
+    checkpoint: Checkpoint,
+    in_use: Container[int],
+    in_place: bool,
 ) -> None:
-    """One weight at a time, so that the state is never in memory twice."""
+    """One tensor at a time, so that the state is never in memory twice.
+
+    With `in_place`, the checkpoint may be our own tensors, which `dcp.load` has filled. Those need no copy.
+    """
+
+    def after_copy(original: Any, copied: Tensor) -> None:
+        if id(original) not in in_use:  # a CUDA graph may have recorded the address of such a tensor
+            _free_original(local(original), copied)
+
+    own = weakref.WeakValueDictionary(
+        {id(x): x for param in params if in_place for x in _tensors_in(opt.state.get(param.tensor, {}))}
+    )
     extras = copy.deepcopy(checkpoint.extras())
     for held, group in zip(opt.groups, checkpoint.groups, strict=True):
         held.update(group)
@@ -54,7 +70,8 @@ def _install(
         if not (saved := checkpoint.state_of(param)):
             continue
         plan = planner.plan(param)
-        state = conformed(opt, param, plan, saved, copy=True) if holds_slots(plan, saved) else {}
+        is_own = all(id(x) in own for x in _tensors_in(saved))
+        state = conformed(opt, param, plan, saved, not is_own, after_copy) if holds_slots(plan, saved) else {}
         state.update({key: _copied(x, param) for key, x in saved.items() if key not in plan.own_keys})
         for key in unwanted_average(plan, checkpoint, saved):
             del state[key]
@@ -62,10 +79,12 @@ def _install(
             # Our first step makes these zeros. A program with a step of its own never needs them.
             for key in state.keys() & LOW_BITS.keys():
                 del state[key]
-        for key in saved.keys() & state.keys():
-            if id(saved[key]) not in in_use:  # a CUDA graph may have recorded the address of such a tensor
-                _free_original(local(saved[key]), local(state[key]))
         install(opt, param.tensor, state)
+        del saved  # before the next weight's is read
+
+
+def _tensors_in(state: Mapping[str, Any]) -> list[Tensor]:
+    return [x for x in state.values() if isinstance(x, Tensor)]
 
 
 def _free_original(original: Any, copied: Any) -> None:
@@ -75,7 +94,7 @@ def _free_original(original: Any, copied: Any) -> None:
     """
     if type(original) is not Tensor or type(copied) is not Tensor or original.layout != torch.strided:
         return
-    special = original.requires_grad or original.is_inference() or original.is_pinned()
+    special = original.requires_grad or original.is_inference() or original.is_pinned() or copied.is_pinned()
     if special or not original.ndim or (original.is_cpu and original.is_shared()):
         return
     forms = [(x.dtype, x.device, x.shape, x.stride()) for x in (original, copied)]

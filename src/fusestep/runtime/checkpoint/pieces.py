@@ -10,7 +10,7 @@ import torch
 from ... import _torch
 from ..params import Param
 from ..ranks import collectives
-from ..ranks.shards import is_dtensor
+from ..ranks.shards import is_dtensor, on_its_mesh
 from ..weights.definition import OptimizerView
 
 ONLY_PIECES = (
@@ -63,7 +63,8 @@ def unpicklable(saved: Mapping[str, Any]) -> dict[str, Any]:
 def refused_together(opt: OptimizerView, params: Sequence[Param], saved: Mapping[str, Any]) -> Iterator[None]:
     """If one rank refuses its pieces, all raise. Otherwise the rest would wait for it in their next step."""
     meshes = [opt.settings.shard_state, *(getattr(x.tensor, "device_mesh", None) for x in params)]
-    ranks = collectives.rank_groups(meshes) if holds_pieces(saved.get("state")) else []
+    ranks = collectives.rank_groups(meshes)
+    ranks = ranks if ranks and holds_pieces(saved.get("state")) else []
     try:
         yield
     except Exception:
@@ -79,7 +80,7 @@ def whole(value: Any, keep: bool) -> Any:
     if not is_dtensor(value):
         return value
     # Neither gloo nor NCCL carries int16.
-    full = (value.to(torch.int32) if value.dtype == torch.int16 else value).full_tensor()
+    full = on_its_mesh(value.to(torch.int32) if value.dtype == torch.int16 else value).full_tensor()
     return full.to(value.dtype).cpu() if keep else value
 
 

@@ -114,7 +114,7 @@ def _merged(opt: OptimizerView, translation: Translation, own: Group, saved: Gro
     options = translation.group_from_peer({key: plain(x) for key, x in copy.deepcopy(dict(saved)).items()})
     if FAMILY_KEY not in saved:
         _check_is_the_peers(opt, translation, own, options)
-    kept = (*_KEPT, *opt.settings.names, VERSION_KEY)
+    kept = (*_KEPT, *opt.settings.offload_key, *opt.settings.names, VERSION_KEY)
     return dict(own) | {key: x for key, x in options.items() if key not in kept}
 
 

@@ -84,7 +84,7 @@ def _decoded(
 def for_peer(
     opt: OptimizerView, params: Sequence[Param], translation: Translation, saved: dict[str, Any]
 ) -> dict[str, Any]:
-    ours = (VERSION_KEY, FAMILY_KEY, "weight_format", "state_format")
+    ours = (VERSION_KEY, FAMILY_KEY, "weight_format", "state_format", *opt.settings.offload_key)
     groups = [{key: x for key, x in group.items() if key not in ours} for group in saved["param_groups"]]
     groups = copy.deepcopy(groups)
     planner, states = Planner(opt), {}

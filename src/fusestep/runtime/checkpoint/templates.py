@@ -197,10 +197,9 @@ class _Fitter:
 
     def _options(self, name: str, own: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
         offered = set.intersection(*(set(opt.groups[x.group]) for opt, x in self._owners[name]))
-        left_out_by_user = offered - own.keys()
-        return {
-            key: room_for(x, own=own.get(key)) for key, x in stored.items() if key not in left_out_by_user
-        }
+        # The user has taken the first out of the template, and no load would use the second.
+        unread = (offered | set(self._owners[name][-1][0].settings.offload_key)) - own.keys()
+        return {key: room_for(x, own=own.get(key)) for key, x in stored.items() if key not in unread}
 
     def _plan(self, opt: OptimizerView, param: Param) -> Plan:
         """It only decides which piece of a tensor this rank reads."""

@@ -15,6 +15,7 @@ from ..options import FAMILY_KEY, check_non_negative, check_number
 from ..params import Param
 from ..ranks.shards import local
 from ..weights import average
+from ..weights.chunks import Lazy, anywhere
 from ..weights.definition import Group, OptimizerView, StateDict
 from ..weights.plan import Plan, Planner
 from ..weights.state import StateConverter, stored_codec, stored_codecs
@@ -57,6 +58,7 @@ def validate(
         StateConverter(param, plan, opt.settings).check(state)
         _check_values(param, plan, state)
         drops_average |= bool(unwanted_average(plan, checkpoint, state))
+        del state  # before the next weight's is read
     if drops_average:
         warnings.warn(_NO_AVERAGE, stacklevel=1)
 
@@ -179,7 +181,8 @@ def _check_values(param: Param, plan: Plan, state: StateDict) -> None:
                 raise ValueError(f"{where} negative values in {scales[0]!r}, the scales of blocks")
 
 
-def _has_negatives(stored: Tensor | float) -> bool:
-    values = torch.as_tensor(local(stored))
-    values = values if values.layout == torch.strided else values.to_dense()
-    return bool(((torch.view_as_real(values.resolve_conj()) if values.is_complex() else values) < 0).any())
+def _has_negatives(stored: Tensor | Lazy | float) -> bool:
+    if not isinstance(stored, Lazy):
+        stored = torch.as_tensor(local(stored))
+        stored = stored if stored.layout == torch.strided else stored.to_dense()
+    return anywhere(lambda x: (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x) < 0, stored)

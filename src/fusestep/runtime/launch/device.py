@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import backends
 from ...backends.job import LAST_PHASE, Job, Memory, matrix_starts, result_starts
 from ...backends.reference import widest_float
-from ...backends.transfer import capturing, keep_for_replays, upload
+from ...backends.transfer import capturing, keep_for_replays, needs_pinning, upload
 from ...rule.ir import Buffer
 from ...rule.passes import Program
 from ..params import Groups, Param
@@ -89,6 +89,8 @@ class Device:
         """Each task comes with its first place in the arguments. The shared tensors go from `shared` on."""
         self.device, self._shared = device, shared
         self.params = [task.param for task, _ in tasks]
+        # Whether its kernels may still be using the CPU's memory when they have been launched.
+        self.uses_host = needs_pinning(device) and any(task.signature.offloaded for task, _ in tasks)
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
         self._result_size = 0
@@ -126,6 +128,7 @@ class Device:
             numbers=(self._shared, self._number_starts[group, program]),
             results=(self._shared + 1, self._result_size),
             matrix=(self._shared + 2, 0),  # its round sets the offset
+            offloaded=bool(signature.offloaded),
         )
         self._result_size += result_starts(program, job.extents)[-1]
         return job
@@ -147,6 +150,11 @@ class Device:
             self._group_values = {
                 (i, program): read_group(program, groups[i]) for i, program in self._callers
             }
+        if self.uses_host and capturing(self.device):
+            raise RuntimeError(
+                "a step with offload_state waits for the device, so a CUDA graph cannot hold it. Step "
+                "outside the graph, or keep the state on the device"
+            )
         if self._counting and capturing(self.device):
             raise RuntimeError(
                 f"the step of {self._counting[0].task.param.label} differs with its count, as a call() with "

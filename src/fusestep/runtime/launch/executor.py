@@ -79,17 +79,18 @@ class Bucket:
         """This rank's part of an argument."""
         if x in stop.inputs:
             return self.scratch(stop.inputs[x])
+        device = self.task.signature.device
         if x.args:  # an opaque slot that an earlier stop has assigned
-            return self.new_state[x]
-        stored = [weight.state(x.attr, self._memory) for weight in self._weights]
+            return self.new_state[x].to(device)
+        stored = [weight.state(x.attr, self._memory).to(device) for weight in self._weights]
         return torch.stack(stored) if len(stored) > 1 else stored[0]
 
     def write(self, stop: Stop, x: Node, result: Tensor) -> None:
         if x in stop.outputs:
             scratch = self.scratch(stop.outputs[x])
             scratch.copy_(result.reshape(scratch.shape))  # free if the call has written there
-        else:
-            self.new_state[x] = result
+        else:  # sharded weights all wait for the last phase, so offloaded state cannot wait on the device
+            self.new_state[x] = result.cpu() if self._job.offloaded and self.task.sharded else result
 
     def commit(self) -> None:
         """Stores the new opaque state, unless the step is skipped."""
@@ -98,8 +99,8 @@ class Bucket:
             if (result := self.new_state.get(source(x, self.context.skipped))) is not None:
                 for weight, part in zip(self._weights, result.chunk(len(self._weights)), strict=True):
                     stored = weight.state(x.attr, self._memory)
-                    new = part.reshape(stored.shape)
-                    stored.copy_(new if skip is None else torch.where(skip, stored, new))
+                    new = part.reshape(stored.shape).to(stored.device)
+                    stored.copy_(new if skip is None else torch.where(skip.to(stored.device), stored, new))
 
 
 _Batched = TypeVar("_Batched", Weight, Bucket)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend
+from ...backends.transfer import wait_for
 from ..params import Groups, Param
 from .device import SHARED_TENSORS, Device, Write
 from .pointers import Arguments, Pointers
@@ -47,6 +48,7 @@ class Launch:
         self._reading_phases = max(device.reading_phases for device in self.devices)
         self._calls = any(task.program.stops for task in tasks)
         self._counts = any(device.counts for device in self.devices)
+        self._awaited = [each.device for each in self.devices if each.uses_host]
 
     def run(
         self,
@@ -61,11 +63,16 @@ class Launch:
             device.refresh(groups, settings or {})
         if known_to_skip(skip) or (self._counts and skip is not None and skip):  # the second waits
             return
-        if self._calls:
-            with torch.inference_mode(False), torch.no_grad():  # so that tensors have versions
+        try:
+            if self._calls:
+                with torch.inference_mode(False), torch.no_grad():  # so that tensors have versions
+                    self._run(arguments, skip, [] if log is None else log)
+            else:
                 self._run(arguments, skip, [] if log is None else log)
-        else:
-            self._run(arguments, skip, [] if log is None else log)
+        finally:
+            # Users read, edit and drop offloaded state as any tensor on the CPU, and torch would not wait.
+            for awaited in self._awaited:
+                wait_for(awaited)
 
     def results_of(
         self, params: Sequence[Param], arguments: Arguments, groups: Groups, settings: Mapping[str, Any]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...backends.job import ABSENT
+from ...backends.transfer import needs_pinning
 from . import overlap
 from .native import native
 from .task import GRAD, INDEX, WEIGHT, Name, Task, label_of, outer_specs_of, pieces_of
@@ -81,6 +82,12 @@ class Pointers:
             self._records.extend((_at(task.signature.record), len(self._spans)))
             self._spans += task.signature.spans
             self._written += task.signature.written
+        # For each task whose kernels address offloaded state, the places of that state.
+        self._pinned = {
+            i: [first + place for place in task.signature.offloaded if task.signature.spans[place]]
+            for i, (task, first) in enumerate(zip(tasks, self.firsts, strict=True))
+            if task.signature.offloaded and needs_pinning(task.signature.device)
+        }
         self.count = len(self._spans)
         self._absent = array("q", [ABSENT]) * (self.count + spare)
         self._cleared = self._remember(self._absent, [], [])
@@ -89,7 +96,17 @@ class Pointers:
         """The arguments of the chosen tasks, and the places among those of any that no longer fit.
 
         A tensor fits if its type, dtype, device, shape and strides are as planned, and its storage holds it.
+        Offloaded state must be pinned too.
         """
+        arguments, misfits = self._collect(chosen, inputs)
+        if self._pinned:
+            tensors = [[arguments.tensors[place] for place in self._pinned.get(task, ())] for task in chosen]
+            misfits = sorted(
+                {*misfits, *(i for i, its in enumerate(tensors) if not all(x.is_pinned() for x in its))}
+            )
+        return arguments, misfits
+
+    def _collect(self, chosen: "array[int]", inputs: Inputs) -> tuple[Arguments, list[int]]:
         inputs = self._pieces(chosen, inputs) if self._indirect else inputs
         arguments = Arguments([_NO_TENSOR] * len(self._absent), self._absent[:])
         checks = native()

@@ -74,7 +74,9 @@ class KernelSignature:
         self.operands = [Operand(name, specs[name], specs[name].span, name in written) for name in names]
         self.places = {name: i for i, name in enumerate(names)}
         self.absent = absent
-        self.device = self.operands[0].spec.device
+        devices = [each.spec.device for each in self.operands]
+        self.device = next((each for each in devices if each.type != "cpu"), devices[0])
+        self.offloaded = [i for i, each in enumerate(devices) if each != self.device]  # their places
         self.writes_weight = WEIGHT in written
         self.spans = array("q", [each.span for each in self.operands])
         self.written = array("q", [each.written for each in self.operands])

@@ -33,6 +33,12 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
+def on_its_mesh(dtensor: Any) -> Any:
+    """A DTensor that collectives can carry. The piece of an offloaded one is on the CPU."""
+    kind = dtensor.device_mesh.device_type
+    return dtensor if local(dtensor).device.type == kind else dtensor.to(kind)
+
+
 def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -145,10 +151,10 @@ class Shard:
             return self.select(tensor)
         if self.kind != "whole" and tensor.device_mesh == self.mesh:
             same = tuple(tensor.placements) == self.placements
-            tensor = tensor if same else tensor.redistribute(placements=self.placements)
+            tensor = tensor if same else on_its_mesh(tensor).redistribute(placements=self.placements)
             self.check_piece(tensor, f"a DTensor of shape {self.shape}")
             return local(tensor)
-        return self.select(tensor.full_tensor())
+        return self.select(on_its_mesh(tensor).full_tensor())
 
 
 def _splits(tensor: Any, label: str) -> tuple[Split, ...]:

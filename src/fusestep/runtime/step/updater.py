@@ -16,9 +16,10 @@ from ..launch.task import GRAD, INDEX, Task, make_indirect_task, make_task
 from ..options import check_flags
 from ..params import Param
 from ..ranks.wrappers import is_wrapper
+from ..weights.chunks import SPARE_BYTES
 from ..weights.definition import OptimizerView, StateDict
 from ..weights.flags import ReadFlags
-from ..weights.install import ready_for_a_step
+from ..weights.install import install, ready_for_a_step, replaced_bytes
 from ..weights.plan import Planner
 from ..weights.program import Action, Variant
 from ..weights.slow_paths import SlowPaths, slow_path
@@ -72,11 +73,21 @@ class Updater:
         inputs: Inputs,
         places: list[int],
     ) -> dict[Param, StateDict]:
-        """Gives the weights at these places new tasks. Returns their state, which is not installed yet."""
+        """Gives the weights at these places new tasks. Returns their state, for the write to install."""
         for group in {params[i].group for i in places}:
             check_flags(opt.groups[group], opt.defaults)
         planner = Planner(opt, self._rule)
-        self._launches.store([self._task(opt, planner, params[i], grads[i], inputs, i) for i in places])
+        tasks, doubled = [], 0
+        for i in places:
+            held = inputs.states[i] or {}
+            tasks.append(self._task(opt, planner, params[i], grads[i], inputs, i))
+            # After a change of format or device, all state would be in memory twice until the write. So
+            # most of it is installed now. If the step is refused, the next one needs the same conversion.
+            if held and (replaced := replaced_bytes(held, inputs.states[i])):
+                doubled += replaced
+                if doubled > SPARE_BYTES:
+                    install(opt, params[i].tensor, inputs.states[i])
+        self._launches.store(tasks)
         self._slow_paths.warn(opt)
         return {params[i]: inputs.states[i] for i in places}
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...rule.ir import DType
-from ...rule.option_values import shape_of, stand_in
+from ...rule.option_values import plain, shape_of, stand_in
 from ...rule.trace import MASKS, Rule, Trace, trace
-from ..options import Settings
+from ..options import OFFLOAD, Settings
 from ..ranks.geometry import View
 from ..ranks.shards import Shape
 from . import average
@@ -23,6 +23,7 @@ _RUNTIME_FLAGS = {
     "matrix_view": False,
     "lr_multiplier": False,
     "maximize": True,
+    OFFLOAD: True,
     **dict.fromkeys(MASKS, True),
 }
 ANY_MATRIX = (64, 64)  # for questions about a group that has no weight at hand
@@ -80,6 +81,7 @@ class Flags:
         self.read_for_slots = {name: x for name, x in read.items() if name not in ("params", "param_names")}
         self.view = group.get("matrix_view", definition.matrix_view)
         self.maximize = bool(group.get("maximize"))
+        self.offloads = any(plain(group.get(name)) for name in settings.offload_key)
         # Caches hold on to this, so it must not hold the user's tensors.
         others = {"params", "param_names", *shared}
         self.options = {name: stand_in(x) for name, x in group.items() if name not in others}

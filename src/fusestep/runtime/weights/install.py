@@ -1,6 +1,6 @@
 """Makes a weight's state aside, and puts it into the optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...formats.state import BLOCK_FORMATS
 from ..params import Param
+from ..ranks.shards import local
 from .average import with_fitting_count
 from .coded_state import CodedState
 from .definition import OptimizerView, StateDict
@@ -17,13 +18,18 @@ from .state import StateConverter
 
 
 def conformed(
-    opt: OptimizerView, param: Param, plan: Plan, state: Mapping[str, Any], copy: bool = False
+    opt: OptimizerView,
+    param: Param,
+    plan: Plan,
+    state: Mapping[str, Any],
+    copy: bool = False,
+    after_copy: Callable[[Any, Tensor], None] | None = None,
 ) -> StateDict:
     """`state` with each slot in its format, place and split, and every slot in use present."""
     group = opt.groups[param.group]
     state = opt.definition.state_from_peer(dict(state), group) if state else state
     state = with_fitting_count(state) if plan.averages else state
-    result = StateConverter(param, plan, opt.settings).conform(state, group, copy)
+    result = StateConverter(param, plan, opt.settings, after_copy).conform(state, group, copy)
     if plan.in_blocks:
         result = CodedState(result)
         result.bind(param, plan, opt.settings)
@@ -36,6 +42,16 @@ def ready_for_a_step(opt: OptimizerView, param: Param, plan: Plan, state: Mappin
         with torch.inference_mode(False):  # state made in it could not be written afterwards
             state = take_in_low_bits(StateConverter(param, plan, opt.settings), state)
     return conformed(opt, param, plan, state)
+
+
+def replaced_bytes(old: Mapping[str, Any], new: Mapping[str, Any]) -> int:
+    """What installing `new` would free on this rank."""
+    kept = set(map(id, new.values()))
+    return sum(
+        local(x).nbytes
+        for x in old.values()
+        if isinstance(x, Tensor) and not x.is_sparse and id(x) not in kept
+    )
 
 
 def install(opt: OptimizerView, tensor: Tensor, state: StateDict) -> None:

@@ -1,5 +1,6 @@
 """Joins a 16-bit weight and its low bits into an fp32 master, and splits a master into the two."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...formats.floats import HALVES, read_float, write_float
 from ...formats.noise import Noise
+from ...formats.state import Part
 from ...formats.weights import REMAINDERS, WeightCodec, convert_remainder
 from ...rule import ir
 from ...rule.value import Value
@@ -15,8 +17,8 @@ from ..launch.task import WEIGHT, Name
 from ..ranks.geometry import Geometry
 from ..ranks.shards import Shard, is_dtensor, local
 from ..ranks.wrappers import inside
+from .chunks import anywhere, fill
 from .definition import StateDict
-from .memory import zeros
 from .plan import COMPENSATION
 from .state import BESIDE_THE_WEIGHT, LOW_BITS, StateConverter
 
@@ -38,13 +40,18 @@ def _narrowed(weight: Tensor) -> Tensor | None:
     if weight.dtype in HALVES:
         return weight
     for dtype in (torch.bfloat16, torch.float16):
-        if ((narrow := weight.to(dtype)).eq(weight) | weight.isnan()).all():
-            return narrow
+        if not anywhere(functools.partial(_is_beyond, dtype), weight):
+            return weight.to(dtype)
     return None
+
+
+def _is_beyond(dtype: torch.dtype, values: Tensor) -> Tensor:
+    return values.to(dtype).ne(values) & ~values.isnan()
 
 
 def _as_low_bits(weight: Tensor, addend: Tensor) -> Tensor:
     """`master32`'s low bits for `weight + addend`: the share of the gap to the next value, times 2¹⁶."""
+    addend = addend.to(weight.device)
     outwards = torch.where(addend.sign() == weight.sign(), 1, -1).to(torch.int16)
     neighbour = (weight.view(torch.int16) + outwards).view(weight.dtype)
     share = addend.float() / (neighbour.float() - weight.float())
@@ -60,7 +67,8 @@ def _master_piece(converter: StateConverter, state: Mapping[str, Any]) -> Tensor
     ((key, stored),) = held.items()
     low_bits = local(stored)
     if key == COMPENSATION:
-        key, low_bits = REMAINDERS["master32"].buffer.name, _as_low_bits(weight, low_bits)
+        key = REMAINDERS["master32"].buffer.name
+        low_bits = fill(torch.empty_like(weight, dtype=torch.int16), weight, low_bits, by=_as_low_bits)
     codec = WeightCodec(weight.dtype, "master24" if LOW_BITS[key].dropped else "master32")
     master = torch.empty(plan.element_shard.piece()[1], dtype=torch.float32, device=plan.device)
     store = write_float(codec.decode(), "state", torch.float32, "master")
@@ -84,8 +92,10 @@ def join_master(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
 
 def compensation(converter: StateConverter, state: Mapping[str, Any]) -> Tensor:
     """The master less the weight, split as the state is. An infinite weight has none."""
-    weight, master = converter.weight_piece().float(), _master_piece(converter, state)
-    rest = torch.zeros_like(weight) if master is None else (master - weight).nan_to_num(0)
+    weight, master = converter.weight_piece(), _master_piece(converter, state)
+    rest = torch.zeros_like(weight, dtype=torch.float32, device=converter.plan.state_device)
+    if master is not None:
+        fill(rest, master, weight, by=lambda exact, rounded: (exact - rounded.float()).nan_to_num(0))
     return converter.plan.element_shard.wrap(rest)
 
 
@@ -107,8 +117,14 @@ def take_in_low_bits(converter: StateConverter, state: Mapping[str, Any]) -> Sta
         if (master := _master_piece(converter, state)) is not None:
             weight.copy_(master)  # under `shard_state`, the step then sends these rows to the other ranks
     elif remainder is not None and (addend := converter.low_bits(state, False).get(COMPENSATION)) is not None:
-        low_bits = convert_remainder(_as_low_bits(weight, local(addend)), REMAINDERS["master32"], remainder)
-        rest[remainder.buffer.name] = converter.plan.element_shard.wrap(low_bits)
+        shard = converter.plan.element_shard
+        low_bits = fill(
+            converter.allocate(Part(remainder.buffer, remainder.dtype), shard),
+            weight,
+            local(addend),
+            by=lambda *both: convert_remainder(_as_low_bits(*both), REMAINDERS["master32"], remainder),
+        )
+        rest[remainder.buffer.name] = shard.wrap(low_bits)
     return rest
 
 
@@ -122,7 +138,9 @@ def split_master(converter: StateConverter, state: Mapping[str, Any], master: Te
     # Every row, also under `shard_state`, so that the replicas are equal without a collective.
     geometry, key = Geometry(Shard(tuple(weight.shape)), "stack"), codec.remainder.buffer.name
     strides = weight.stride() if weight.numel() else None
-    low_bits = zeros(weight.shape, strides, codec.remainder.dtype, weight.device)
+    low_bits = converter.zeros(
+        Part(codec.remainder.buffer, codec.remainder.dtype), geometry.local_shape, strides
+    )
     noise = Noise(Value(ir.const(0, "f64")), geometry.indexing, "narrow")
     stores = codec.encode(read_float("state", torch.float32, "master"), noise)
     converter.run(stores, geometry, {_MASTER: master, WEIGHT: weight, ("state", key): low_bits})

@@ -7,12 +7,22 @@ import sys
 
 import torch
 
+from ...backends.transfer import pinned_empty
+from ..ranks.shards import contiguous_strides
+
 _HUGE_PAGE = 1 << 21
 
 
 def zeros(
-    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    pinned: bool = False,
 ) -> torch.Tensor:
+    if pinned:
+        flat = pinned_empty(math.prod(shape), dtype).zero_()
+        return flat.as_strided(shape, strides or contiguous_strides(shape)).detach()
     if strides is None and math.prod(shape) * dtype.itemsize < _HUGE_PAGE:
         return torch.zeros(shape, dtype=dtype, device=device)
     if strides is None:

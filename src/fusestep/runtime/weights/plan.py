@@ -93,6 +93,10 @@ class Plan:
         """Whether a step must take the elements in their own order, however the weight is laid out."""
         return _rounds_at_random(self.weight, list(self.used))
 
+    @property
+    def offloaded(self) -> bool:
+        return self.state_device != self.device
+
     def device_of(self, part: Part) -> torch.device:
         """Where a tensor of the state lies. Counts and other single numbers stay with the weight."""
         return self.device if part.buffer.level == Level.TENSOR else self.state_device
@@ -245,7 +249,7 @@ def _make_plan(
         flags.maximize,
         geometry,
         device,
-        state_device=device,
+        state_device=torch.device("cpu") if flags.offloads and device.type != "meta" else device,
     )
 
 

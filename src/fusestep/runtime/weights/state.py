@@ -1,8 +1,9 @@
 """Creates a weight's state, and brings state from anywhere into the form that its plan expects."""
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,23 +11,26 @@ from torch import Tensor
 
 from ...backends.job import is_strided
 from ...backends.reference import widest_float
+from ...backends.transfer import needs_pinning
 from ...formats.floats import HALVES, REALS, float_buffer
 from ...formats.noise import Nearest
 from ...formats.state import Blocked, Codec, Part, Plain
 from ...formats.weights import REMAINDERS, convert_remainder
 from ...rule import ir
+from ...rule.ir import BLOCK_SIZE
 from ...rule.option_values import plain
 from ...rule.passes import split
 from ...rule.trace import Opaque, setting
 from ...rule.value import Value
 from ..launch.cache import run_once
-from ..launch.task import Name
+from ..launch.task import WEIGHT, Name
 from ..launch.tensors import check_storage
 from ..options import Settings, check_number
 from ..params import Param
 from ..ranks.geometry import Geometry
-from ..ranks.shards import Shard, is_dtensor, local
+from ..ranks.shards import Shape, Shard, is_dtensor, local
 from ..ranks.wrappers import inside
+from .chunks import Lazy, chunks, fill
 from .definition import Group, StateDict
 from .memory import zeros
 from .plan import COMPENSATION, Plan, SharedDtypes, block_geometry, check_blocks
@@ -42,6 +46,14 @@ def _part_beside_the_weight(key: str, value: Any) -> Part:
     return Part(float_buffer("state", dtype, key), dtype)
 
 
+def _rows_of(part: Part, rows: slice, ndim: int) -> slice:
+    """What a tensor of the state has for some of its weight's rows, or for whole blocks of a vector."""
+    if ndim > 1 or is_strided(part.buffer):
+        return rows
+    width = BLOCK_SIZE // 2 if part.buffer.storage == "u4" else 1
+    return slice(rows.start // BLOCK_SIZE * width, -(-rows.stop // BLOCK_SIZE) * width)
+
+
 def stored_codecs(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> list[Codec]:
     """The formats that `state` holds a slot in, the plain one first."""
     keys = state.keys()
@@ -51,7 +63,7 @@ def stored_codecs(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> list[Co
     if (value := state[codec.name]) is None:  # the user has emptied the slot
         return []
     return [
-        Plain(codec.name, codec.slot, value.dtype if isinstance(value, Tensor) else torch.float64),
+        Plain(codec.name, codec.slot, value.dtype if isinstance(value, Tensor | Lazy) else torch.float64),
         *found,
     ]
 
@@ -69,11 +81,15 @@ def shared_dtypes(state: Mapping[str, Any]) -> SharedDtypes:
     return tuple([(key, x.dtype) for key, x in tensors if x.is_cpu and x.is_shared()])
 
 
+@dataclasses.dataclass
 class StateConverter:
     """For one weight. It changes nothing that it is given."""
 
-    def __init__(self, param: Param, plan: Plan, settings: Settings) -> None:
-        self.param, self.plan, self.settings = param, plan, settings
+    param: Param
+    plan: Plan
+    settings: Settings
+    after_copy: Callable[[Any, Tensor], None] | None = None  # gets a stored tensor, and our copy of it
+    for_steps: bool = True  # false if the results are for the user, and so need not be pinned
 
     def weight_piece(self) -> Tensor:
         tensor = self.param.tensor
@@ -84,32 +100,41 @@ class StateConverter:
         self, stores: ir.Stores, geometry: Geometry, pieces: Mapping[Name, Tensor], **numbers: Any
     ) -> None:
         numbers["seed"] = self.settings.seed % 2**32
-        run_once(self.param, split(stores), geometry, pieces, self.settings.backend, numbers)
+        # Offloaded state is converted on the CPU, which the backend for its weight may not serve.
+        backend = "auto" if self.plan.offloaded and WEIGHT not in pieces else self.settings.backend
+        run_once(self.param, split(stores), geometry, pieces, backend, numbers)
 
-    def _allocate(self, part: Part, shard: Shard) -> Tensor:
+    def _pins(self, part: Part) -> bool:
+        device = self.plan.device
+        return self.for_steps and self.plan.device_of(part) != device and needs_pinning(device)
+
+    def allocate(self, part: Part, shard: Shard) -> Tensor:
         shape = shard.piece()[1]
         # In a channels_last or transposed weight's own layout, a kernel can go by the order in memory.
         strides, follows = None, is_strided(part.buffer) and not self.plan.in_order
         if len(shape) > 1 and follows and not local(self.param.tensor).is_contiguous():
             strides = torch.empty_like(self.weight_piece(), device="meta").stride() if all(shape) else None
-        return zeros(shape, strides, part.dtype, self.plan.device_of(part))
+        return self.zeros(part, shape, strides)
+
+    def zeros(self, part: Part, shape: Shape, strides: Shape | None) -> Tensor:
+        return zeros(shape, strides, part.dtype, self.plan.device_of(part), self._pins(part))
 
     def _shards(self, codec: Codec) -> list[tuple[Part, Shard]]:
         if codec is self.plan.codecs.get(codec.name) and codec.name in self.plan.slot_tensors:
             return self.plan.slot_tensors[codec.name]  # worked out once for all weights that are alike
         return self.plan.shards_of(codec)
 
-    def _stored(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
+    def _stored(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor | Lazy:
         """The tensor under a part's key, once its shape, dtype and storage have been checked."""
         name, where = part.key, f"the state of {self.param.label}"
         value = state.get(name)
         if isinstance(value, numbers.Real) and not shard.shape:
             return torch.tensor(float(value), dtype=torch.float64, device="cpu")
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | Lazy):
             raise ValueError(
                 f"{where} has {'no' if value is None else f'a {type(value).__name__} for'} {name!r}"
             )
-        if not shard.shape and value.numel() == 1:
+        if isinstance(value, Tensor) and not shard.shape and value.numel() == 1:
             value = value.reshape(())
         if tuple(value.shape) != shard.shape:
             raise ValueError(
@@ -117,13 +142,15 @@ class StateConverter:
             )
         if value.dtype != part.dtype:
             raise ValueError(f"{where} has {name!r} of dtype {value.dtype}, where {part.dtype} is needed")
+        if isinstance(value, Lazy):
+            return value
         if local(value).is_meta:
             raise ValueError(f"{where} has {name!r} on the meta device")
         value = value if value.layout == torch.strided else value.to_dense()
         check_storage(local(value), f"{name!r} in {where}")
         return value.detach()
 
-    def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor:
+    def _piece(self, state: Mapping[str, Any], part: Part, shard: Shard) -> Tensor | Lazy:
         """This rank's piece of a stored tensor, on whatever device it is."""
         return shard.unwrap(self._stored(state, part, shard))
 
@@ -156,7 +183,8 @@ class StateConverter:
         for key in state.keys() & BESIDE_THE_WEIGHT:
             parts.append((_part_beside_the_weight(key, state[key]), self.plan.element_shard))
         for part, shard in parts:
-            if shard.describes(value := self._stored(state, part, shard)):
+            value = self._stored(state, part, shard)
+            if isinstance(value, Tensor) and shard.describes(value):
                 shard.check_piece(value, f"{part.key!r} in the state of {self.param.label}")
 
     def _adopt(self, state: Mapping[str, Any], old: Part, new: Part, shard: Shard, copy: bool) -> Any:
@@ -165,33 +193,39 @@ class StateConverter:
         if (
             not copy
             and shard.describes(value)
+            and isinstance(piece, Tensor)
             and (piece.dtype, piece.device) == (new.dtype, self.plan.device_of(new))
             and not (piece.is_neg() or piece.is_conj())
             and (is_strided(new.buffer) or piece.is_contiguous())
+            and (not self._pins(new) or not piece.numel() or piece.is_pinned())
         ):
             return value
-        return shard.wrap(self._allocate(new, shard).copy_(piece.reshape(shard.piece()[1])))
+        copied = fill(self.allocate(new, shard), piece)
+        del piece  # or `after_copy` would find that the stored tensor's memory has another user
+        if self.after_copy is not None:
+            self.after_copy(value, copied)
+        return shard.wrap(copied)
 
-    def _encoded(self, new: Codec, value: Value, sources: Mapping[str, Tensor], **numbers: Any) -> StateDict:
-        """New tensors that hold `value`, from one kernel and with no full-size copy between."""
-        geometry = block_geometry(self.plan.geometry.shard)
-        targets = {part.key: self._allocate(part, shard) for part, shard in self._shards(new)}
-        pieces: dict[Name, Tensor] = {("state", key): x for key, x in {**sources, **targets}.items()}
-        self.run(new.encode(value, Nearest()), geometry, pieces, **numbers)
-        return {part.key: shard.wrap(targets[part.key]) for part, shard in self._shards(new)}
-
-    def _recode(self, pieces: list[Tensor], old: Codec, new: Codec) -> StateDict:
-        old = dataclasses.replace(old, name=f"former {old.name}")
-        sources = {}
-        for part, piece in zip(old.parts, pieces, strict=True):
-            piece = piece.to(self.plan.device).resolve_neg()
-            sources[part.key] = piece if is_strided(part.buffer) else piece.contiguous()
-        return self._encoded(new, old.decode(), sources)
+    def _encoded(
+        self, new: Codec, value: Value, sources: Mapping[Part, Tensor | Lazy], **numbers: Any
+    ) -> StateDict:
+        """New tensors that hold `value`. One chunk of the sources at a time comes to their device."""
+        targets = {part: self.allocate(part, shard) for part, shard in self._shards(new)}
+        stores, shape = new.encode(value, Nearest()), self.plan.geometry.local_shape
+        for rows in chunks(shape) if all(shape) else ():
+            pieces: dict[Name, Tensor] = {}
+            for part, whole in {**sources, **targets}.items():
+                chunk = whole[_rows_of(part, rows, len(shape))].to(self.plan.state_device).resolve_neg()
+                pieces["state", part.key] = chunk if is_strided(part.buffer) else chunk.contiguous()
+            self.run(stores, block_geometry(Shard((rows.stop - rows.start, *shape[1:]))), pieces, **numbers)
+        return {part.key: shard.wrap(targets[part]) for part, shard in self._shards(new)}
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
         stored = self._stored_parts(old, new)
         if old != new and (isinstance(old, Blocked) or isinstance(new, Blocked)):
-            return self._recode([self._piece(state, *each) for each in stored], old, new)
+            former = dataclasses.replace(old, name=f"former {old.name}")
+            pieces = [self._piece(state, *each) for each in stored]
+            return self._encoded(new, former.decode(), dict(zip(former.parts, pieces, strict=True)))
         return {
             part.key: self._adopt(state, was, part, shard, copy)
             for (was, _), (part, shard) in zip(stored, self._shards(new), strict=True)
@@ -200,12 +234,12 @@ class StateConverter:
     def _create(self, codec: Codec, group: Group) -> StateDict:
         if isinstance(codec.slot, Opaque):
             ((part, shard),) = self._shards(codec)
-            with self.plan.device:
+            with self.plan.state_device:
                 first = codec.slot.start(self.plan.geometry.matrix_shape, group)
             assert first is not None
             return {
                 part.key: shard.wrap(
-                    self._allocate(part, shard).copy_(shard.select(first.expand(shard.shape)))
+                    self.allocate(part, shard).copy_(shard.select(first.expand(shard.shape)))
                 )
             }
         init = codec.slot.init
@@ -218,10 +252,10 @@ class StateConverter:
             return self._encoded(codec, codec.decode() + setting("start"), {}, start=start)
         created = {}
         for part, shard in self._shards(codec):
-            piece = self._allocate(part, shard)
+            piece = self.allocate(part, shard)
             if init:
                 real = torch.view_as_real(piece) if piece.is_complex() else piece
-                real.fill_(start.detach().reshape(()) if isinstance(start, Tensor) else start)
+                real.fill_(start.detach().reshape(()).to(real.device) if isinstance(start, Tensor) else start)
             created[part.key] = shard.wrap(piece)
         return created
 
@@ -236,10 +270,11 @@ class StateConverter:
         values = self.decode(state, codec)
         if (held.shape, held.dtype, held.layout) != (values.shape, values.dtype, values.layout):
             return False
-        ours, theirs = (
-            self.plan.geometry.shard.unwrap(x.detach()).to(self.plan.device) for x in (values, held)
+        ours, theirs = (self.plan.geometry.shard.unwrap(x.detach()) for x in (values, held))
+        return all(
+            torch.isclose(ours[rows], theirs[rows].to(ours.device), 0, 0, equal_nan=True).all()
+            for rows in chunks(ours.shape)
         )
-        return bool(torch.isclose(ours, theirs, 0, 0, equal_nan=True).all())
 
     def conform(self, state: Mapping[str, Any], group: Group, copy: bool = False) -> StateDict:
         if torch.is_inference_mode_enabled():  # state made in it could not be written afterwards
@@ -274,13 +309,15 @@ class StateConverter:
         part = Part(new.buffer, new.dtype)
         if old == new:
             return {part.key: self._adopt(state, part, part, shard, copy)}
-        piece = self._allocate(part, shard)
+        piece = self.allocate(part, shard)
         if old is not None:
-            piece.copy_(convert_remainder(self._piece(state, Part(old.buffer, old.dtype), shard), old, new))
+            stored = self._piece(state, Part(old.buffer, old.dtype), shard)
+            fill(piece, stored, by=functools.partial(convert_remainder, old=old, new=new))
         return {part.key: shard.wrap(piece)}
 
     def decode(self, state: Mapping[str, Any], old: Codec) -> Any:
         """A slot as a new tensor of ordinary floats, of at least 32 bits."""
         dtype = torch.promote_types(self.plan.weight.dtype, torch.float32)
         dtype = widest_float(self.plan.device) if old.slot.per == "tensor" else dtype
-        return self.convert(state, old, Plain(old.name, old.slot, dtype), copy=True)[old.name]
+        for_user = dataclasses.replace(self, for_steps=False)
+        return for_user.convert(state, old, Plain(old.name, old.slot, dtype), copy=True)[old.name]
