@@ -165,9 +165,10 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["formats", "growth", "awkward"])
+@pytest.mark.parametrize("suite", ["formats", "growth", "awkward", "low-rank"])
 def test_the_other_suites_run(suite, capsys):
-    only = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "SGD, sparse rows"}[suite]
+    cases = {"formats": "^SGD, fp32", "growth": "AdamW, more parameters", "awkward": "SGD, sparse rows"}
+    only = cases.get(suite, "whole model")
     assert main(["bench", "--suite", suite, "--parameters", "50000", "--rounds", "1", "--only", only]) == 0
     assert only.lstrip("^") in capsys.readouterr().out
 

@@ -113,6 +113,37 @@ def with_products(setting: Setting) -> Iterator[Case]:
     yield Case("SOAP, one layer at half the width, ten steps with one refresh", pair[0], pair[1:])
 
 
+def _at_rank_128(contender: Contender, plain: int) -> Contender:
+    """Projects the matrices after the first `plain` weights, and never again after the first step."""
+    keys = dict(
+        rank=128, update_proj_gap=10**9, scale=0.25, proj_type="std", proj="random", scale_type="channel"
+    )
+
+    def make(params: list[Any]) -> Any:
+        others = [*params[:plain], *(param for param in params[plain:] if param.ndim < 2)]
+        low = {"params": [param for param in params[plain:] if param.ndim == 2], **keys}
+        groups: list[Any] = [low, {"params": others}] if others else [low]
+        return contender.make(groups)
+
+    return replace(contender, make=make)
+
+
+def low_rank(setting: Setting) -> Iterator[Case]:
+    """Between renewals of the projection. In the whole model, the embedding and the vectors get AdamW."""
+    options = {"weight_decay": 0.01, "no_deprecation_warning": True}
+    for name in ("GaLoreAdamW", "APOLLOAdamW"):
+        for label, shapes, plain in (
+            ("whole model", setting.model, 1),
+            ("matrices only", _matrices(setting), 0),
+        ):
+            theirs = [
+                replace(peer(name, shapes, **options), name=x.name)
+                for x in peers_of(name, shapes, setting)[:1]
+            ]
+            pair = [_at_rank_128(each, plain) for each in (ours(name, shapes, None, **options), *theirs)]
+            yield Case(f"{name}, rank 128, {label}", pair[0], pair[1:])
+
+
 def offered_by_trainers(setting: Setting) -> Iterator[Case]:
     model = setting.model
     for name in (
@@ -173,6 +204,7 @@ SUITES: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "peers": beside_peers,
     "trainers": offered_by_trainers,
     "matrices": with_products,
+    "low-rank": low_rank,
     "formats": every_format,
     "growth": growth,
     "awkward": awkward,

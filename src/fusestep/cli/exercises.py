@@ -33,6 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     # The statistics of a matrix's longer side are singular, and each device would pick other eigenvectors.
     "SOAP": {"max_precondition_dim": 260, "precondition_frequency": 2},
 }
+_LOW_RANK = ("GaLoreAdamW", "APOLLOAdamW")
 # Each shape compiles its own kernels, which is most of a check's time. So most checks take the first few.
 _SHAPES = [(260, 544), (1031,), (70, 130), (40, 8, 3, 3)]
 # An optimizer, the weights' dtype, our formats, and the largest error beside torch's fp32 that is allowed.
@@ -73,7 +74,11 @@ class _Run:
         self.params = [x.clone() for x in self.start]
         # The backend is named, so that a kernel's failure raises and no fallback hides it.
         usual = {"lr": 1e-2, "backend": backends.choose("auto", device)[0], **_OPTIONS.get(name, {})}
-        self.optimizer: Optimizer = create(name, self.params, **usual | options)
+        groups: Any = self.params
+        if name in _LOW_RANK:
+            matrices, vectors = ([x for x in self.params if (x.ndim > 1) == its] for its in (True, False))
+            groups = [{"params": matrices, "rank": 8}, {"params": vectors}]
+        self.optimizer: Optimizer = create(name, groups, **usual | options)
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
 
@@ -124,7 +129,7 @@ def _beside_reference(
     reference = _Run(name, options | {"backend": "reference"}, _CPU, dtype, shapes)
     # Sums differ in their last place, which may flip a narrow format's rounding. A GPU's matrix products
     # round otherwise than a CPU's.
-    multiplies = name.endswith(("Muon", "SOAP"))
+    multiplies = name.endswith(("Muon", "SOAP", *_LOW_RANK))
     limit = 3e-2 if multiplies and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
     return _within(limit, run.trained(), reference.trained(), run.start)
 
