@@ -34,8 +34,6 @@ AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 
 
 
 def peer(name):
-    if name in LOW_RANK:
-        return peers.load(f"{name.removesuffix('AdamW').lower()}_torch.{name}")
     return getattr(sparse_runs, name, None) or peers.peer(name)
 
 

@@ -12,7 +12,7 @@ import types
 
 import pytest
 import torch
-from helpers import movement_error, ready, snapshot, train, weights
+from helpers import LOW_RANK, movement_error, ready, snapshot, train, weights
 
 import fusestep
 from fusestep.compat.equals import REPLACED
@@ -25,7 +25,7 @@ DECAY = dict(weight_decay=0.1)
 ADAM = dict(lr=3e-3, betas=(0.7, 0.8), eps=1e-2, **DECAY)
 # By our class, or by package and our class. test_peers.py covers the other options of the same signatures.
 CHANGED = {
-    **dict.fromkeys(("Adam", "AdamW", "AdamP", "LaProp"), ADAM),
+    **dict.fromkeys(("Adam", "AdamW", "AdamP", "LaProp", *LOW_RANK), ADAM),
     "AdaBelief": ADAM | dict(rectify=False),
     "AdaMuon": dict(momentum=0.7, nesterov=True, adamw_lr=0.01, **DECAY),
     "Adagrad": dict(eps=1e-2, **DECAY),
@@ -102,6 +102,9 @@ def build(path, params, options=(), patch=None):
     cls = load(path)
     with contextlib.nullcontext() if patch is None else fusestep.patch_torch(**patch):
         groups = [{"params": iter(params[:1])}, {"params": params[1:], "weight_decay": 0.0}]
+        if REPLACED[path].ours in LOW_RANK:
+            groups[0].update(rank=4, update_proj_gap=2, scale=16.0, proj_type="std")
+            groups[0].update({"proj": "random", "scale_type": "channel"} if "apollo" in path else {})
         return ready(cls(groups, **needed(path) | dict(options)))
 
 
@@ -116,7 +119,9 @@ def run(optimizer, params, steps, first=0):
 def saved(checkpoint):
     file = io.BytesIO()
     torch.save(checkpoint, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    projectors = [type(x["projector"]) for x in checkpoint["state"].values() if "projector" in x]
+    with torch.serialization.safe_globals(projectors):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def state_bytes(optimizer):
@@ -139,6 +144,7 @@ def test_it_trains_as_the_original(path, changed, capsys):
     assert movement_error(ours, theirs, weights(SHAPES)) < limit(path)
     assert f"has replaced {path}," in capsys.readouterr().err
     wanted = ("int4" if "4bit" in path else "int8", "stochastic") if is_narrow(path) else ("fp32", "master32")
+    wanted = ("fp32", "stochastic") if REPLACED[path].ours in LOW_RANK else wanted
     assert (replaced.defaults["state_format"], replaced.defaults["weight_format"]) == wanted
     for own, group in zip(replaced.param_groups, original.param_groups, strict=True):
         for key in group.keys() - {"params", "step", "setup", "max_grad_norm"}:
@@ -181,6 +187,7 @@ SOME = [
     "schedulefree.radam_schedulefree.RAdamScheduleFree",
     "prodigyopt.prodigy.Prodigy",
     "transformers.optimization.Adafactor",
+    "apollo_torch.apollo.AdamW",
 ]
 
 

@@ -13,7 +13,7 @@ from test_other_packages import no_compiler  # noqa: E402, F401
 from test_trainer import gpt2, logged, make, trained  # noqa: E402, F401
 
 pytestmark = pytest.mark.filterwarnings("error:fusestep", "ignore:.*pin_memory", "ignore:Paged optimizers")
-# Those that need a device or a package that we do not replace.
+# Those that need a device or a package that we do not replace, or that test_trainer_low_rank.py runs.
 OTHERS = ("galore", "apollo", "lomo", "grok", "anyprecision", "xla", "npu")
 NAMES = [x.value for x in transformers.training_args.OptimizerNames if not any(y in x.value for y in OTHERS)]
 

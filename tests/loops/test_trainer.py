@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from helpers import WITHOUT_DECAY, movement_error, raw, snapshot
+from helpers import LOW_RANK, WITHOUT_DECAY, movement_error, raw, snapshot
 from loop_models import holds_no_gradient
 
 import fusestep
@@ -182,13 +182,14 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
     changes = dict(adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8, weight_decay=decay)
     if name == "Rprop":  # it follows no schedule
         changes |= dict(warmup_steps=0, lr_scheduler_type="constant")
-    optimizer = make(extra={"optimizer_cls_and_kwargs": (cls, {})}, **changes).create_optimizer()
+    options = {"rank": 8} if name in LOW_RANK else {}
+    optimizer = make(extra={"optimizer_cls_and_kwargs": (cls, options)}, **changes).create_optimizer()
     assert type(optimizer) is cls and optimizer._engine.settings.max_grad_norm == 1.5
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
     assert groups.keys() == dict(gpt2().named_parameters()).keys()
     matrix, bias = groups["transformer.h.0.mlp.c_fc.weight"], groups["transformer.h.0.mlp.c_fc.bias"]
     assert (matrix["lr"], matrix["weight_decay"], bias["weight_decay"]) == (3e-3, decay, 0)
-    assert bias["lr"] == 3e-3
+    assert bias["lr"] == 3e-3 and (matrix.get("rank"), bias.get("rank")) == (options.get("rank"), None)
     if name.endswith("Muon"):
         assert (
             matrix["use_muon"] and not bias["use_muon"] and not groups["transformer.wte.weight"]["use_muon"]

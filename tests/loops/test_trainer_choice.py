@@ -57,11 +57,19 @@ def test_every_name_is_served_or_refused(tmp_path):
             refused.add(args.optim.value.partition("_")[0])
             continue
         formats = cls([torch.ones(1)], **options).defaults
+        low_rank = args.optim.startswith(("galore", "apollo"))
         wanted = {"8bit": ("int8", "stochastic"), "4bit": ("int4", "stochastic")}
         assert (formats["state_format"], formats["weight_format"]) == wanted.get(
-            args.optim.value[-4:], ("fp32", "master32")
+            args.optim.value.removesuffix("_layerwise")[-4:],
+            ("fp32", "stochastic" if low_rank else "master32"),
         )
-    assert refused == {"galore", "apollo", "lomo", "adalomo", "grokadamw", "adamw"}  # adamw_anyprecision
+    assert refused == {
+        "galore",
+        "lomo",
+        "adalomo",
+        "grokadamw",
+        "adamw",
+    }  # galore_adafactor, adamw_anyprecision
 
 
 def test_a_paged_name_warns(make):  # noqa: F811

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..extend import count_in_group
 from ..optimizers.adaptive import Adagrad, start_sums
+from ..optimizers.low_rank import LowRankAdamW
 from ..runtime.integration import FAMILY_KEY, bitsandbytes, outside_compiled_graphs
 from .replacement import Replacement
 
@@ -21,6 +22,7 @@ NARROW = {
     8: {"state_format": "int8", "weight_format": "stochastic"},
     4: {"state_format": "int4", "weight_format": "stochastic"},
 }
+LOW_RANK = {"weight_format": "stochastic"}  # likewise
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -55,6 +57,14 @@ class Estimating(Replacement):
         for name in ("betas", "beta3", "decouple", "use_bias_correction", "d0", "d_coef", "growth_rate"):
             if any(group.get(name) != self.param_groups[0].get(name) for group in self.param_groups):
                 raise ValueError(f"its groups differ in {name}, of which it reads only the first's")
+
+
+class LowRank(Replacement):
+    """galore-torch and apollo-torch keep a projector object in the state."""
+
+    def _for_original(self, saved: dict[str, Any]) -> dict[str, Any]:
+        assert isinstance(self, LowRankAdamW)
+        return super()._for_original(self._with_projectors(saved))
 
 
 class ScheduleFree(Replacement):

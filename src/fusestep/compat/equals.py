@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import dialects
-from .dialects import NARROW
+from .dialects import LOW_RANK, NARROW
 from .replacement import Replacement
 
 
@@ -56,6 +56,8 @@ EQUALS = {
     "pytorch_optimizer.optimizer.ademamix.AdEMAMix": Equal("AdEMAMix", None),
     "pytorch_optimizer.optimizer.muon.normuon.NorMuon": Equal("NorMuon", None),
     "pytorch_optimizer.optimizer.soap.SOAP": Equal("SOAP", None),
+    "galore_torch.adamw.AdamW": Equal("GaLoreAdamW", dialects.LowRank, LOW_RANK),
+    "apollo_torch.apollo.AdamW": Equal("APOLLOAdamW", dialects.LowRank, LOW_RANK),
     "optimi.stableadamw.StableAdamW": Equal("StableAdamW", dialects.KahanSums),
     "optimi.adam.Adam": Equal("Adam", dialects.Optimi),
     "optimi.adamw.AdamW": Equal("AdamW", dialects.Optimi),

@@ -14,13 +14,14 @@ from ..optimizers.adan import Adan
 from ..optimizers.rprop import Rprop
 from ..registry import class_named
 from ..runtime.optimizer import Optimizer
+from . import trainer_low_rank
 from .dialects import NARROW
 from .equals import EQUALS
 
 # A step of these is far shorter than AdamW's at the same rate. So is that of a class whose default lr is 1.
 _OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon")
 _WORDS = {"true": True, "false": False, "none": None}
-# The class that the stock Trainer builds for each `optim=`, without its "paged_" and its bits.
+# The class that the stock Trainer builds for each `optim=`, without "paged_", bits and "_layerwise".
 _CLASSES = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "torch.optim.AdamW"),
     **dict.fromkeys(("adamw_torch_xla", "adamw_torch_npu_fused"), "torch.optim.AdamW"),  # or its like
@@ -28,6 +29,8 @@ _CLASSES = {
     "adafactor": "transformers.optimization.Adafactor",
     "adagrad": "torch.optim.Adagrad",
     "ademamix": "bitsandbytes.optim.ademamix.AdEMAMix",
+    "apollo_adamw": "apollo_torch.apollo.AdamW",
+    "galore_adamw": "galore_torch.adamw.AdamW",
     "lion": "bitsandbytes.optim.lion.Lion",
     "rmsprop": "torch.optim.RMSprop",
     "rmsprop_bnb": "bitsandbytes.optim.rmsprop.RMSprop",
@@ -78,7 +81,8 @@ def _of_bitsandbytes_ademamix(args: Any, given: dict[str, Any]) -> dict[str, Any
 def _by_name(args: Any, given: dict[str, Any]) -> Choice:
     """The class that `optim` names, with the settings that the stock Trainer would give it."""
     optim = getattr(args.optim, "value", args.optim)
-    stem, _, bits = optim.rpartition("_") if optim.endswith("bit") else (optim, "", "")
+    base = optim.removesuffix("_layerwise")
+    stem, _, bits = base.rpartition("_") if base.endswith("bit") else (base, "", "")
     options: dict[str, Any] = dict(NARROW.get(int(bits.removesuffix("bit") or 32), {}))
     if "optimizer" in given:
         if stem not in ("adamw_torch", "adamw_torch_fused") or bits:
@@ -95,11 +99,20 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
         options |= _of_bitsandbytes_ademamix(args, given)
     if stem in ("schedule_free_adamw", "schedule_free_sgd"):
         options["warmup_steps"] = args.warmup_steps  # `create_scheduler` turns a share into a count
-    return Choice(class_named(name), options, like_stock=True)
+    cls = class_named(name)
+    if trainer_low_rank.group_keys(cls):
+        options |= {**EQUALS[path].options, **trainer_low_rank.stock_options(args)}
+        if unused := [each for each in trainer_low_rank.unused_by_stock(cls) if is_set(args, each)]:
+            raise ValueError(
+                f"TrainingArguments sets {unused}, which the stock Trainer ignores under optim={optim!r}. "
+                f"Drop them, or have them applied with optim_args='optimizer={name}' in place of optim"
+            )
+    return Choice(cls, options, like_stock=True)
 
 
 def _unknown(cls: type[Optimizer], given: Mapping[str, Any]) -> list[str]:
-    return sorted(given.keys() - inspect.signature(cls).parameters.keys() - CommonOptions.__optional_keys__)
+    known = {*inspect.signature(cls).parameters, *trainer_low_rank.group_keys(cls)}
+    return sorted(given.keys() - known - CommonOptions.__optional_keys__)
 
 
 def choose(args: Any, explicit: tuple[Any, Mapping[str, Any]] | None) -> Choice:

@@ -23,7 +23,8 @@ from ..optimizers.routing import muon_groups
 from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime import integration, persistence
 from ..runtime.optimizer import Optimizer, StepInBackward
-from .trainer_choice import choose, is_set
+from . import trainer_low_rank
+from .trainer_choice import choose, is_set, parsed
 
 __all__ = ["Trainer"]
 
@@ -75,6 +76,9 @@ class Trainer(transformers.Trainer):
             if self.optimizer is not None:
                 raise ValueError(f"optimizers and {_CHOICE} both choose the optimizer. Drop one")
             self.optimizer_cls_and_kwargs = explicit
+        by_name = self.optimizer is None and self.optimizer_cls_and_kwargs is None
+        layerwise = by_name and trainer_low_rank.is_layerwise(self.args)
+        step_in_backward = step_in_backward or layerwise
         self._in_backward, self._saved_weights = step_in_backward, save_weights
         self._handle: StepInBackward | None = None
         self._norm: Tensor | None = None
@@ -85,7 +89,9 @@ class Trainer(transformers.Trainer):
                 "DeepSpeed and FSDP1 show an optimizer flat pieces of the weights, so its norms would be "
                 "wrong. Use FSDP2 or DDP"
             )
-        if step_in_backward and self.args.max_grad_norm > 0:
+        # Under a layerwise name the stock Trainer never clips, so its default asks for nothing.
+        clips = self.args.max_grad_norm > 0 and (not layerwise or is_set(self.args, "max_grad_norm"))
+        if step_in_backward and clips:
             raise ValueError(
                 "clipping needs all gradients at once, and step_in_backward frees each one as it comes. "
                 "Pass max_grad_norm=0 to TrainingArguments"
@@ -124,7 +130,9 @@ class Trainer(transformers.Trainer):
         cls, options, self._like_stock = choose(self.args, self.optimizer_cls_and_kwargs)
         self._check_average(options)
         if issubclass(cls, MuonLike):
-            options.setdefault("params", self._muon_groups(model))
+            options.setdefault("params", self._with_decay(muon_groups(model), model))
+        elif trainer_low_rank.group_keys(cls) and "params" not in options:
+            options["params"] = self._low_rank_groups(cls, model, trainer_low_rank.take_keys(cls, options))
         given, self.optimizer_cls_and_kwargs = self.optimizer_cls_and_kwargs, (cls, options)
         try:
             optimizer = super().create_optimizer(model)
@@ -162,11 +170,17 @@ class Trainer(transformers.Trainer):
             return optimizer._get_lr(group, optimizer.state.get(group["params"][0], {}))
         return super()._get_learning_rate()
 
-    def _muon_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+    def _low_rank_groups(self, cls: type, model: nn.Module, keys: dict[str, Any]) -> list[dict[str, Any]]:
+        if self._like_stock:
+            return trainer_low_rank.stock_groups(cls, self.args, model, keys, parsed(self.args.optim_args))
+        return self._with_decay(trainer_low_rank.groups(self.args, model, keys), model)
+
+    def _with_decay(self, groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+        """Each named group, split into the weights that Trainer decays and the others."""
         decayed = set(self.get_decay_parameter_names(model))
         return [
             group | {"params": params, "weight_decay": self.args.weight_decay if decays else 0.0}
-            for group in muon_groups(model)
+            for group in groups
             for decays in (True, False)
             if (params := [(name, p) for name, p in group["params"] if (name in decayed) == decays])
         ]
@@ -205,8 +219,8 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = self._ours()
-        if optimizer.max_grad_norm == self.args.max_grad_norm:
-            return None  # the step clips
+        if self._in_backward or optimizer.max_grad_norm == self.args.max_grad_norm:
+            return None  # the step clips, or the gradients are gone
         return self._fused_clip(self.args.max_grad_norm)  # a ready-made optimizer may not clip so
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:

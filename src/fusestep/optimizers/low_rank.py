@@ -101,7 +101,7 @@ def _matrices_of(projector: Any, low: Sequence[int]) -> dict[str, Tensor]:
     return {"projector_left" if fits_left else "projector_right": matrix}
 
 
-class _LowRankAdamW(
+class LowRankAdamW(
     Optimizer, peer_keys=("update_proj_gap", "projector"), non_negative=("weight_decay", "eps")
 ):
     """What the two classes share: groups with a `rank`, and the peers' projector objects."""
@@ -154,7 +154,10 @@ class _LowRankAdamW(
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A checkpoint for the peer's class. It holds that package's projector objects, and so imports it."""
-        saved = super().torch_state_dict()
+        return self._with_projectors(super().torch_state_dict())
+
+    def _with_projectors(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Completes a checkpoint for the peer, in place. It needs the weights, which `to_peer` lacks."""
         for index, (param, number, _) in enumerate(labelled(self.param_groups)):
             group, state = saved["param_groups"][number], saved["state"].get(index, {})
             if "step" in state:
@@ -182,7 +185,7 @@ def _galore_direction(
     return projection.projected_back(projection.normalized(m, v, *eps), left, right, out)
 
 
-class GaLoreAdamW(_LowRankAdamW, family="GaLoreAdamW"):
+class GaLoreAdamW(LowRankAdamW, family="GaLoreAdamW"):
     """GaLore, as `galore_torch.GaLoreAdamW` (Zhao et al., 2024, "GaLore: Memory-Efficient LLM Training by
     Gradient Low-Rank Projection").
 
@@ -275,7 +278,7 @@ def _apollo_factors(
     return m, v, after / (before + _TINY)
 
 
-class APOLLOAdamW(_LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)):
+class APOLLOAdamW(LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)):
     """APOLLO, as `apollo_torch.APOLLOAdamW` (Zhu et al., 2024, "APOLLO: SGD-like Memory, AdamW-level
     Performance").
 
@@ -391,8 +394,8 @@ class APOLLOAdamW(_LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)
     def state_from_peer(self, state: dict[str, Any], group: Group) -> dict[str, Any]:
         return super().state_from_peer({key: x for key, x in state.items() if key != "seed"}, group)
 
-    def torch_state_dict(self) -> dict[str, Any]:
-        saved = super().torch_state_dict()
+    def _with_projectors(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = super()._with_projectors(saved)
         for group in saved["param_groups"]:
             for index in group["params"]:  # the peer needs a seed also for a weight that has yet to step
                 state = saved["state"].setdefault(index, {})
