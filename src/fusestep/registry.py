@@ -34,6 +34,7 @@ def line_to_write(name: str) -> str | None:
         return None
     formats = {"4bit": "int4", "8bit": "int8", "fp8": "int8"}.get(found[2])
     options = f', state_format="{formats}", weight_format="stochastic"' if formats else ""
+    options += ", offload_state=True" if name.lower().startswith("paged") else ""
     return f"Every class takes a format for its state. Write fusestep.{known[found[1]]}(params{options})"
 
 

@@ -375,6 +375,23 @@ def test_undo_leaves_every_class_as_it_was():
     assert [dict(vars(cls)) for cls in classes] == before
 
 
+@pytest.mark.parametrize(
+    ("name", "patch", "offloads"),
+    [
+        ("PagedAdamW8bit", {}, True),
+        ("PagedAdamW8bit", {"offload_state": False}, False),
+        ("AdamW8bit", {}, False),
+        ("AdamW8bit", {"offload_state": True}, True),
+    ],
+)
+def test_a_paged_class_offloads_and_says_how_not_to(name, patch, offloads, capsys):
+    params = weights(SHAPES)
+    optimizer = build(f"{BNB}adamw.{name}", params, patch=patch)
+    train(optimizer, params, 1)
+    assert optimizer.param_groups[0].get("offload_state", False) == offloads
+    assert ("pass --no-offload-state" in capsys.readouterr().err) == offloads
+
+
 def test_a_replaced_optimizer_is_rebuilt_with_the_originals_arguments():
     first = build(f"{BNB}adamw.AdamW", weights(SHAPES), patch={})
     second = type(first)(weights(SHAPES), optim_bits=8, is_paged=True)
@@ -385,7 +402,10 @@ def test_a_replaced_optimizer_is_rebuilt_with_the_originals_arguments():
     ("name", "line"),
     [
         ("AdamW8bit", 'fusestep.AdamW(params, state_format="int8", weight_format="stochastic")'),
-        ("PagedLion8bit", 'fusestep.Lion(params, state_format="int8", weight_format="stochastic")'),
+        (
+            "PagedLion8bit",
+            'fusestep.Lion(params, state_format="int8", weight_format="stochastic", offload_state=True)',
+        ),
         ("Adam4bit", 'fusestep.Adam(params, state_format="int4", weight_format="stochastic")'),
         ("LAMB32bit", "fusestep.Lamb(params)"),
     ],

@@ -16,7 +16,7 @@ from fusestep.amp.wrappers import unwrapped
 from fusestep.compat.trainer_choice import choose, parsed
 from fusestep.compat.transformers import Trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*unpaged")
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*offloads all state")
 USUAL_ADAM = dict(adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8)
 ON_A_CPU = {
     "adafactor": USUAL_ADAM,
@@ -72,9 +72,15 @@ def test_every_name_is_served_or_refused(tmp_path):
     }  # galore_adafactor, adamw_anyprecision
 
 
-def test_a_paged_name_warns(make):  # noqa: F811
-    with pytest.warns(UserWarning, match="unpaged"):
-        make(optim="paged_adamw_8bit").create_optimizer()
+def test_a_paged_name_offloads_and_says_how_not_to(make, recwarn):  # noqa: F811
+    with pytest.warns(UserWarning, match="add offload_state=false to optim_args"):
+        assert make(optim="paged_adamw_8bit").create_optimizer().param_groups[0]["offload_state"]
+    for changes in (
+        dict(optim="paged_adamw_8bit", optim_args="offload_state=false"),
+        dict(optim="adamw_8bit"),
+    ):
+        assert "offload_state" not in make(**changes).create_optimizer().param_groups[0]
+    assert not any("offload" in str(each.message) for each in recwarn)
 
 
 def test_optim_args_are_read_as_values():

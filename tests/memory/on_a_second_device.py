@@ -3,6 +3,7 @@
 import gc
 import io
 import math
+import re
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fusestep
 from fusestep.backends import batched
+from fusestep.cli import full
 from fusestep.runtime.launch import device, launch, pointers
 from fusestep.runtime.ranks.shards import local
 from fusestep.runtime.weights import memory, state
@@ -196,6 +198,20 @@ def test_a_peers_kahan_sums_and_master_weights():
         return optimizer
 
     assert_offloading_changes_no_bit(run)
+
+
+def test_the_full_check_has_it():
+    checks = full.plan(DEVICE, 1000, re.compile("offloaded state: (Lamb|AdamW, int8)"))[1]
+    assert [each.run().word for each in checks] == ["ok", "ok"]
+
+
+def test_a_patched_adagrad_keeps_no_sums_on_the_device():
+    params = weights(SHAPES, device=DEVICE)
+    with fusestep.patch_torch(offload_state=True):
+        optimizer = torch.optim.Adagrad(params)
+    assert not places(optimizer)
+    train(optimizer, params, 1)
+    assert places(optimizer) == {CPU}
 
 
 # The device's memory, through the life of a run.

@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.utils import backend_registration
 
 import fusestep
+from fusestep.cli import run
+from fusestep.cli.main import main
 
 SHAPES = [(70, 67), (5,)]
 
@@ -89,3 +91,16 @@ def test_a_rule_with_an_option_of_that_name_keeps_it():
     first, second = (Own(weights(SHAPES), {"lr": 0.0, "offload_state": x}) for x in (0.5, 3.0))
     first.load_state_dict(second.state_dict())
     assert first.param_groups[0]["offload_state"] == 3.0
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ([], {}),
+        (["--offload-state"], {"offload_state": True}),
+        (["--no-offload-state"], {"offload_state": False}),
+    ],
+)
+def test_run_passes_the_choice_on(flags, wanted, monkeypatch):
+    monkeypatch.setattr(run, "run", lambda program, options, only: options)
+    assert main(["run", *flags, __file__]) == wanted

@@ -8,6 +8,7 @@ import gc
 import itertools
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -244,3 +245,35 @@ def test_without_room_for_its_file_the_average_is_not_swapped_in(monkeypatch, tm
         pytest.fail("the block has run")
     assert snapshot(optimizer) == before
     optimizer.step()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("formats", [{}, NARROW])
+def test_our_trainer_saves_and_resumes(formats, tmp_path, monkeypatch):
+    import transformers
+
+    from fusestep.compat.transformers import Trainer
+
+    def trainer(model, optimizer):
+        args = transformers.TrainingArguments(tmp_path, use_cpu=True)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+        return Trainer(model, args, optimizers=(optimizer, scheduler))
+
+    model, old = trained()
+    new = build("AdamW", model, **formats)
+    monkeypatch.setattr(torch, "load", mock.Mock(wraps=torch.load))
+    saving, resuming = trainer(model, old), trainer(model, new)
+    with measured() as usages:
+        with phase():
+            saving.accelerator.prepare(old)
+            saving._save_optimizer_and_scheduler(tmp_path)
+        with phase():
+            resuming._load_optimizer_and_scheduler(tmp_path)
+    expected = build("AdamW", model, **formats)
+    expected.load_state_dict(old.state_dict())
+    # The profiler counts a mapped file as allocated.
+    mapped = (tmp_path / "optimizer.pt").stat().st_size if torch.load.call_args_list[1].kwargs["mmap"] else 0
+    assert usages[0].peak < CHUNKS and usages[1].extra - mapped < (CHUNKS if formats else ONE + CHUNKS)
+    assert bool(mapped) == bool(formats)
+    assert snapshot(new) == snapshot(expected)

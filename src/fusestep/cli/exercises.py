@@ -179,6 +179,19 @@ def _in_a_graph(name: str, options: dict[str, Any], device: torch.device) -> Ver
     return _same(run.weights(), plain.weights())
 
 
+def _offloaded(name: str, options: dict[str, Any], device: torch.device) -> Verdict:
+    run, plain = (_Run(name, options | {"offload_state": x}, device, torch.bfloat16) for x in (True, False))
+    for grads in run.grads:
+        run.step(grads)
+    # Read first, so that nothing but the step itself has waited for the device.
+    state = [x.clone() for each in run.optimizer.state.values() for x in each.values() if x.ndim]
+    if not all(x.is_cpu for x in state):
+        return Verdict("WRONG", "some state is on the device")
+    weights = plain.trained()
+    wanted = [x.cpu() for each in plain.optimizer.state.values() for x in each.values() if x.ndim]
+    return _same([*run.weights(), *state], [*weights, *wanted])
+
+
 def _title(name: str, dtype: torch.dtype, formats: dict[str, str]) -> str:
     return f"{name}, {str(dtype).removeprefix('torch.')} {' + '.join(formats.values())}".rstrip()
 
@@ -195,6 +208,13 @@ def of_streams(device: torch.device) -> Iterator[Check]:
             run = partial(check, name, options, device)
             title = f"{label}: {name}" + (", int8, clipping" if options else "")
             yield Check(title, run if device.type == "cuda" else partial(Verdict, "skipped", "needs a GPU"))
+
+
+def of_offloading(device: torch.device) -> Iterator[Check]:
+    for name, options in [*_ON_STREAMS, ("SOAP", {})]:
+        run = partial(_offloaded, name, options, device)
+        title = f"offloaded state: {name}" + (", int8, clipping" if options else "")
+        yield Check(title, partial(Verdict, "skipped", "needs a device") if device == _CPU else run)
 
 
 def of_optimizers(device: torch.device) -> Iterator[Check]:

@@ -54,7 +54,8 @@ def _timings(device: torch.device, parameters: int | None) -> Iterator[Check]:
 
 def plan(device: torch.device, parameters: int | None, only: re.Pattern[str] | None) -> list[list[Check]]:
     """The timings, which need the machine to themselves, and the rest."""
-    rest = [*exercises.against_torch(device), *exercises.of_streams(device), *exercises.of_optimizers(device)]
+    kinds = exercises.against_torch, exercises.of_streams, exercises.of_offloading, exercises.of_optimizers
+    rest = [each for kind in kinds for each in kind(device)]
     parts = _timings(device, parameters), rest
     return [[each for each in part if not only or only.search(each.name)] for part in parts]
 

@@ -59,6 +59,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=get_args(WeightFormat),
         help="of 16-bit weights (default: master32, or stochastic for an 8-bit class)",
     )
+    running.add_argument(
+        "--offload-state",
+        action=argparse.BooleanOptionalAction,
+        help="keep the state in the CPU's memory (default: only for a paged class)",
+    )
     running.add_argument("--backend", choices=get_args(Backend), help="(default: auto)")
     running.add_argument(
         "--only",
@@ -135,7 +140,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(
             f"there is no script {args.program[0]}. What follows `run` is what would follow `python`"
         )
-    options = {name: x for name in ("state_format", "weight_format", "backend") if (x := getattr(args, name))}
+    names = ("state_format", "weight_format", "offload_state", "backend")
+    options = {name: x for name in names if (x := getattr(args, name)) is not None}
     return run.run(["-m", *args.program] if args.module else args.program, options, args.only)
 
 

@@ -130,6 +130,7 @@ class Bitsandbytes(_Translated):
 
     _understood = ("optim_bits", "min_8bit_size", "is_paged", "t_alpha", "t_beta3")
     args: Any  # where the original keeps `optim_bits` and `min_8bit_size`
+    is_paged: bool
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"args": self.args}
@@ -145,7 +146,8 @@ class Bitsandbytes(_Translated):
         if self.args.optim_bits not in (8, 32):
             raise ValueError(f"ours does not take optim_bits={self.args.optim_bits}")
         defaults, given = super()._our_arguments(groups)
-        return defaults | NARROW.get(self.args.optim_bits, {}), given
+        paged = {"offload_state": True} if self.is_paged else {}
+        return defaults | NARROW.get(self.args.optim_bits, {}) | paged, given
 
     def to_peer(self, *_: Any) -> None:
         """Our class's peer is another package's, so `_original_state` does it all."""

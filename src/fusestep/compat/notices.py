@@ -65,6 +65,8 @@ def replaced(
     if size > _TOLERATED * theirs + 64 * len(values) > 0:  # the second term allows for step counts
         line += f" That is more than the original's {round(theirs):,}."
         line += _advice(optimizer, size, theirs, sum(values.values()), original.__module__)
+    if defaults.get("offload_state"):
+        line += " It is offloaded to the CPU's memory. To keep it on the device, pass --no-offload-state."
     _say(line)
 
 

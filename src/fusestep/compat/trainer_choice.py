@@ -93,8 +93,13 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
             f"fusestep has no optimizer for optim={optim!r}. Name ours, as in optim_args='optimizer=Lamb'"
         )
     name = EQUALS[path].ours
-    if stem.startswith("paged_"):
-        warnings.warn(f"optim={optim!r}: fusestep keeps the state beside the weights, unpaged", stacklevel=1)
+    if stem.startswith("paged_") and "offload_state" not in given:
+        options["offload_state"] = True
+        warnings.warn(
+            f"with optim={optim!r}, fusestep offloads all state to the CPU's memory, which slows a GPU's "
+            "step. To keep it on the device, add offload_state=false to optim_args",
+            stacklevel=1,
+        )
     if name == "AdEMAMix":
         options |= _of_bitsandbytes_ademamix(args, given)
     if stem in ("schedule_free_adamw", "schedule_free_sgd"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
 import os
@@ -45,6 +46,22 @@ def _has_own_schedule(optimizer: Optimizer) -> bool:
     return built_in or isinstance(optimizer, ScheduleFreeOptimizer)
 
 
+def _can_take_over(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
+    """Whether a checkpoint on the CPU becomes the optimizer's state as it is, and so needs no more memory."""
+    if any(optimizer.state.values()) or persistence.shards_state(optimizer):
+        return False
+    return all(
+        all(own[name] == group.get(name) for name in ("state_format", "weight_format"))
+        and all(param.is_cpu for param in own["params"])
+        for own, group in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False)
+    )
+
+
+def _prepare_in_place(prepare: Any, optimizer: Any, device_placement: object = None) -> Any:
+    """accelerate would copy all state to the device. Ours goes where it belongs by itself."""
+    return prepare(optimizer, device_placement=False)
+
+
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with a fusestep optimizer that is set up from the `TrainingArguments`.
 
@@ -79,6 +96,8 @@ class Trainer(transformers.Trainer):
         by_name = self.optimizer is None and self.optimizer_cls_and_kwargs is None
         layerwise = by_name and trainer_low_rank.is_layerwise(self.args)
         step_in_backward = step_in_backward or layerwise
+        accelerator: Any = self.accelerator
+        accelerator.prepare_optimizer = functools.partial(_prepare_in_place, accelerator.prepare_optimizer)
         self._in_backward, self._saved_weights = step_in_backward, save_weights
         self._handle: StepInBackward | None = None
         self._norm: Tensor | None = None
@@ -277,13 +296,15 @@ class Trainer(transformers.Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Under `shard_state` a rank reads only its rows, where Trainer would load all onto each device."""
+        """Maps the file, where Trainer would hold all of it in memory, or even on each device."""
         paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        if not (checkpoint and persistence.shards_state(self._ours()) and all(map(os.path.isfile, paths))):
+        if not (checkpoint and all(map(os.path.isfile, paths))):
             return super()._load_optimizer_and_scheduler(checkpoint)
+        read = functools.partial(torch.load, map_location="cpu", weights_only=True)
+        saved = read(paths[0], mmap=not _can_take_over(self._ours(), read(paths[0], mmap=True)))
         owners: tuple[Any, ...] = self.optimizer, self.lr_scheduler
-        for owner, path in zip(owners, paths, strict=True):
-            owner.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        for owner, state in zip(owners, (saved, read(paths[1])), strict=True):
+            owner.load_state_dict(state)
 
     def _load_best_model(self) -> None:
         self._show_average()  # the checkpoint holds the average, so a later eval() must not move it
