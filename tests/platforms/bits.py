@@ -56,7 +56,7 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float32
     shapes: list = USUAL
     layout: str = "contiguous"  # or "channels_last", "transposed", "strided"
-    gradients: str = "dense"  # or "sparse", "tiny", "one infinite"
+    gradients: str = "dense"  # or "sparse", "tiny", "one infinite", "in backward"
     tolerance: float = 0.0  # as a share of the weights' movement. At 0, every bit must agree.
 
 
@@ -95,6 +95,7 @@ CASES = dict(format_cases()) | {
     "sums over the optimizer": Case(fusestep.Prodigy, dict(lr=1.0, d0=1e-2)),
     "clipping": Case(fusestep.AdamW, dict(max_grad_norm=1.0), BF16),
     "a skipped step": Case(fusestep.AdamW, dict(skip_nonfinite=True), gradients="one infinite"),
+    "stepping in backward": Case(fusestep.AdamW, INT8, BF16, gradients="in backward"),
     "the average": Case(fusestep.AdamW, dict(ema_decay=0.9), BF16),
     "schedule-free": Case(fusestep.ScheduleFreeAdamW, {}),
     # Each C library rounds in its own way.
@@ -142,13 +143,20 @@ def run(case):
     """The weights' movement, and every tensor that the steps have written."""
     source = random.Random(0)
     starts = [values(source, shape, case.dtype, 0.125) for shape in case.shapes]
-    params = [laid_out(x, case.layout) for x in starts]
+    in_backward = case.gradients == "in backward"
+    params = [laid_out(x, case.layout).requires_grad_(in_backward) for x in starts]
     optimizer = case.optimizer(params, **dict(lr=1e-2, backend="llvm") | case.options)
     if hasattr(optimizer, "train"):
         optimizer.train()
+    handle = optimizer.step_in_backward() if in_backward else None
     for step in range(STEPS):
-        for p in params:
-            p.grad = gradient(source, case, p.shape, step)
+        grads = [gradient(source, case, p.shape, step) for p in params]
+        if in_backward:
+            sum((p * grad).sum() for p, grad in zip(params, grads, strict=True)).backward()
+            assert len(handle.updated) == len(params)
+        else:
+            for p, grad in zip(params, grads, strict=True):
+                p.grad = grad
         optimizer.step()
     if hasattr(optimizer, "eval"):
         optimizer.eval()
@@ -216,6 +224,7 @@ def main(argv=None):
     with warnings.catch_warnings():
         # A fallback, to Python's checks or to one thread, would leave native code untested.
         warnings.filterwarnings("error", module="fusestep")
+        warnings.filterwarnings("default", message=".*hides its C interface")  # torch 2.6 for Windows
         warnings.filterwarnings("ignore", message="Most of .* step goes to")
         return {"write": write, "compare": compare}[args.action](args.file)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from helpers import build, raw, snapshot, train, weights
 
-from fusestep import backends
+from fusestep import _torch, backends
 from fusestep.backends import llvm
 from fusestep.backends.llvm import jit
 from fusestep.runtime.launch import native, pointers, task
@@ -59,6 +59,12 @@ def python_is_free_threaded(monkeypatch):
     return "free-threaded"
 
 
+def torch_exports_no_getters(monkeypatch):
+    usual = _torch.c_function
+    monkeypatch.setattr(_torch, "c_function", lambda name: None if "aoti" in name else usual(name))
+    return "On Windows, use 2.7"
+
+
 def llvmlite_cannot_be_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     monkeypatch.delitem(sys.modules, jit.__name__)
@@ -71,7 +77,13 @@ def nothing_links(monkeypatch):
     return "Permission denied"
 
 
-OF_THE_CHECKS = [a_symbol_is_missing, llvm_rejects_the_text, python_lacks_a_function, python_is_free_threaded]
+OF_THE_CHECKS = [
+    a_symbol_is_missing,
+    llvm_rejects_the_text,
+    python_lacks_a_function,
+    python_is_free_threaded,
+    torch_exports_no_getters,
+]
 OF_ALL_CODE = [llvmlite_cannot_be_imported, nothing_links]
 
 

@@ -236,10 +236,11 @@ class Native:
 def _build() -> Native:
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise RuntimeError("The native checks rely on the GIL, and this Python is free-threaded")
-    layout = _torch.tensor_layout()
     getters = {name: _torch.c_function(f"aoti_torch_get_{name}") for name in _GETTERS}
-    if layout is None or None in getters.values():
-        raise RuntimeError(_torch.lack("its known layout and C interface of tensors", "Native code"))
+    if None in getters.values():
+        raise RuntimeError(f"torch {torch.__version__} hides its C interface. On Windows, use 2.7 or later")
+    if (layout := _torch.tensor_layout()) is None:
+        raise RuntimeError(_torch.lack("its known layout of tensors", "Native code"))
     return Native(layout, getters)
 
 
