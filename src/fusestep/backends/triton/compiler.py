@@ -1,5 +1,6 @@
 """Compiles a kernel's text, for a device that is present or for any target."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -7,16 +8,19 @@ import linecache
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
+from triton._C import libtriton
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from . import intrinsics
 from .text import SIGNATURE, Source
 
+_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Arithmetic is IEEE's, as on the CPU: no fused multiply-add, no flush of subnormals, and integers wrap.
 _OPTIONS = dict(
     enable_fp_fusion=False, enable_reflect_ftz=False, allow_flush_denorm=False, sanitize_overflow=False
@@ -30,6 +34,8 @@ def identity() -> object:
 
 
 def cache_folder() -> str:
+    if _VERSION < (3, 4):
+        return os.environ.get("TRITON_CACHE_DIR") or str(triton.runtime.cache.default_cache_dir())
     return str(triton.knobs.cache.dir)
 
 
@@ -52,7 +58,16 @@ def build(source: Source, target: Any) -> Any:
     )
     warps = max(1, source.warps * 32 // target.warp_size)  # AMD's are twice as wide
     options = {"num_warps": warps, "maxnreg": source.registers, **_OPTIONS}
-    return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)
+    with _keeping_subnormals():
+        return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)
+
+
+def _keeping_subnormals() -> contextlib.AbstractContextManager[object]:
+    """Before 3.6, Triton has no `enable_reflect_ftz`, and always makes NVIDIA's maths flush them to zero."""
+    nvidia = getattr(libtriton, "nvidia", None)
+    if _VERSION >= (3, 6) or nvidia is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(nvidia, "set_nvvm_reflect_ftz")
 
 
 @functools.cache

@@ -60,10 +60,9 @@ def _hide(x: tl.tensor) -> tl.tensor:
 
 
 def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.tensor:
-    args = low, high, tl.full([], selector, tl.int32)
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", args, tl.int32, is_pure=True, pack=1
-    )
+    code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    digits = tl.full([], selector, tl.int32)
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, digits], tl.int32, is_pure=True, pack=1)
 
 
 def _shift_pair(low: tl.tensor, high: tl.tensor, count: tl.tensor) -> tl.tensor:
@@ -84,8 +83,8 @@ def _add_unsigned_min(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
 def _store_scale(place: tl.tensor, x: tl.tensor) -> None:
     """Every thread that holds a scale stores it, so no barrier is needed."""
     code: tl.constexpr = "st.global.u16 [$1], $2;\n\tmov.b32 $0, 0;"
-    args = place.to(tl.int64), x.to(tl.uint16)
-    tl.inline_asm_elementwise(code, "=r,l,h,~{memory}", args, tl.int32, is_pure=False, pack=1)
+    address, bits = place.to(tl.int64), x.to(tl.uint16)
+    tl.inline_asm_elementwise(code, "=r,l,h,~{memory}", [address, bits], tl.int32, is_pure=False, pack=1)
 
 
 def _wide_size(x: tl.tensor) -> tl.tensor:

@@ -133,6 +133,13 @@ class Function:
         name = self._known[-1][expression] = self.variable(expression, hint)
         return name
 
+    def unpack(self, pair: str) -> tuple[str, str]:
+        """Names for both parts of a pair, which Triton 3.2 cannot index."""
+        self._names += 1
+        first, second = f"a{self._names}", f"b{self._names}"
+        self.do(f"{first}, {second} = {pair}")
+        return first, second
+
     @contextlib.contextmanager
     def block(self, head: str) -> Iterator[None]:
         self.do(f"{head}:")

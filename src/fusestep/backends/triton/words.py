@@ -93,5 +93,4 @@ def _packed(f: Function, x: str, field: Field, storage: Storage, blocks: int) ->
 
 
 def _split(f: Function, x: str) -> tuple[str, str]:
-    pair = f.let(f"tl.split({x})")
-    return f.let(f"{pair}[0]"), f.let(f"{pair}[1]")
+    return f.unpack(f"tl.split({x})")
