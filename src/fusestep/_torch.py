@@ -1,7 +1,7 @@
 """Every private API of torch that we use, and nothing else does.
 
 Each is looked up when its feature first needs it. If a version of torch lacks one, only that feature
-fails, and says why. They were checked on torch 2.11.0, 2.13.0 and 2.14.1, unless a section says otherwise.
+fails, and says why. docs/platforms.md lists the versions that they were checked on.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _DECORATE, _SCALER = "fusestep.amp.decorate()", "fusestep.amp.GradScaler"
 
 
 def lack(name: str, feature: str) -> str:
-    return f"{feature} needs {name}, which torch {torch.__version__} lacks. Use a torch from 2.11 to 2.14"
+    return f"{feature} needs {name}, which torch {torch.__version__} lacks. Use a torch from 2.6 to 2.16"
 
 
 @functools.cache
@@ -125,6 +125,15 @@ def _library() -> ctypes.CDLL | None:
 def c_function(name: str) -> Any:
     """A function of torch's stable C interface, or None."""
     return getattr(_library(), name, None)
+
+
+def openmp_function(name: str) -> Any:
+    """A function of the OpenMP library that torch's own threads belong to, or None."""
+    if sys.platform == "win32":
+        path = Path(torch.__file__).parent / "lib" / "libiomp5md.dll"
+        return getattr(ctypes.CDLL(str(path)), name, None) if path.exists() else None
+    # In the dynamic linker's order: a preloaded library comes before the one that torch was linked to.
+    return getattr(ctypes.CDLL(None), name, None) or c_function(name)
 
 
 class TensorLayout(NamedTuple):
@@ -226,10 +235,11 @@ def share_until_written(tensor: Tensor, duplicate: Tensor) -> None:
     Whichever is written first gets memory of its own then, unless the other is gone by that time. It does
     nothing if the memory has other users, or if torch cannot do it.
     """
-    lazy_clone, users = getattr(torch, "_lazy_clone", None), getattr(torch._C, "_storage_Use_Count", None)
-    if lazy_clone is None or users is None or tensor.device.type not in ("cpu", "cuda"):
+    lazy_clone = getattr(torch, "_lazy_clone", None)
+    counts_users = hasattr(torch._C, "_storage_Use_Count")
+    if lazy_clone is None or not counts_users or tensor.device.type not in ("cpu", "cuda"):
         return
-    if users(tensor.untyped_storage()._cdata) <= 2:  # the tensor, and the storage's Python object
+    if not shares_storage(tensor):
         # Not the other way round: torch crashes when it writes to a lazy clone of what `torch.load` has read.
         tensor.data = lazy_clone(duplicate)
 
@@ -287,8 +297,8 @@ _AUTOGRAD = {
     "plain call": "torch._C:DisableTorchFunctionSubclass",
     "compiled": "torch._dynamo.compiled_autograd",
     "trees": "torch.utils._pytree",
-    "users": "torch._C:_storage_Use_Count",
-    "packed": "torch._C._autograd:SavedTensor.data",
+    "saved": "torch._C._autograd:SavedTensor",
+    "mode": "torch.utils._python_dispatch:TorchDispatchMode",
     "run": "torch.autograd:_engine_run_backward",
     "subclass": "torch:Tensor._make_wrapper_subclass",
 }
@@ -299,6 +309,7 @@ def require_autograd_internals() -> None:
     for path in _AUTOGRAD.values():
         _imported(path, _BACKWARD)
     in_compiled_autograd()
+    shares_storage(torch.empty(0, device="cpu"))
 
 
 def in_backward() -> bool:
@@ -403,6 +414,22 @@ def saved_tensors(node: object) -> Iterator[Tensor]:
             yield from (x for x in leaves(getattr(saved, "data", None)) if isinstance(x, Tensor))
 
 
+def shows_saved_tensors() -> bool:
+    """False before torch 2.8, where `saved_tensors` finds nothing."""
+    return hasattr(_imported(_AUTOGRAD["saved"], _BACKWARD), "data")
+
+
+def before_each_operation(check: Callable[[list[Any]], None]) -> contextlib.AbstractContextManager[object]:
+    """A context that calls `check` with the arguments of each operation, even of those that autograd runs."""
+
+    class Mode(_imported(_AUTOGRAD["mode"], _BACKWARD)):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+            check(leaves((args, kwargs)))
+            return func(*args, **kwargs or {})
+
+    return Mode()
+
+
 def storage_id(tensor: Tensor) -> int:
     """It stays when the storage is freed and filled again."""
     return int(_attribute(tensor.untyped_storage(), "_cdata", _BACKWARD))
@@ -410,7 +437,16 @@ def storage_id(tensor: Tensor) -> int:
 
 def shares_storage(tensor: Tensor) -> bool:
     """Whether its storage has other users than this tensor and the storage's own Python object."""
-    return bool(_imported(_AUTOGRAD["users"], _BACKWARD)(storage_id(tensor)) > 2)
+    storage = tensor.untyped_storage()  # an older torch counts this object only while Python holds it
+    return _storage_users()(_attribute(storage, "_cdata", _BACKWARD)) > 2
+
+
+@functools.cache
+def _storage_users() -> Callable[[int], int]:
+    if torch.__version__ < "2.7":
+        # Only its CUDA builds have the function. The count follows the C++ object's table of methods.
+        return lambda address: ctypes.c_uint32.from_address(address + 8).value
+    return cast(Callable[[int], int], _imported("torch._C:_storage_Use_Count", _BACKWARD))
 
 
 # Mixed precision.

@@ -8,8 +8,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
+from fusestep import _torch
 
 STALE = "backward reads parameter .*has already updated"
+if not _torch.shows_saved_tensors():  # there autograd's version check may come first
+    STALE += "|modified by an inplace operation"
 WAITS = "leaves parameter .* to step.*shares its memory"
 
 

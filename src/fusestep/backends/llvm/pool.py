@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
+import sys
 import warnings
 from array import array
 from collections.abc import Callable
-from typing import cast
 
 import torch
 
@@ -109,6 +109,24 @@ done:
 _ITEM_WORDS = 6
 _HEAD_PADDING = 13  # words that keep the queues' heads out of each other's cache lines
 WORKER = WORKER.replace("ABSENT", str(ABSENT)).replace("HEAD_PADDING", str(_HEAD_PADDING))
+# What each thread of an OpenMP team runs. The team may have more threads than there are queues.
+_TEAM_MEMBER = """
+declare i32 @omp_get_thread_num()
+define void @team_member(%run* %run) nounwind {
+entry:
+  %number = call i32 @omp_get_thread_num()
+  %thread = zext i32 %number to i64
+  %header = load %run, %run* %run
+  %threads = extractvalue %run %header, 1
+  %has_queue = icmp slt i64 %thread, %threads
+  br i1 %has_queue, label %join, label %done
+join:
+  call void @work(i64 %thread, i64 0, %run* %run)
+  br label %done
+done:
+  ret void
+}
+"""
 
 
 @functools.cache
@@ -118,13 +136,32 @@ def _worker() -> Callable[[int, int, int], None]:
 
 
 @functools.cache
-def _parallel_for() -> Callable[..., int] | None:
-    function = _torch.c_function("torch_parallel_for")
-    if function is None:
-        warnings.warn(_torch.lack("torch_parallel_for", "A step on several threads"), stacklevel=1)
-        return None
-    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    return cast(Callable[..., int], function)
+def _on_threads() -> Callable[[int, int], None]:
+    """A function of the number of queues and the run's address, which works them off on torch's threads."""
+    parallel_for = _torch.c_function("torch_parallel_for")  # from torch 2.10
+    if parallel_for is None:
+        return _on_openmp_team()
+    parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+
+    def start(threads: int, run: int) -> None:
+        if parallel_for(0, threads, 1, _worker(), run):
+            raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")
+
+    return start
+
+
+def _on_openmp_team() -> Callable[[int, int], None]:
+    """Makes the call that torch's compiler makes for `#pragma omp parallel`, and so gets torch's threads."""
+    windows = sys.platform == "win32"
+    fork = _torch.openmp_function("_vcomp_fork" if windows else "GOMP_parallel")
+    if fork is None:
+        warnings.warn(_torch.lack("torch_parallel_for or OpenMP", "A step on several threads"), stacklevel=1)
+        return lambda _, run: _worker()(0, 1, run)
+    imports = {"omp_get_thread_num": _torch.openmp_function("omp_get_thread_num")}
+    member = ctypes.c_void_p(jit.link(WORKER + _TEAM_MEMBER, ["team_member"], host(), imports)["team_member"])
+    if windows:  # in parallel, with one argument
+        return lambda _, run: fork(1, 1, member, ctypes.c_void_p(run))
+    return lambda _, run: fork(member, ctypes.c_void_p(run), 0, 0)  # the usual number of threads, no flags
 
 
 def address_of(words: "array[int]", index: int = 0) -> int:
@@ -148,7 +185,7 @@ class Queues:
             "q",
             [address_of(heads), threads, address_of(addresses), start, staging, address_of(progress), jobs],
         )
-        if threads == 1 or (parallel_for := _parallel_for()) is None:
+        if threads == 1:
             _worker()(0, 1, address_of(run))
-        elif parallel_for(0, threads, 1, _worker(), address_of(run)):
-            raise RuntimeError("torch's thread pool failed to run the optimizer's kernels")
+        else:
+            _on_threads()(threads, address_of(run))

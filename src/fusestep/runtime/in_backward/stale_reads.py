@@ -3,6 +3,7 @@
 Autograd's version counter covers only what a graph has saved, and only without saved-tensor hooks.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -27,24 +28,57 @@ def has_alias(weight: Tensor) -> bool:
 
 def refuse_graph(roots: Iterable[Any], has_inputs: bool, moved: Mapping[int, Param]) -> None:
     """Raises if the graph of a backward pass that is about to begin holds one of the `moved` weights."""
-    held = [(param.tensor, param) for param in moved.values()]
-    held += [
-        (x, moved[id(shard)]) for _, shard, x in _torch.fsdp_weights() if id(shard) in moved and x is not None
-    ]
     nodes = _nodes(roots)
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     # A weight that is frozen or detached for the moment is no leaf, but the graph has saved its memory.
-    saved = [local(x) for node in nodes for x in _torch.saved_tensors(node)]
-    storages = {_torch.storage_id(x) for x in saved if type(x) in (Tensor, nn.Parameter) and not x.is_sparse}
-    for tensor, param in held:
+    storages = _storages(x for node in nodes for x in _torch.saved_tensors(node))
+    for tensor, param in _as_graphs_hold(moved):
         if id(tensor) in leaves and not has_inputs:
             raise second_gradient(param.label)
         if id(tensor) in leaves or _torch.storage_id(inside(local(tensor))) in storages:
-            raise RuntimeError(
-                f"backward reads {param.label}, which step_in_backward() has already updated, so the "
-                "gradients would be wrong. Run this pass before the one that updates the weight, or run that "
-                "one inside `with optimizer.accumulate():`, which leaves the update to step()"
-            )
+            raise _stale(param)
+
+
+def refusing_reads(moved: Mapping[int, Param]) -> contextlib.AbstractContextManager[object]:
+    """A context for the pass. Where torch hides what a graph has saved, it checks each operation instead."""
+    if not moved or _torch.shows_saved_tensors():
+        return contextlib.nullcontext()
+    held = _as_graphs_hold(moved)
+    # Compiled code runs no operations that we could see. A new version makes autograd refuse it.
+    torch.autograd.graph.increment_version([tensor for tensor, _ in held])
+    params = {_torch.storage_id(inside(local(tensor))): param for tensor, param in held}
+
+    def check(arguments: list[Any]) -> None:
+        for storage in _storages(x for x in arguments if isinstance(x, Tensor)) & params.keys():
+            raise _stale(params[storage])
+
+    return _torch.before_each_operation(check)
+
+
+def _as_graphs_hold(moved: Mapping[int, Param]) -> list[tuple[Tensor, Param]]:
+    """The weights, and the copies of them that FSDP2 has gathered."""
+    held = [(param.tensor, param) for param in moved.values()]
+    for _, shard, gathered in _torch.fsdp_weights():
+        if id(shard) in moved and gathered is not None:
+            held.append((gathered, moved[id(shard)]))
+    return held
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    pieces = map(local, tensors)
+    return {_torch.storage_id(x) for x in pieces if _is_plain(x) and not x.is_sparse}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) or id(tensor) in _guarded
+
+
+def _stale(param: Param) -> RuntimeError:
+    return RuntimeError(
+        f"backward reads {param.label}, which step_in_backward() has already updated, so the gradients would "
+        "be wrong. Run this pass before the one that updates the weight, or run that one inside "
+        "`with optimizer.accumulate():`, which leaves the update to step()"
+    )
 
 
 def _nodes(roots: Iterable[Any]) -> set[Any]:
