@@ -55,7 +55,7 @@ class _OpenCalls(threading.local):
         self.copies: list[tuple[nn.Module, list[containers.Copy]]] = []
 
     def innermost_is(self, module: nn.Module) -> bool:
-        return bool(self.copies) and self.copies[-1][0] is module
+        return len(self.copies) > 0 and self.copies[-1][0] is module
 
 
 _calls = _OpenCalls()

@@ -156,7 +156,7 @@ class NpuFusedRMSpropTF(RMSpropTF, _Npu):
 
 
 def _device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return "cpu" if accelerator is None else accelerator.type
 
 

@@ -137,8 +137,7 @@ def read_folder(
         for name, entries in sections.get("state", {}).items()
     }
     saved = {"param_groups": room_for(sections["param_groups"])}
-    no_dist = not torch.distributed.is_initialized()
-    load({key: saved} if key else saved, checkpoint_id=folder, process_group=process_group, no_dist=no_dist)
+    load({key: saved} if key else saved, checkpoint_id=folder, process_group=process_group)
 
     groups = saved["param_groups"]
     if flat:  # it has a group's options once for each weight
