@@ -24,11 +24,12 @@ test: .venv/.dev
 	touch $@
 
 # These peers need nothing but torch; timm's dependencies would bring torchvision.
+PEERS := timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 torch-ema==0.3 \
+	torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3 lion-pytorch==0.2.5 torchao==0.18.0
+
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) -e ".[dev]"
-	$(PIP) --no-deps timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 \
-		torch-ema==0.3 torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3 \
-		lion-pytorch==0.2.5 torchao==0.18.0
+	$(PIP) --no-deps $(PEERS)
 	touch $@
 
 # `check` on an emulated platform, and its bits against this machine's. docs/platforms.md says what each needs.
@@ -39,3 +40,18 @@ arm: .venv/.demo
 
 windows: .venv/.demo
 	PYTHON=$(BIN)/python tests/platforms/windows.sh
+
+# The quick tests on the oldest and the newest Python and torch, each with the Triton that it brings.
+.PHONY: versions oldest newest
+TESTS ?= -m 'not slow'
+WITH := PEERS="$(PEERS)" TESTS="$(TESTS)" tests/platforms/versions.sh
+
+versions:
+	$(MAKE) oldest
+	$(MAKE) newest
+
+oldest:
+	$(WITH) 3.10 torch==2.6.0 llvmlite==0.44.0
+
+newest:
+	$(WITH) 3.14 torch==2.16.0

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 
+import pytest
 import sparse_runs
 import torch
 
@@ -33,7 +34,13 @@ WITH_CALLS = (*MUONS, "SOAP", *LOW_RANK)
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 
 
+def _no_muon(*args, **options):
+    pytest.skip("torch.optim has Muon from 2.9")
+
+
 def peer(name):
+    if name == "Muon":
+        return getattr(torch.optim, name, _no_muon)
     return getattr(sparse_runs, name, None) or peers.peer(name)
 
 
@@ -95,6 +102,16 @@ def set_gradients(params, step, scale=1.0):
     for p in params:
         values = torch.randn(p.shape, generator=generator, dtype=p.dtype if p.is_complex() else torch.float32)
         p.grad = torch.empty_like(p).copy_(scale * values)
+
+
+def give_gradient(p, grad):
+    """Of any dtype."""
+    if hasattr(p, "grad_dtype"):
+        p.grad_dtype = None
+        p.grad = grad
+    else:  # before torch 2.10, only this gets round the check
+        p.grad = torch.empty_like(p)
+        p.grad.data = grad
 
 
 def train(optimizer, params, steps, first=0, scale=1.0):

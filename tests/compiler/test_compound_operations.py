@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import raw
+from helpers import give_gradient, raw
 
 import fusestep
 from fusestep.rule import call, maximum, minimum, sign
@@ -21,8 +21,7 @@ def step(function, w, g, backend):
         rule = staticmethod(lambda w, g, state, h: function(w, g, h))
 
     p = w.clone()
-    p.grad_dtype = None
-    p.grad = g
+    give_gradient(p, g)
     Function([p], {"x": 0.25}, backend=backend, weight_format="nearest").step()
     return p
 

@@ -33,7 +33,7 @@ def test_a_larger_weight_moves_as_its_matrices_do_in_torch(view, shape, layout, 
     theirs = [nn.Parameter(x.clone()) for x in start.detach().reshape(matrices)]
     optimizer, other = (
         fusestep.Muon([ours], 0.02, matrix_view=view, backend=backend),
-        torch.optim.Muon(theirs, 0.02),
+        peer("Muon")(theirs, 0.02),
     )
     for step in range(10):
         set_gradients([ours], step)
@@ -49,7 +49,7 @@ def test_spectral_unclamped_scales_by_the_root_of_rows_over_columns(shape):
     ours, theirs, start = (weights([shape]) for _ in range(3))
     train(fusestep.Muon(ours, 0.02, weight_decay=0, adjust_lr_fn="spectral_unclamped"), ours, 5)
     # torch's default has the same scale, but never below 1.
-    train(torch.optim.Muon(theirs, 0.02 * min(1, shape[0] / shape[1]) ** 0.5, weight_decay=0), theirs, 5)
+    train(peer("Muon")(theirs, 0.02 * min(1, shape[0] / shape[1]) ** 0.5, weight_decay=0), theirs, 5)
     assert movement_error(ours, theirs, start) < TOLERANCE
 
 
@@ -107,7 +107,7 @@ def test_a_whole_model_moves_as_under_torchs_two_optimizers(backend):
     def rest(each):
         return [p for p in each.parameters() if p is not each[1].weight]
 
-    train(torch.optim.Muon([twin[1].weight], 0.02), list(twin.parameters()), 10)
+    train(peer("Muon")([twin[1].weight], 0.02), list(twin.parameters()), 10)
     train(torch.optim.AdamW(rest(twin), 0.02, (0.7, 0.8), 1e-2, 0.1), list(twin.parameters()), 10)
     assert movement_error([model[1].weight], [twin[1].weight], [start[1].weight]) < TOLERANCE
     assert movement_error(rest(model), rest(twin), rest(start)) < 1e-5
@@ -198,7 +198,7 @@ def test_a_symmetric_product_in_strips_equals_the_whole_one(shape, method, monke
 def test_muon_with_the_gram_method_moves_as_torchs():
     ours, theirs, start = (weights([(43, 17), (17, 43), (9, 9)]) for _ in range(3))
     train(fusestep.Muon(ours, 0.02, ns_method="gram"), ours, 10)
-    train(torch.optim.Muon(theirs, 0.02), theirs, 10)
+    train(peer("Muon")(theirs, 0.02), theirs, 10)
     assert 0 < movement_error(ours, theirs, start) < 2 * TOLERANCE
 
 
@@ -208,7 +208,7 @@ def test_split_rows_moves_each_piece_as_a_matrix_of_its_own(split, sizes, adjust
     ours, start = weights([(36, 10)] * 2), weights([(36, 10)] * 2)
     theirs = [nn.Parameter(x.clone()) for p in start for x in p.detach().split(sizes)]
     optimizer = fusestep.Muon([{"params": ours, "split_rows": split}], 0.02, adjust_lr_fn=adjust_lr_fn)
-    other = torch.optim.Muon(theirs, 0.02, adjust_lr_fn=adjust_lr_fn)
+    other = peer("Muon")(theirs, 0.02, adjust_lr_fn=adjust_lr_fn)
     for step in range(10):
         set_gradients(ours, step)
         for p, grad in zip(theirs, (x for w in ours for x in w.grad.split(sizes)), strict=True):

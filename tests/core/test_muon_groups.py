@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import movement_error, set_gradients, snapshot, train, weights
+from helpers import movement_error, peer, set_gradients, snapshot, train, weights
 from manual import blocks
 from torch import nn
 
@@ -109,7 +109,7 @@ def test_experts_with_the_shape_of_a_convolution_are_still_matrices_of_their_own
     for p, grad in zip(theirs, (conv.weight.grad.flatten(1), *model.experts.grad), strict=True):
         p.grad = grad
     fusestep.Muon(fusestep.muon_groups(model), lr=0.02).step()
-    torch.optim.Muon(theirs, lr=0.02).step()
+    peer("Muon")(theirs, lr=0.02).step()
     expected = theirs[0].view(3, 8, 12), torch.stack(theirs[1:])
     assert movement_error([conv.weight, model.experts], expected, weights([(3, 8, 12)] * 2)) < 2**-6
 

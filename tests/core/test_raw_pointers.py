@@ -7,7 +7,7 @@ import random
 import psutil
 import pytest
 import torch
-from helpers import movement_error, raw, set_gradients, snapshot, train, weights
+from helpers import give_gradient, movement_error, raw, set_gradients, snapshot, train, weights
 from torch import nn
 
 import fusestep
@@ -150,8 +150,7 @@ def test_a_gradient_of_another_dtype(dtype, backend):
     for step in range(4):
         set_gradients(theirs, step)
         for p, q in zip(ours, theirs, strict=True):
-            p.grad_dtype = None
-            p.grad = q.grad.to(dtype if step % 2 else torch.float32, copy=True)
+            give_gradient(p, q.grad.to(dtype if step % 2 else torch.float32, copy=True))
             q.grad = p.grad.float()
         optimizer.step()
         other.step()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import pytorch_optimizer
 import torch
-from helpers import movement_error, set_gradients, train, weights
+from helpers import movement_error, peer, set_gradients, train, weights
 
 import fusestep
 from fusestep import rule as R
@@ -127,7 +127,7 @@ def test_orthogonalize_is_open_to_users(backend):
     options = dict(lr=0.02, ns_coefficients=(1.5, -0.5, 0.0), ns_steps=4, eps=1e-7)
     cls = define(lambda w, g, state, h: w - h.lr * R.orthogonalize(g))
     train(cls(ours, options, backend=backend), ours, 5)
-    train(torch.optim.Muon(theirs, **options, momentum=0, weight_decay=0), theirs, 5)
+    train(peer("Muon")(theirs, **options, momentum=0, weight_decay=0), theirs, 5)
     assert movement_error(ours, theirs, weights([(13, 17)])) < 4 * 2**-8
 
 

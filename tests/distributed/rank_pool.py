@@ -55,6 +55,7 @@ def _launch(connections, directory, modules):
 
     for name in modules:
         importlib.import_module(name)
+    spread.let_fsdp2_run_on_cpus()
     spread.warm_up()
     gc.freeze()  # or each collection, which Trainer and accelerate ask for, would walk and copy all modules
     children = []

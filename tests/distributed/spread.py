@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
+import types
 from unittest import mock
 
 import torch
@@ -20,6 +21,8 @@ import fusestep
 
 # Most are uneven over 2 and 3 ranks, and some leave a rank with nothing.
 SHAPES = [(), (1,), (13,), (1, 9), (7, 5), (2, 3, 7), (5, 3, 2, 2), (134, 35)]
+# Each rank cuts its piece out of its own tensor. torch 2.6 can only send out the first rank's.
+OWN_DATA = {} if torch.__version__ < "2.7" else dict(src_data_rank=None)
 # These deltas make some tensors project by rows, some as a whole and some not at all.
 OPTIONS = {
     "AdamP": dict(delta=1.2, weight_decay=0.5),
@@ -28,6 +31,28 @@ OPTIONS = {
     "Adafactor": dict(lr=0.1),
     "CAME": dict(scale_parameter=True, lr=0.1),
 }
+
+
+def let_fsdp2_run_on_cpus():
+    """In an old torch it needs what only GPUs have: events, a copy that leaves versions alone, averaging."""
+    if hasattr(torch.cpu.Stream, "record_event"):
+        return
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+    split = torch.split_with_sizes_copy
+    torch.split_with_sizes_copy = lambda *args, dim, out: split(*args, dim=dim, out=[x.data for x in out])
+
+    def with_average(collective):
+        def run(*args, op=dist.ReduceOp.SUM, **kwargs):
+            if op != dist.ReduceOp.AVG:
+                return collective(*args, op=op, **kwargs)
+            collective(*args, **kwargs)
+            (args[0] if args else kwargs["output"]).div_(dist.get_world_size(kwargs["group"]))
+
+        return run
+
+    fsdp = torch.distributed.fsdp._fully_shard._fsdp_collectives
+    averaging = {name: with_average(getattr(dist, name)) for name in ("all_reduce", "reduce_scatter_tensor")}
+    fsdp.dist = types.SimpleNamespace(**vars(dist) | averaging)
 
 
 def warm_up():
@@ -45,7 +70,8 @@ def every_placement(mesh, shapes):
         choices = [Replicate(), *map(Shard, range(len(shape)))]
         choices = choices[: 4 if mesh.ndim > 1 else None]
         cases += [(shape, each) for each in (None, *itertools.product(choices, repeat=mesh.ndim))]
-        if mesh.ndim == 2 and shape:
+        # Before 2.8, torch has no uneven pieces of this kind.
+        if mesh.ndim == 2 and shape and (torch.__version__ >= "2.8" or shape[0] % mesh.size() == 0):
             cases.append((shape, (_StridedShard(0, split_factor=mesh.size(1)), Shard(0))))
     return cases
 
@@ -54,7 +80,7 @@ def every_placement(mesh, shapes):
 def _numbered(mesh, shape, placements):
     """Each element's global index, spread by torch's code and not by ours."""
     numbers = torch.arange(math.prod(shape)).view(shape)
-    return distribute_tensor(numbers, mesh, placements, src_data_rank=None).to_local()
+    return distribute_tensor(numbers, mesh, placements, **OWN_DATA).to_local()
 
 
 def piece(whole, like):

@@ -23,7 +23,7 @@ class Run:
         self.optimizer = build(name, self.params, **options, **sharding)
         # Checkpoints of a 2×2 mesh go through the default group, which holds the same ranks.
         group = mesh.get_group() if mesh and mesh.ndim == 1 else None
-        self._where = dict(process_group=group, no_dist=mesh is None)
+        self._group = group
 
     def train(self, steps, first=0, spare=False):
         for step in range(first, first + steps):
@@ -49,12 +49,12 @@ class Run:
         return self
 
     def save(self, path, options=None):
-        dcp.save(self.state(options), checkpoint_id=path, **self._where)
+        dcp.save(self.state(options), checkpoint_id=path, process_group=self._group)
         return self
 
     def load(self, path, options=None):
         saved = self.state(options)
-        dcp.load(saved, checkpoint_id=path, **self._where)
+        dcp.load(saved, checkpoint_id=path, process_group=self._group)
         return self.set(saved, options)
 
     def decoded(self):

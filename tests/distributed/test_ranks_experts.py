@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import build, weights
-from spread import whole
+from spread import OWN_DATA, whole
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fusestep
@@ -23,7 +23,7 @@ def beside_one_process(mesh, name, how):
     own = across.get_local_rank()
 
     def placed(x, on):
-        spread = distribute_tensor(x.detach(), on, [Shard(0)] * on.ndim, src_data_rank=None)
+        spread = distribute_tensor(x.detach(), on, [Shard(0)] * on.ndim, **OWN_DATA)
         return x.detach().clone() if how == "plain" else spread
 
     ours = [torch.nn.Parameter(placed(*each)) for each in ((dense, mesh), (experts[own], within))]

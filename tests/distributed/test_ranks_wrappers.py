@@ -148,6 +148,7 @@ def test_under_zero_redundancy_optimizer_the_norm_is_of_all_ranks_parameters(ran
     assert ranks.run(zero_redundancy_norm, "2") == [10, 10]
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU")
 def test_the_example_under_torchrun(tmp_path):
     example = pathlib.Path(__file__).parents[2] / "examples" / "distributed.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -1,6 +1,7 @@
 """A small model under each of torch's parallel wrappers. This runs on the ranks."""
 
 import torch
+from spread import OWN_DATA
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -37,7 +38,7 @@ def wrap(module, mesh, how):
         return wrapped, dict(shard_state=mesh, shard_min_bytes=64) if how == "ddp" else {}
     if "tp" in how:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-        parallelize_module(module, mesh["tp"] if mesh.ndim == 2 else mesh, plan, src_data_rank=None)
+        parallelize_module(module, mesh["tp"] if mesh.ndim == 2 else mesh, plan, **OWN_DATA)
     if how != "tp":
         options = {
             "offload": dict(offload_policy=CPUOffloadPolicy(pin_memory=False)),

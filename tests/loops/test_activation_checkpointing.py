@@ -5,7 +5,7 @@ import torch
 from helpers import movement_error, snapshot
 from loop_models import batch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, set_checkpoint_early_stop
 
 import fusestep
 
@@ -20,10 +20,15 @@ def nested(outer, inner):
     return lambda block, x: outer(lambda y: inner(block, y), x)
 
 
+def without_early_stop(block, x):
+    with set_checkpoint_early_stop(False):
+        return non_reentrant(block, x)
+
+
 WAYS = {
     "reentrant": reentrant,
     "non-reentrant": non_reentrant,
-    "no early stop": functools.partial(non_reentrant, early_stop=False),
+    "no early stop": without_early_stop,
     "selective": functools.partial(non_reentrant, context_fn=KEEP_PRODUCTS),
     "nested": nested(non_reentrant, non_reentrant),
     "nested reentrant": nested(reentrant, reentrant),

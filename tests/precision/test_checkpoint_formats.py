@@ -170,6 +170,8 @@ def test_every_class_takes_keys_as_text_and_refuses_any_entry_that_is_text(name)
 
 def test_a_peers_checkpoint_loads_only_into_its_own_class():
     names = [name for name in fusestep.names() if name not in ("AdEMAMix", "BertAdam")]
+    if not hasattr(torch.optim, "Muon"):
+        names.remove("Muon")
     accepted = set()
     for source in names:
         params = weights([(5, 7)])

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from helpers import build, movement_error, raw, set_gradients, snapshot, train, weights
+from helpers import build, give_gradient, movement_error, raw, set_gradients, snapshot, train, weights
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -53,8 +53,7 @@ def test_fp16_gradients_are_unscaled_in_the_kernel_before_clipping(name):
     scaler = GradScaler("cpu", 1024)
     for step in range(3):
         scaled_step(scaler, [optimizer], ours, step)
-        plain[0].grad_dtype = None
-        plain[0].grad = ours[0].grad.float() / 1024  # so `.grad` was not written
+        give_gradient(plain[0], ours[0].grad.float() / 1024)  # so `.grad` was not written
         unscaled.step()
         assert optimizer.grad_norm.item() == pytest.approx(plain[0].grad.norm().item(), rel=1e-6)
     masters = [optimizer.master_weight(ours[0])], [unscaled.master_weight(plain[0])]

@@ -247,6 +247,7 @@ def test_a_folder_with_other_weights_is_refused(tmp_path):
         fusestep.AdamW([model[0]]).load_distributed_checkpoint(model, tmp_path)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its unflattening raises for a key that was not saved")
 def test_a_slot_that_was_read_does_not_disturb_a_flattened_load():
     options = StateDictOptions(flatten_optimizer_state_dict=True)
     (model, source), (other, target) = (

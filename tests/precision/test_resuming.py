@@ -88,6 +88,8 @@ CHANGES = {
     ("way", "change"), [(x, y) for x in WAYS for y in CHANGES if (x, y) != ("flattened", "no flag")]
 )
 def test_distributed_checkpoint_resumes_as_load_state_dict_does(way, change, frozen, tmp_path):
+    if way == "flattened" and change in ("a new average", "formats") and torch.__version__ < "2.10":
+        pytest.skip("this torch's unflattening raises for state that only the new optimizer has")
     old, new = CHANGES[change]
     source, target, expected = run(**old), run(**new), run(**new)
     torch.optim.lr_scheduler.ConstantLR(source[1], 0.5)

@@ -94,7 +94,7 @@ def test_fp16_adam_stays_finite_where_epsilon_would_underflow():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_scaler_and_autocast_take_no_device(dynamic):
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
     model = torch.nn.Linear(4, 2, device=device)
     optimizer, scaler = (
         npu("SGD", model.parameters(), lr=0.1),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import build, raw, ready, set_gradients, snapshot, train, weights
+from helpers import build, give_gradient, raw, ready, set_gradients, snapshot, train, weights
 
 import fusestep
 
@@ -20,8 +20,7 @@ class Assign(fusestep.Optimizer):
 def store(values, dtype, format, backend="llvm", **options):
     """The weight and the master that a format makes of fp32 values."""
     p = torch.nn.Parameter(torch.zeros_like(values, dtype=dtype))
-    p.grad_dtype = None
-    p.grad = values.clone()
+    give_gradient(p, values.clone())
     optimizer = Assign([p], {"lr": 0.0}, weight_format=format, backend=backend, **options)
     optimizer.step()
     return p.detach(), optimizer.master_weight(p)
@@ -203,8 +202,7 @@ def coins(steps, tensors=1, first_seed=0):
     optimizer = Assign(params, {"lr": 0.0}, weight_format="stochastic", seed=first_seed)
     rows = []
     for p in params:
-        p.grad_dtype = None
-        p.grad = torch.full((2**14,), 1 + 2**-8)
+        give_gradient(p, torch.full((2**14,), 1 + 2**-8))
     for _ in range(steps):
         optimizer.step()
         rows += [(p > 1).double() * 2 - 1 for p in params]
