@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
-from triton._C import libtriton
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
@@ -58,16 +57,15 @@ def build(source: Source, target: Any) -> Any:
     )
     warps = max(1, source.warps * 32 // target.warp_size)  # AMD's are twice as wide
     options = {"num_warps": warps, "maxnreg": source.registers, **_OPTIONS}
-    with _keeping_subnormals():
+    with _keeping_subnormals(target):
         return triton.compile(ASTSource(function, dict(SIGNATURE)), target=target, options=options)
 
 
-def _keeping_subnormals() -> contextlib.AbstractContextManager[object]:
+def _keeping_subnormals(target: Any) -> contextlib.AbstractContextManager[object]:
     """Before 3.6, Triton has no `enable_reflect_ftz`, and always makes NVIDIA's maths flush them to zero."""
-    nvidia = getattr(libtriton, "nvidia", None)
-    if _VERSION >= (3, 6) or nvidia is None:
+    if _VERSION >= (3, 6) or target.backend != "cuda":
         return contextlib.nullcontext()
-    return mock.patch.object(nvidia, "set_nvvm_reflect_ftz")
+    return mock.patch("triton._C.libtriton.nvidia.set_nvvm_reflect_ftz")
 
 
 @functools.cache
