@@ -46,6 +46,18 @@ def test_each_of_torchs_classes_gives_ours_and_stays_an_instance(name):
     assert type(cls(runs[0])) is cls
 
 
+def test_a_pickle_of_the_first_release_opens():
+    """It names the class in `compat.patched`, and has no record of the constructor's call."""
+    with fusestep.patch_torch():
+        train(optimizer := AdamW(params := weights(SHAPES)), params, 1)
+    state = copy.deepcopy({key: x for key, x in optimizer.__getstate__().items() if key != "_call"})
+    opened = object.__new__(pickle.loads(b"cfusestep.compat.patched\nAdamW\n."))
+    opened.__setstate__(state)
+    for each in (optimizer, opened):
+        train(each, each.param_groups[0]["params"], 1, first=1)
+    assert snapshot(opened) == snapshot(optimizer)
+
+
 def test_the_only_class_that_is_left_is_lbfgs():
     theirs = {
         x for x in vars(torch.optim).values() if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)

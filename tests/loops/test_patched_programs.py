@@ -245,6 +245,8 @@ def zero(make):
     ("path", "stays_ours"),
     [
         ("torch.optim.AdamW", True),
+        (f"{BNB}adamw.AdamW", True),
+        (f"{BNB}adamw.AdamW8bit", False),  # ours would double its state
         (ADAFACTOR, False),
         ("prodigyopt.prodigy.Prodigy", False),
         ("schedulefree.adamw_schedulefree.AdamWScheduleFree", False),

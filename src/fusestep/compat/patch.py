@@ -114,7 +114,7 @@ class TorchPatch:
             return
         hybrid = replacement_for(cls)
         call, groups = construct(optimizer, init, hybrid._ours, args, kwargs)
-        optimizer._call = call
+        optimizer._call = call._replace(groups=[])  # an original replaces its groups when it loads
         if listed.__module__.partition(".")[0] not in self._packages:
             return
         if reason := hybrid._adopt(optimizer, call, groups, self._options):

@@ -153,7 +153,8 @@ class Replacement(Optimizer):
 
     def _check_surroundings(self) -> None:
         """Raises ValueError for what a program may do after construction, and we cannot honour."""
-        integration.check_flat_pieces(self)
+        low_bit_class = self.defaults["state_format"] != "fp32" and "state_format" not in self._call.chosen
+        integration.check_flat_pieces(self, needs_blocks=low_bit_class)
 
     def _gave_way(self) -> bool:
         """Before the first step or load: goes back to the original class if we cannot serve after all."""

@@ -19,7 +19,7 @@ from .optimizer import Optimizer
 from .options import FAMILY_KEY as FAMILY_KEY
 from .ranks.shards import is_dtensor
 from .ranks.shards import local as local
-from .step.flat import check_flat
+from .step.flat import check_flat, refusal
 from .step.scaling import Scaling, inverse_scale
 from .weights.definition import OptimizerView as OptimizerView
 from .weights.master import widened as widened
@@ -111,14 +111,19 @@ def why_not_stepped(tensor: Tensor) -> str | None:
     return None if is_lazy(tensor) or is_passive(tensor) else kind_fault(tensor)
 
 
-def check_flat_pieces(optimizer: Optimizer) -> None:
-    """Raises if DeepSpeed or FSDP1 has flattened the weights, and this optimizer needs them whole."""
+def check_flat_pieces(optimizer: Optimizer, needs_blocks: bool) -> None:
+    """Raises if DeepSpeed or FSDP1 has flattened the weights, and this optimizer needs them whole.
+
+    With `needs_blocks`, the 16-bit state that vectors get in place of a block format would be too large.
+    """
     opt = optimizer._view()
     share = optimizer._engine.stepper(opt).share
     if share.flat:
         check_flat(opt, share)
+    if share.flat and needs_blocks:
+        raise refusal("our 8-bit and 4-bit state needs a weight's rows", share)
     if share.wrapper == "DeepSpeed" and hasattr(optimizer, "eval"):
-        raise ValueError("eval() changes the model's own weights, of which DeepSpeed shows only flat copies")
+        raise refusal("eval() changes the model's own weights", share)
 
 
 def slot_elements(optimizer: Optimizer) -> dict[Tensor, int]:
