@@ -364,7 +364,7 @@ def test_only_limits_the_packages(capsys):
             train(built[wanted.index(False)], params, 1)
         assert [isinstance(each, fusestep.Optimizer) for each in built] == wanted
     assert not capsys.readouterr().err
-    with pytest.raises(ValueError, match=r"\['bnb'\]. Choose from bitsandbytes"):
+    with pytest.raises(ValueError, match=r"\['bnb'\]. Choose from .*bitsandbytes"):
         fusestep.patch_torch(only=["bnb"])
 
 

@@ -127,7 +127,7 @@ def test_it_warns_at_exit_if_no_process_has_replaced_anything(text, status, warn
         ([], "needs a script"),
         (["python", "x.py"], "no script python"),
         (["--state-format", "9", "x"], "int8"),
-        (["--only", "torch,bnb", "x"], "Choose from bitsandbytes"),
+        (["--only", "torch,bnb", "x"], "bitsandbytes, came_pytorch"),
     ],
 )
 def test_a_bad_command_line_is_named(arguments, message, capsys):
