@@ -92,3 +92,10 @@ def test_a_pruned_vector_or_a_master_copy_is_no_flat_piece(replace):
     params = optimizer.param_groups[0]["params"] = [replace(*weights([(6,)]))]
     train(optimizer, params, 1)
     assert optimizer.state[params[0]]["step"] == 1
+
+
+def test_a_long_flat_tensor_takes_the_bytes_that_int8_promises():
+    optimizer = fusestep.AdamW(weights([(300, 300), (300,)]), state_format="int8")
+    (flat,) = optimizer.param_groups[0]["params"] = [torch.zeros(90300, requires_grad=True)]
+    train(optimizer, [flat], 1)
+    assert sum(x.nbytes for x in optimizer.state[flat].values()) < 2.13 * flat.numel()

@@ -92,6 +92,23 @@ def test_the_first_fsdp_skips_together_and_refuses_norms(ranks, use_orig_params)
     ranks.run(first_fsdp, "4", use_orig_params)
 
 
+def first_fsdp_saves(mesh, use_orig_params):
+    group = mesh.get_group()
+    model = FullyShardedDataParallel(
+        nn.Linear(512, 512), group, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+    )
+    optimizer = fusestep.AdamW(model.parameters(), state_format="int8")
+    model(torch.ones(512)).sum().backward()
+    optimizer.step()
+    for p, state in optimizer.state.items():  # `optim_state_dict` gathers and unflattens them as it does `p`
+        assert {x.shape for x in state.values()} == {(), p.shape}
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_the_first_fsdp_gets_state_that_it_can_save(ranks, use_orig_params):
+    ranks.run(first_fsdp_saves, "2", use_orig_params)
+
+
 def undeclared_experts(mesh, differing):
     def build(name, **options):
         torch.manual_seed(0)

@@ -95,7 +95,7 @@ DAMAGE = {
     "number of parameter groups": lambda s: s["param_groups"].pop(),
     "doesn't match the size": lambda s: s["param_groups"][5]["params"].append(9),
     "in none of its groups": lambda s: s["state"].update({9: {}}),
-    "Upgrade fusestep": lambda s: s["param_groups"][5].update(fusestep_version=3),
+    "Upgrade fusestep": lambda s: s["param_groups"][5].update(fusestep_version=4),
     "no fusestep has written": lambda s: s["param_groups"][5].update(fusestep_version="1"),
     "another optimizer's": lambda s: s["param_groups"][5].update(fusestep_optimizer="Lamb"),
     "Invalid learning rate": lambda s: s["param_groups"][5].update(lr=-1.0),

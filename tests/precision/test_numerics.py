@@ -97,6 +97,24 @@ def test_a_spike_gives_no_weight_of_its_block_a_step_of_thrice_the_usual(name, o
     assert max(largest.values()) <= 3 * largest["fp32"]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {}), ("RMSprop", dict(momentum=0.9, alpha=0.999)), ("LaProp", {}), ("ScheduleFreeAdamW", {})],
+)
+def test_after_a_spike_the_rest_of_an_int8_block_moves_as_far_as_with_fp32_state(name, options):
+    gradients, moved = 1 + noise(150, (64, 64)), {}
+    gradients[10, :, ::32] = 3e4
+    for state_format in ("fp32", "int8"):
+        p = torch.nn.Parameter(torch.zeros(64, 64))
+        optimizer = build(name, [p], state_format=state_format, weight_decay=0, **options)
+        for step, p.grad in enumerate(gradients):
+            if step == 100:  # the spike has left the first moment by now
+                before = p.detach().clone()
+            optimizer.step()
+        moved[state_format] = (before - p)[:, torch.arange(64) % 32 != 0].mean().item()
+    assert moved["int8"] == pytest.approx(moved["fp32"], rel=0.05)
+
+
 @pytest.mark.parametrize("value", [0.0, -0.0, torch.inf, -torch.inf])
 @pytest.mark.parametrize("weight_format", ["master32", "master24"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

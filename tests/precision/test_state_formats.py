@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fusestep
-from fusestep.rule import Slot
+from fusestep.rule import Slot, limit_rounding
 
 NARROW = ["bf16", "scaled_fp16", "int8", "int4"]
 SHAPE = (512, 70)  # each row is two blocks and a part of one
@@ -159,7 +159,8 @@ def test_the_layout_of_a_weight_does_not_change_its_result(format):
     [
         ((64, 64), "exp_avg_int8", torch.int8),
         ((63, 64), "exp_avg", torch.float32),
-        ((4096,), "exp_avg", torch.bfloat16),
+        ((65535,), "exp_avg", torch.bfloat16),
+        ((65536,), "exp_avg_int8", torch.int8),
         ((1000, 31), "exp_avg", torch.bfloat16),
     ],
 )
@@ -168,6 +169,53 @@ def test_small_and_thin_weights_keep_wider_state(shape, key, dtype):
     optimizer = fusestep.AdamW(params, state_format="int8")
     train(optimizer, params, 1)
     assert optimizer.state[params[0]][key].dtype == dtype
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch", "reference"])
+@pytest.mark.parametrize(("format", "size"), [("scaled_fp16", 4.125), ("int8", 2.125), ("int4", 1.125)])
+def test_a_long_vector_is_stored_as_a_matrix_of_one_row_is(format, size, backend):
+    runs = []
+    for shape in ((70001,), (1, 70001)):
+        params = weights([shape], torch.bfloat16)
+        runs.append(fusestep.AdamW(params, state_format=format, weight_format="stochastic", backend=backend))
+        train(runs[-1], params, 2)
+        stored = sum(x.nbytes for x in runs[-1].state[params[0]].values())
+        assert stored / 70001 == pytest.approx(size, abs=1e-3)
+        runs[-1].load_state_dict(runs[-1].state_dict())
+    assert snapshot(runs[0]) == snapshot(runs[1])
+    assert list(map(raw, decoded(runs[0]).values())) == list(map(raw, decoded(runs[1]).values()))
+
+
+def test_a_long_vector_resumes_from_the_bf16_state_of_version_2():
+    params = weights([(70001,)])
+    old, new = (fusestep.AdamW(params, state_format=each) for each in ("bf16", "int8"))
+    train(old, params, 3)
+    saved = old.state_dict()
+    saved["param_groups"][0].update(state_format="int8", fusestep_version=2)
+    new.load_state_dict(saved)
+    assert "exp_avg_int8" in new.state[params[0]].keys() and decoded(new)["step"] == 3  # noqa: SIM118
+    torch.testing.assert_close(decoded(new)["exp_avg"], decoded(old)["exp_avg"], rtol=0, atol=0.005)
+    torch.testing.assert_close(decoded(new)["exp_avg_sq"], decoded(old)["exp_avg_sq"], rtol=2**-4, atol=0)
+
+
+class Limited(Remember):
+    @staticmethod
+    def rule(w, g, state, h):
+        state.signed, state.square = g, abs(g)
+        limit_rounding(state, "signed", abs(g))
+        return w
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch", "reference"])
+def test_a_rule_that_limits_its_rounding_gets_second_moments_over_32_octaves(backend):
+    p = torch.nn.Parameter(torch.zeros(SHAPE))
+    p.grad = all_magnitudes(100)
+    optimizer = Limited([p], {"lr": 0.0}, state_format="int8", backend=backend)
+    optimizer.step()
+    exact, square = p.grad.abs().double(), decoded(optimizer)["square"]
+    bound = torch.maximum(2**-3 * exact, 2**-31.5 * block_max(p.grad)).clamp(min=2**-102)
+    assert ((square - exact).abs() <= bound).all()
+    assert (square[exact == 0] == 0).all() and (square[exact >= 2**-126] > 0).all()
 
 
 def test_a_change_of_format_in_mid_run_converts_the_state():

@@ -12,7 +12,16 @@ from typing import get_args
 import torch
 
 from ..rule import ir
-from ..rule.halves import BF16, FP16, FP16_DROPPED_BITS, MAGNITUDE, bits_of, from_bits, stochastic_fp16
+from ..rule.halves import (
+    BF16,
+    FP16,
+    FP16_DROPPED_BITS,
+    MAGNITUDE,
+    bits_of,
+    from_bits,
+    integer,
+    stochastic_fp16,
+)
 from ..rule.ir import BLOCK_SIZE, Buffer, Level, Storage, Stores
 from ..rule.maths import where
 from ..rule.reductions import LEVELS
@@ -26,6 +35,7 @@ BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
 INTEGERS: dict[torch.dtype, Storage] = {torch.int32: "i32", torch.int64: "i64"}
 _FP16_LEAST = 103 << 23  # the bits of 2**-24
 SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensitive ones
+LONG_VECTOR = 65536  # longer than biases and norms, so most likely many weights that a trainer has flattened
 
 
 @dataclass(frozen=True)
@@ -185,28 +195,41 @@ class Linear(Blocked):
         return bitwise("sar", fixed_point + offset, 16) + self._zero, scale
 
 
+@dataclass(frozen=True)
 class Logarithmic(Blocked):
-    """A second moment as a float with 4 mantissa bits or 1, counted down from the block's largest.
+    """A second moment as a float with few mantissa bits, counted down from the block's largest.
 
-    The scale is that largest value. Code 0 is zero, and nothing else gets less than code 1. The floor's
-    square root is about half of `Linear`'s step, so noise in a first moment cannot blow an update up.
+    The scale is that largest value. Code 0 is zero, and nothing else gets less than code 1.
+
+    int8 has 3 mantissa bits and spans 32 octaves, so that a spike does not stall the rest of its block.
+    With `short_range` it has 4 bits and spans 16. The floor's square root is then about half of `Linear`'s
+    step, as in int4, so noise in a first moment cannot blow an update up. The scale's lowest bit is set for
+    the long range, so either decodes both.
     """
+
+    short_range: bool = False
 
     @property
     def _largest(self) -> int:
         return 255 if self.format == "int8" else 15
 
     @property
+    def _is_long(self) -> bool:
+        return self.format == "int8" and not self.short_range
+
+    @property
     def _dropped(self) -> int:
-        return 19 if self.format == "int8" else 22
+        """How many of fp32's mantissa bits a new code lacks."""
+        return 19 + self._is_long if self.format == "int8" else 22
 
     @property
     def least(self) -> float:
         return 2.0 ** (self._dropped - 149)
 
     def from_codes(self, code: Value, scale: Value) -> Value:
-        base = (scale >> (self._dropped - 16)) - self._largest
-        return from_bits(where(code == 0, 0, (code + base) << self._dropped))
+        dropped = 19 + (scale & 1) if self.format == "int8" else integer(self._dropped)
+        base = ((scale >> 1) << 17) - (integer(self._largest) << dropped)
+        return from_bits(where(code == 0, 0, (code << dropped) + base))
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         # The limit keeps a NaN of any sign and payload a NaN.
@@ -214,7 +237,7 @@ class Logarithmic(Blocked):
         rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped
         top = block_max(rounded)
         code = arithmetic("max", rounded - (top - self._largest), arithmetic("min", rounded, 1))
-        return code, top << (self._dropped - 16)
+        return code, (top << (self._dropped - 16)) | int(self._is_long)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -230,9 +253,8 @@ def codec(name: str, slot: Slot, format: StateFormat, wide: torch.dtype) -> Code
 def format_for_shape(wanted: StateFormat, shape: Sequence[int]) -> StateFormat:
     if math.prod(shape) < SMALLEST_NARROW:
         return "fp32"
-    if wanted in BLOCK_FORMATS and math.prod(shape[1:]) < BLOCK_SIZE:
-        return "bf16"
-    return wanted
+    fills_blocks = shape[0] >= LONG_VECTOR if len(shape) == 1 else math.prod(shape[1:]) >= BLOCK_SIZE
+    return "bf16" if wanted in BLOCK_FORMATS and not fills_blocks else wanted
 
 
 def format_for_slot(wanted: StateFormat, slot: Slot) -> StateFormat:

@@ -16,7 +16,7 @@ subexpressions are shared and a graph can be a cache key.
 | add sub mul div pow | x, y | IEEE, never contracted; integers wrap, and have no pow |
 | rem max min | x, y | integers only; div and rem take no negative ones |
 | and or xor | x, y | integers and bools |
-| shl shr sar | x, constant | shr is logical, sar arithmetic |
+| shl shr sar | x, constant | shr is logical, sar arithmetic; shl also takes a count that varies |
 | lt le eq ne | x, y | only ne is true of a NaN |
 | select | condition, x, y | |
 | cast, bitcast | x | float to integer truncates, and gives any value when out of range |

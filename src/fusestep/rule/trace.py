@@ -308,6 +308,7 @@ Rule: TypeAlias = Callable[[Weight, Value, State, Options], Value]
 class Trace:
     """What a rule computes, over input nodes."""
 
+    slots: Mapping[str, Slot]  # as declared
     weight: Node
     state: Mapping[str, Node]  # the final value of each slot that was read or written
     options: Mapping[str, bool]  # each option read, and whether the rule asked if it is zero
@@ -379,7 +380,7 @@ def trace(
     moved = ir.cast(weight._node, real)
     kept = {name: each.node for name, each in state._kept.items()}
     result = Trace(
-        moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared, kept
+        slots, moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared, kept
     )
     _check_periodic_calls(rule, result)
     return result

@@ -173,7 +173,7 @@ class Value:
     def __invert__(self) -> Value:
         return bitwise("xor", self, -1)
 
-    def __lshift__(self, count: int) -> Value:
+    def __lshift__(self, count: int | Value) -> Value:
         return bitwise("shl", self, count)
 
     def __rshift__(self, count: int) -> Value:

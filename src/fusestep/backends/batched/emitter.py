@@ -229,7 +229,9 @@ class Emitter:
                 if math.isnan(below):  # the limit has been rounded to zero
                     return args[0]
                 return self._call(functools.partial(torch.hardshrink, lambd=below), *args)
-            case "shl" if node.dtype == "i32" and node.args[0] in self._low_bits:
+            case "shl" if (
+                node.dtype == "i32" and node.args[0] in self._low_bits and node.args[1].op == "const"
+            ):
                 cheaper, bits = self._low_bits[node.args[0]]
                 if bits + node.args[1].attr >= 32:
                     args[0] = self._convert(cheaper, dtype)

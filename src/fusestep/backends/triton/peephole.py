@@ -90,9 +90,9 @@ def _cheaper_form(x: Node) -> Node:
         case "select", (condition, a, Node(op="add", args=(b, _)) as total) if b is a:
             # A predicated addition in place. LLVM would select between the addend and zero.
             return _op("select", condition, a, _op("hide", total))
-        case "shl", (Node(op="add", args=(a, b)), count) if _is_coarse(b):
-            # One multiply-add.
-            return _op("add", _op("shl", a, count), _op("hide", _op("shl", b, count)))
+        case "shl", (a, count) if count.op != "const":
+            # A product merges with the addition after it, and a shift by a variable does not.
+            return _op("mul", a, _op("hide", _op("shl", 1, count)))
         case "min", (a, Node(op="const", attr=1)) if _bit_width(a) < 32:
             # LLVM would compare and select.
             return _op("unsigned_min", a, _op("hide", 1))

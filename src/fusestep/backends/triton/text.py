@@ -81,8 +81,10 @@ def operation(node: Node, args: list[str]) -> str:
             return f"{args[0]}.to({TYPES[node.dtype]})"
         case "bitcast":
             return f"{args[0]}.to({TYPES[node.dtype]}, bitcast=True)"
-        case "shl" | "sar":
-            return f"{args[0]} {'<<' if node.op == 'shl' else '>>'} {node.args[1].attr}"
+        case "shl":
+            return f"{args[0]} << {node.args[1].attr if node.args[1].op == 'const' else args[1]}"
+        case "sar":
+            return f"{args[0]} >> {node.args[1].attr}"
         case "shr":
             count, width = node.args[1].attr, int(node.dtype[1:])
             return f"({args[0]} >> {count}) & {(1 << width - count) - 1}" if count else args[0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..params import Param
 from ..weights.definition import Group, StateDict
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Checkpoint(NamedTuple):

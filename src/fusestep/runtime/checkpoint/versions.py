@@ -30,7 +30,15 @@ def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint._replace(version=2, state_of=state_of)
 
 
-_MIGRATIONS = {1: _from_version_1}
+def _from_version_2(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
+    """Version 3 only adds: second moments with a long range, and blocks for long vectors.
+
+    A long vector's bf16 state is converted on installing, as any other format is.
+    """
+    return checkpoint._replace(version=3)
+
+
+_MIGRATIONS = {1: _from_version_1, 2: _from_version_2}
 
 
 def migrated(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:

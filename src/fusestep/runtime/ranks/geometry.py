@@ -176,9 +176,10 @@ class Geometry:
         if buffer.name in dict(self.opaque):
             return self.opaque_shard(buffer.name)
         if buffer.level == Level.BLOCK or buffer.storage == "u4":
-            blocks = -(-math.prod(shape[1:]) // BLOCK_SIZE)
+            rows = shape[:1] if len(shape) > 1 else ()  # a vector is one row
+            blocks = -(-math.prod(shape[len(rows) :]) // BLOCK_SIZE)
             width = blocks * BLOCK_SIZE // 2 if buffer.storage == "u4" else blocks
-            return self.shard.derive((shape[0], width), {0: 0, 1: 1})
+            return self.shard.derive((*rows, width), {0: 0, 1: 1})
         kept = [dim for dim, axis in enumerate(axes_of(len(shape), self.view)) if axis & buffer.level]
         if keepdim and buffer.level:
             sizes = tuple(size if dim in kept else 1 for dim, size in enumerate(shape))
@@ -195,6 +196,8 @@ class Geometry:
     def cuts_a_block(self) -> bool:
         """Whether some rank's piece would not be whole blocks. Every rank gives the same answer."""
         shard = self.shard
+        if len(shard.shape) == 1:
+            return shard.pieces > 1 and shard.shape[0] % (shard.pieces * BLOCK_SIZE) != 0
         for axis, split in enumerate(shard.splits):
             assert shard.mesh is not None
             if split.dim and shard.mesh.size(axis) > 1:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ... import _torch
 from ...backends import Backend, choose
 from ...backends.reference import widest_float
 from ...formats import state as formats
@@ -133,7 +134,7 @@ class Plan:
         """The shapes and splits of those that a checkpoint can be read into piece by piece."""
         keys = average.AVERAGE, *(each.buffer.name for each in REMAINDERS.values())
         shards = dict.fromkeys(keys, self.element_shard)
-        blocks = len(self.geometry.shard.shape) > 1 and not block_geometry(self.geometry.shard).cuts_a_block()
+        blocks = bool(self.geometry.shard.shape) and not block_geometry(self.geometry.shard).cuts_a_block()
         for name, own in self.codecs.items():
             for codec in (Plain(name, own.slot, torch.float32), *(self.block_codecs[name] if blocks else ())):
                 shards |= {part.key: shard for part, shard in self.shards_of(codec)}
@@ -212,6 +213,8 @@ def _make_plan(
     # whole groups of stacks have bf16.
     unblocked = by_rows or (trace.calls and flags.view == "stack")
     if wanted in BLOCK_FORMATS and unblocked and view == "stack" and len(shard.shape) > 2:
+        wanted = "bf16"
+    if wanted in BLOCK_FORMATS and len(shard.shape) == 1 and block_geometry(shard).cuts_a_block():
         wanted = "bf16"
     codecs = {}
     for name, slot in flags.slots.items():
@@ -304,6 +307,8 @@ class Planner:
             self._opaque[param.group, shard.shape],
             definition.state_format_of(tensor, group),
         )
+        if state_format in BLOCK_FORMATS and tensor.ndim == 1 and _torch.is_piece_of_flat_shard(tensor):
+            state_format = "bf16"  # FSDP1 saves only state that has its weight's shape, and so no scales
         key = flags, shard, tensor.dtype, local(tensor).device, shared, opaque, state_format
         if (plan := self._plans.get(key)) is None:
             plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
@@ -320,7 +325,7 @@ class Planner:
 
 
 def block_geometry(shard: Shard) -> Geometry:
-    """Blocks lie within the rows of `w.flatten(1)`. Rows of whole blocks may be run as one."""
+    """Blocks lie within a vector, or a row of `w.flatten(1)`. Rows of whole blocks may be run as one."""
     return Geometry(shard, "flatten", by_rows=math.prod(shard.shape[1:]) % BLOCK_SIZE != 0)
 
 

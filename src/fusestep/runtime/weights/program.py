@@ -1,5 +1,6 @@
 """Joins a traced rule, the unscaling and clipping of its gradient, and the formats into one program."""
 
+import dataclasses
 import enum
 import functools
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from ...formats.floats import HALVES, REALS, read_float
 from ...formats.noise import Indexing, Nearest, Noise
-from ...formats.state import Codec, Plain
+from ...formats.state import BLOCK_FORMATS, Codec, Logarithmic, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
 from ...rule.maths import flush_to_zero, maximum, minimum, sqrt, where
@@ -65,6 +66,20 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
     return x
 
 
+def _has_unlimited_noise(trace: Trace) -> bool:
+    """Whether the rule may divide a signed slot's rounding noise by a tiny second moment.
+
+    It cannot if it limits that slot's rounding, or if the slot averages what is divided already.
+    """
+    slots = {name: trace.slots[name] for name in trace.state if trace.slots[name].per == "element"}
+    squares = {("state", name) for name, slot in slots.items() if slot.kind == "square"}
+    return any(
+        not any(x.op == "input" and x.attr in squares for x in ir.walk([trace.state[name]]))
+        for name, slot in slots.items()
+        if slot.kind == "signed" and slot.narrowest in BLOCK_FORMATS and name not in trace.limits
+    )
+
+
 def _average(codecs: tuple[Codec, ...], old: Value, new: Value) -> ir.Stores:
     values = average.averaged(codecs[0].decode(), codecs[1].decode(), old, new)
     return tuple(store for each in codecs for store in each.encode(values[each.name], Nearest()))
@@ -85,6 +100,10 @@ def update_program(
     action = variant.action
     if action == Action.AVERAGE:
         return split(_average(averages, weight.decode(), weight.decode()))
+    if _has_unlimited_noise(trace):
+        codecs = tuple(
+            dataclasses.replace(x, short_range=True) if isinstance(x, Logarithmic) else x for x in codecs
+        )
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}

@@ -154,14 +154,22 @@ class StateConverter:
         """This rank's piece of a stored tensor, on whatever device it is."""
         return shard.unwrap(self._stored(state, part, shard))
 
+    def _of_whole_vector(self, old: Codec) -> "StateConverter | None":
+        """A converter for all of a vector, if it was saved in blocks that the ranks' pieces now cut."""
+        shard = self.plan.geometry.shard
+        if not (isinstance(old, Blocked) and len(shard.shape) == 1 and block_geometry(shard).cuts_a_block()):
+            return None
+        plan = dataclasses.replace(self.plan, geometry=block_geometry(Shard(shard.shape)))
+        return StateConverter(self.param, plan, self.settings)
+
     def _stored_parts(self, old: Codec, new: Codec) -> list[tuple[Part, Shard]]:
         """The tensors of a slot in the format `old`. It raises if they cannot be converted to `new`."""
         where, geometry = f"the state of {self.param.label}", self.plan.geometry
         if isinstance(old, Blocked):
-            if old != new and (
-                len(geometry.shard.shape) < 2 or old.slot.per != "element" or geometry.complex
-            ):
+            if old != new and (not geometry.shard.shape or old.slot.per != "element" or geometry.complex):
                 raise ValueError(f"{where} has {old.name!r} in blocks, which do not fit it")
+            if whole := self._of_whole_vector(old):
+                return whole._shards(old)
             check_blocks(block_geometry(geometry.shard), self.param.label)
             return self._shards(old)
         assert isinstance(old, Plain)
@@ -221,6 +229,9 @@ class StateConverter:
         return {part.key: shard.wrap(targets[part]) for part, shard in self._shards(new)}
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
+        if whole := self._of_whole_vector(old):
+            values = whole.decode(state, old)
+            state, old = {old.name: values}, Plain(old.name, old.slot, values.dtype)
         stored = self._stored_parts(old, new)
         if old != new and (isinstance(old, Blocked) or isinstance(new, Blocked)):
             former = dataclasses.replace(old, name=f"former {old.name}")
