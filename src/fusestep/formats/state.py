@@ -19,7 +19,6 @@ from ..rule.halves import (
     MAGNITUDE,
     bits_of,
     from_bits,
-    integer,
     stochastic_fp16,
 )
 from ..rule.ir import BLOCK_SIZE, Buffer, Level, Storage, Stores
@@ -227,9 +226,14 @@ class Logarithmic(Blocked):
         return 2.0 ** (self._dropped - 149)
 
     def from_codes(self, code: Value, scale: Value) -> Value:
-        dropped = 19 + (scale & 1) if self.format == "int8" else integer(self._dropped)
-        base = ((scale >> 1) << 17) - (integer(self._largest) << dropped)
-        return from_bits(where(code == 0, 0, (code << dropped) + base))
+        if self.format == "int4":
+            bits = (code << 22) + ((scale << 16) - (15 << 22))
+        else:
+            # The long range takes that bit out of the scale, and begins 255 short steps further down.
+            is_long = scale & 1
+            base = ((scale + is_long * -(1 + (255 << 3))) << 16) - (255 << 19)
+            bits = (code << (is_long + 19)) + base
+        return from_bits(where(code == 0, 0, bits))
 
     def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
         # The limit keeps a NaN of any sign and payload a NaN.
@@ -237,7 +241,7 @@ class Logarithmic(Blocked):
         rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped
         top = block_max(rounded)
         code = arithmetic("max", rounded - (top - self._largest), arithmetic("min", rounded, 1))
-        return code, (top << (self._dropped - 16)) | int(self._is_long)
+        return code, (top << (self._dropped - 16)) + int(self._is_long)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -90,9 +90,10 @@ def _cheaper_form(x: Node) -> Node:
         case "select", (condition, a, Node(op="add", args=(b, _)) as total) if b is a:
             # A predicated addition in place. LLVM would select between the addend and zero.
             return _op("select", condition, a, _op("hide", total))
-        case "shl", (a, count) if count.op != "const":
+        case "shl", (a, Node(op="add", args=(bit, Node(op="const", attr=count)))) if _bit_width(bit) == 1:
             # A product merges with the addition after it, and a shift by a variable does not.
-            return _op("mul", a, _op("hide", _op("shl", 1, count)))
+            factor = _op("add", _op("mul", _op("hide", bit), 1 << count), 1 << count)
+            return _op("mul", a, _op("hide", factor))
         case "min", (a, Node(op="const", attr=1)) if _bit_width(a) < 32:
             # LLVM would compare and select.
             return _op("unsigned_min", a, _op("hide", 1))
