@@ -224,9 +224,9 @@ def test_an_optimizer_that_we_have_not_replaced_says_so_at_its_first_step(capsys
 # DeepSpeed's ZeRO.
 
 
-def zero(make):
+def zero(make, shapes=SHAPES):
     """As DeepSpeed does, it gives each group one flat copy of its weights, and steps one group at a time."""
-    optimizer = make([{"params": [p]} for p in weights(SHAPES)])
+    optimizer = make([{"params": [p]} for p in weights(shapes)])
     groups = optimizer.param_groups
     flat = [group["params"][0].detach().flatten().clone().requires_grad_() for group in groups]
     for group, each in zip(groups, flat, strict=True):
@@ -246,7 +246,6 @@ def zero(make):
     [
         ("torch.optim.AdamW", True),
         (f"{BNB}adamw.AdamW", True),
-        (f"{BNB}adamw.AdamW8bit", False),  # ours would double its state
         (ADAFACTOR, False),
         ("prodigyopt.prodigy.Prodigy", False),
         ("schedulefree.adamw_schedulefree.AdamWScheduleFree", False),
@@ -260,6 +259,13 @@ def test_flat_weights_run_also_where_our_class_refuses_them(path, stays_ours):
     assert type(optimizer) in [cls] and {cls: 1}[type(optimizer)]
     assert isinstance(optimizer, fusestep.Optimizer) == stays_ours
     assert movement_error(ours, zero(cls)[1], [p.flatten() for p in weights(SHAPES)]) < 1e-5
+
+
+def test_an_8_bit_class_keeps_its_size_on_flat_weights():
+    with fusestep.patch_torch():
+        optimizer, (flat,) = zero(load(f"{BNB}adamw.AdamW8bit"), [(300, 300)])
+    assert isinstance(optimizer, fusestep.Optimizer)
+    assert sum(x.nbytes for x in optimizer.state[flat].values()) < 2.13 * flat.numel()
 
 
 # State that the program makes or flattens itself.

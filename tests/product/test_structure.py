@@ -30,7 +30,7 @@ BELOW = {
 }
 # The folders of `runtime/`, from the bottom up. Its other files are above them all.
 FOLDERS = [
-    ("options", "params"),
+    ("options", "params", "notes"),
     ("ranks",),
     ("launch",),
     ("weights",),

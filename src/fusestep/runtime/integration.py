@@ -114,14 +114,14 @@ def why_not_stepped(tensor: Tensor) -> str | None:
 def check_flat_pieces(optimizer: Optimizer, needs_blocks: bool) -> None:
     """Raises if DeepSpeed or FSDP1 has flattened the weights, and this optimizer needs them whole.
 
-    With `needs_blocks`, the 16-bit state that vectors get in place of a block format would be too large.
+    With `needs_blocks`, the 16-bit state that FSDP1's pieces get in place of a block format would be too large.
     """
     opt = optimizer._view()
     share = optimizer._engine.stepper(opt).share
     if share.flat:
         check_flat(opt, share)
-    if share.flat and needs_blocks:
-        raise refusal("our 8-bit and 4-bit state needs a weight's rows", share)
+    if share.wrapper == "FSDP1" and needs_blocks:
+        raise refusal("our 8-bit and 4-bit state has scales that FSDP1 cannot save", share)
     if share.wrapper == "DeepSpeed" and hasattr(optimizer, "eval"):
         raise refusal("eval() changes the model's own weights", share)
 
