@@ -71,7 +71,11 @@ def test_a_rule_gives_the_update_of_whole_weights_or_is_refused(name, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "options", [dict(max_grad_norm=1.0), dict(skip_nonfinite=True), dict(ema_decay=0.9), dict(caution=True)]
+    "options",
+    [
+        *(dict(max_grad_norm=1.0), dict(skip_nonfinite=True), dict(ema_decay=0.9), dict(caution=True)),
+        *(dict(track_norms=True), dict(max_grad_norm_per_weight=1.0), dict(skip_spikes=6.0)),
+    ],
 )
 def test_options_that_span_weights_are_refused(options):
     Flattening("AdamW", **options).assert_refused("needs")

@@ -85,6 +85,20 @@ def test_no_step_waits_for_the_device(name):
     assert not optimizer.step_skipped
 
 
+@pytest.mark.parametrize("skips", [dict(skip_spikes=6.0), dict(skip_nonfinite="weight")])
+def test_norms_skips_and_their_warning_do_not_wait(skips):
+    params, (grads,) = weights(SHAPES, device="cuda"), gradients(1)
+    optimizer = build("AdamW", params, track_norms=True, max_grad_norm_per_weight=1.0, **skips)
+    grads[1][5, 5] = math.nan
+    with pytest.warns(RuntimeWarning, match="not finite for parameter 1 "):
+        for _ in range(8):
+            with no_waits():
+                for _ in range(10):
+                    step_with(optimizer, params, grads)
+            torch.cuda.synchronize()
+    assert optimizer.norms.grad.isnan().nonzero().tolist() == [[1]] and not optimizer.norms.update[1]
+
+
 def test_loss_scaling_does_not_wait_even_to_skip():
     (params, _, optimizer), (good, bad) = start("AdamW"), gradients(2)
     scaler = fusestep.amp.GradScaler("cuda", init_scale=1.0)

@@ -6,7 +6,18 @@ import math
 import pytest
 import sparse_runs
 import torch
-from helpers import AWKWARD_SHAPES, MUONS, USUAL, build, movement_error, raw, snapshot, train, weights
+from helpers import (
+    AWKWARD_SHAPES,
+    MUONS,
+    USUAL,
+    build,
+    movement_error,
+    raw,
+    set_gradients,
+    snapshot,
+    train,
+    weights,
+)
 from random_rules import check_random_rule
 from sparse_runs import sparse_run
 from triton_runs import BF16, EXTRAS, FORMATS, FP32, FP64, assert_agrees, masters, params_of, trained
@@ -28,6 +39,23 @@ def test_every_optimizer_agrees_with_the_reference(name, device):
 
 def test_caution_and_the_average(device):
     assert_agrees("AdamW", [(37,), (4, 272)], device, **EXTRAS)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "state_format"), [("AdamW", BF16, "int8"), ("Adafactor", FP32, "fp32")]
+)
+def test_each_weights_norms_clipping_and_skipping(name, dtype, state_format, device):
+    runs = []
+    for where, backend in ((device, "triton"), ("cpu", "reference")):
+        params = weights([(37,), (33, 128), (4, 272)], dtype, device=where)
+        options = dict(track_norms=True, max_grad_norm_per_weight=9.0, skip_nonfinite="weight")
+        optimizer = build(name, params, backend=backend, state_format=state_format, **options)
+        set_gradients(params, 0)
+        params[2].grad[3, 271] = math.inf
+        optimizer.step()
+        runs.append([optimizer.norms.grad, optimizer.norms.weight, optimizer.norms.update])
+    torch.testing.assert_close(*runs, rtol=1e-6, atol=0, check_device=False)
+    assert runs[0][2].bool().tolist() == [True, True, False]
 
 
 def test_prodigys_step_size_grows_as_on_the_reference(device):

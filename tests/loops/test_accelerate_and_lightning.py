@@ -12,7 +12,7 @@ from loop_models import holds_no_gradient, mlp, regression
 from torch.utils.data import DataLoader
 
 import fusestep
-from fusestep.compat.lightning import ScheduleFree, StepInBackward
+from fusestep.compat.lightning import LogNorms, ScheduleFree, StepInBackward
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
@@ -191,6 +191,24 @@ def test_lightning_steps_in_backward_under_a_static_scale_only():
     assert run(False, [StepInBackward()]) == run(False, [])
     with pytest.raises(ValueError, match="dynamic scaler"):
         run(True, [StepInBackward()])
+
+
+@pytest.mark.parametrize("others", [[], [StepInBackward]])
+def test_lightning_logs_the_norms_of_logged_steps_only(others, tmp_path):
+    class Logger(pl.loggers.CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            rows[step] = metrics, module.layers[0].weight.norm().item()
+
+    rows, module = {}, Module(skip_nonfinite="weight")
+    callbacks = [LogNorms(), *(each() for each in others)]
+    *_, trainer = fit(
+        module, callbacks=callbacks, logger=Logger(tmp_path), log_every_n_steps=2, gradient_clip_val=None
+    )
+    assert list(rows) == list(range(1, trainer.global_step, 2)) and len(rows) > 1
+    for metrics, norm in rows.values():
+        assert metrics["weight_norm/layers.0.weight"] == pytest.approx(norm) and metrics["skipped_steps"] == 0
+        assert metrics["grad_norm/layers.0.weight"] > 0 and metrics["update_norm/layers.0.weight"] > 0
+    assert not module.inner.track_norms
 
 
 class ByHand(Module):

@@ -25,6 +25,16 @@ def test_the_loss_falls(capsys, command):
     assert seen[-1] < seen[0] / 2
 
 
+def test_a_poisoned_batch_is_named_and_skipped(capsys, tmp_path):
+    example = script("examples/find_bad_batch.py")
+    example.main(["--plot", str(tmp_path / "norms.png")])
+    output = capsys.readouterr().out
+    assert "Skipped step 100. The gradient of area.weight" in output and "Steps skipped: 1\n" in output
+    assert (tmp_path / "norms.png").read_bytes().startswith(b"\x89PNG")
+    example.main(["--no-skipping"])
+    assert losses(output)[-1] < losses(capsys.readouterr().out)[-1] / 2
+
+
 def test_the_lowest_memory_set_up(capsys):
     script("examples/lowest_memory.py").main(["--steps", "15"])
     output = capsys.readouterr().out

@@ -114,6 +114,25 @@ def test_the_clipping_and_the_norm_are_of_unscaled_gradients(make):
     assert_follows(trained(ours), trained(make(transformers.Trainer)))
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_each_weights_norms_and_the_skipped_steps_are_logged(make, in_backward):
+    changes = dict(max_grad_norm=0, logging_steps=3, optim_args="track_norms=True,skip_nonfinite=weight")
+    ours, tracked, expected = make(extra={"step_in_backward": in_backward}, **changes), [], []
+
+    class Watch(transformers.TrainerCallback):
+        def on_optimizer_step(self, *_, model, optimizer, **__):
+            tracked.append(unwrapped(optimizer).norms is not None)
+            expected.append(model.transformer.ln_f.weight.norm().item())
+
+    ours.add_callback(Watch)
+    ours.train()
+    assert tracked == [False, False, True] * 2 and unwrapped(ours.optimizer).track_norms
+    assert logged(ours, "weight_norm/transformer.ln_f.weight") == pytest.approx(expected[2::3])
+    grads = [logged(ours, f"grad_norm/{name}") for name, _ in ours.model.named_parameters()]
+    assert torch.tensor(grads).norm(dim=0).tolist() == pytest.approx(logged(ours, "grad_norm"))
+    assert logged(ours, "skipped_steps") == [0, 0]
+
+
 def test_sgd1_under_trainer(make):
     sgd = {"optimizer_cls_and_kwargs": (fusestep.SGD, {"momentum": 0.9})}
     changes = dict(max_grad_norm=0, learning_rate=0.1, adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8)
@@ -121,8 +140,7 @@ def test_sgd1_under_trainer(make):
         trained(make(extra=sgd | {"step_in_backward": way}, **changes)) for way in (True, False)
     )
     assert movement_error(*(list(m.parameters()) for m in (early.model, ordinary.model, gpt2()))) < 1e-5
-    # Only the step with a single micro-batch ever holds its whole gradient.
-    assert logged(early, "grad_norm") == pytest.approx(logged(ordinary, "grad_norm")[3:4], rel=1e-5)
+    assert logged(early, "grad_norm") == pytest.approx(logged(ordinary, "grad_norm"), rel=1e-5)
 
 
 @pytest.mark.parametrize(

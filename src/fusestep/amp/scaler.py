@@ -28,10 +28,6 @@ def _runs_other_code(optimizer: torch.optim.Optimizer) -> bool:
     return step is not Optimizer.step or _torch.has_step_hooks(optimizer)
 
 
-def _skip() -> None:
-    """Stands in for the step after an overflow."""
-
-
 def _with_gradients(optimizer: torch.optim.Optimizer) -> set[Tensor]:
     return {param for group in optimizer.param_groups for param in group["params"] if param.grad is not None}
 
@@ -147,7 +143,7 @@ class GradScaler(torch.amp.GradScaler):
                 self.unscale_(ours)
             # Only our kernels skip by themselves. A step in backward has begun, and so must be ended.
             if record["overflow"] and not integration.steps_in_backward(ours):
-                step = _skip
+                step = functools.partial(integration.skip_step, ours)
         with record.pop("widened", contextlib.nullcontext()):
             result, overflow = integration.step_scaled(ours, self, record.get("overflow"), step)
         self._note(ours, overflow, "STEPPED")

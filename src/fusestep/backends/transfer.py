@@ -90,5 +90,23 @@ class Mirror:
         return self._captured[content]
 
 
+class Lagging:
+    """Reads a vector that is on a GPU without waiting, and so gets what an earlier call asked for."""
+
+    def __init__(self) -> None:
+        self._host: Tensor | None = None
+
+    def read(self, values: Tensor) -> list[float]:
+        """Zeros until a copy has arrived. One that is arriving gives a mix of old and new entries."""
+        if not values.is_cuda:
+            return values.tolist()
+        if self._host is None or (self._host.shape, self._host.dtype) != (values.shape, values.dtype):
+            with torch.inference_mode(False):
+                self._host = _pinned(torch.zeros_like(values, device="cpu"))
+        seen = self._host.tolist()
+        self._host.copy_(values, non_blocking=True)
+        return seen
+
+
 def _view(words: "array[Any]") -> Tensor:
     return torch.frombuffer(words, dtype=torch.float64 if words.typecode == "d" else torch.int64)

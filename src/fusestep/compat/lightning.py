@@ -1,4 +1,4 @@
-"""Lightning callbacks, for schedule-free optimizers and for stepping in backward."""
+"""Lightning callbacks, for logging norms, for schedule-free optimizers and for stepping in backward."""
 
 from __future__ import annotations
 
@@ -11,8 +11,55 @@ from torch import Tensor
 
 from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime.optimizer import Optimizer
+from .logs import norms_to_log, skips_to_log
 
-__all__ = ["ScheduleFree", "StepInBackward"]
+__all__ = ["LogNorms", "ScheduleFree", "StepInBackward"]
+
+
+class LogNorms(pl.Callback):
+    """Logs each weight's gradient, weight and update norm, and the count of skipped steps.
+
+    It follows `log_every_n_steps`, and turns `track_norms` on for only those steps.
+    """
+
+    def __init__(self) -> None:
+        self._optimizers: list[Optimizer] = []
+        self._step = 0  # Lightning's count of steps before this batch
+        self._restore = contextlib.ExitStack()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Finds the optimizers."""
+        self._optimizers = [each for each in trainer.optimizers if isinstance(each, Optimizer)]
+        if not self._optimizers:
+            raise TypeError("the LogNorms callback needs a fusestep optimizer")
+        for each in self._optimizers:
+            self._restore.callback(setattr, each, "track_norms", each.track_norms)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        """Tracks the norms if this batch belongs to a step that is logged."""
+        self._step, every = trainer.global_step, trainer.log_every_n_steps
+        logged = bool(every) and (_logged_steps(trainer) + 1) % every == 0
+        for each in self._optimizers:
+            if each.track_norms != logged:
+                each.track_norms = logged
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
+        """Logs, if this batch has ended such a step."""
+        if trainer.global_step == self._step or not self._optimizers[0].track_norms:
+            return
+        for i, each in enumerate(self._optimizers):
+            suffix = f"/{i}" if len(self._optimizers) > 1 else ""
+            counts = {key + suffix: float(x) for key, x in skips_to_log(each).items()}
+            pl_module.log_dict(counts | norms_to_log(each, pl_module), on_step=True, on_epoch=False)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Gives `track_norms` its own value back."""
+        self._restore.close()
+
+
+def _logged_steps(trainer: pl.Trainer) -> int:
+    """The count that `log_every_n_steps` goes by. `global_step` differs with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class ScheduleFree(pl.Callback):

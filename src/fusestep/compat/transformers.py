@@ -25,6 +25,7 @@ from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime import integration, persistence
 from ..runtime.optimizer import Optimizer, StepInBackward
 from . import trainer_low_rank
+from .logs import norms_to_log, skips_to_log
 from .trainer_choice import choose, is_set, parsed
 
 __all__ = ["Trainer"]
@@ -101,6 +102,7 @@ class Trainer(transformers.Trainer):
         self._in_backward, self._saved_weights = step_in_backward, save_weights
         self._handle: StepInBackward | None = None
         self._norm: Tensor | None = None
+        self._logs_norms: bool | None = None  # the user's `track_norms`, from the first step of `train()` on
         self._like_stock = False  # whether `optim=` picked the optimizer
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2):
@@ -212,20 +214,25 @@ class Trainer(transformers.Trainer):
             if self._handle is not None:
                 self._handle.remove()
                 self._handle = None
+            if self._logs_norms is not None:
+                self._ours().track_norms, self._logs_norms = self._logs_norms, None
         self._show_average()
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """One micro-batch. When stepping in backward, only the last of a step moves the weights."""
+        optimizer = self._ours()
+        if self._logs_norms is None:
+            self._logs_norms = optimizer.track_norms
+        # Only a step that may be logged pays. In backward, nothing else can give the gradient norm.
+        if (tracks := self._may_log() and (self._logs_norms or self._in_backward)) != optimizer.track_norms:
+            optimizer.track_norms = tracks
         if not self._in_backward:
             return super().training_step(*args, **kwargs)
-        optimizer = self._ours()
         if self._handle is None or not integration.steps_in_backward(optimizer):
             if self._handle is not None:  # auto_find_batch_size or model_init has built a new optimizer
                 self._handle.remove()
             self._handle = optimizer.step_in_backward()
-        if self._may_log():
-            integration.measure_norm_in_backward(optimizer)
         with optimizer.accumulate(not self.accelerator.sync_gradients):
             return super().training_step(*args, **kwargs)
 
@@ -246,7 +253,7 @@ class Trainer(transformers.Trainer):
         """Leaves the norm to `log`, since the step has yet to take it."""
         optimizer = self._ours()
         integration.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
-        known = self._in_backward or optimizer.max_grad_norm is not None
+        known = optimizer.track_norms or optimizer.max_grad_norm is not None
         if grad_norm is None and not known and self._may_log():
             grad_norm = self._fused_clip(math.inf)
         self._norm = grad_norm
@@ -256,13 +263,16 @@ class Trainer(transformers.Trainer):
         return self._ours().clip_grad_norm_(max_norm)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Logs, with the last step's gradient norm beside its loss."""
+        """Logs, with the last step's norms and the count of skipped steps beside its loss."""
         if "loss" in logs and self.optimizer is not None:
             norm = self._ours().grad_norm if self._norm is None else self._norm
             if norm is not None:
                 logs["grad_norm"] = norm.item()
             elif self.accelerator.optimizer_step_was_skipped:
                 logs["grad_norm"] = math.inf
+            logs |= skips_to_log(self._ours())
+            if self._logs_norms:
+                logs |= norms_to_log(self._ours(), self.model)
         super().log(logs, start_time)
 
     def _show_average(self) -> None:

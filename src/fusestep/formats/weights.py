@@ -5,10 +5,11 @@ from typing import Literal
 
 import torch
 
+from ..rule import ir
 from ..rule.halves import integer
 from ..rule.ir import Buffer, Level, Stores
 from ..rule.maths import canonical_nan, where
-from ..rule.value import Value
+from ..rule.value import Value, bitwise
 from .floats import HALVES, float_buffer, read, read_float, write, write_float
 from .noise import Nearest, Rounding
 
@@ -61,6 +62,12 @@ class WeightCodec:
             return write(weight, word >> 16), write(self.remainder.buffer, word ^ 0x8000)
         return self._write_word(half.word(canonical_nan(x)) + noise.weight_bits(dropped), self.remainder)
 
+    def decode_stored(self, stores: Stores) -> Value:
+        """What `decode` will give once the stores are done."""
+        loads = {ir.load(buffer): _as_loaded(buffer, Value(x))._node for buffer, x in stores}
+        decoded = self.decode()
+        return Value(ir.substitute([decoded._node], loads)[0], decoded._real)
+
     def encode_nearest(self, x: Value) -> Stores:
         """As `encode`, with no noise. Ties go to the even code, or repeated ones would all push one way."""
         if self.remainder is None:
@@ -74,6 +81,13 @@ class WeightCodec:
     def _write_word(self, word: Value, remainder: Remainder) -> Stores:
         weight = float_buffer("weight", self.dtype)
         return write(weight, (word + 0x8000) >> 16), write(remainder.buffer, word >> remainder.dropped)
+
+
+def _as_loaded(buffer: Buffer, code: Value) -> Value:
+    """A store keeps only a code's low bits, and a load extends those."""
+    if spare := {"i16": 16, "i8": 24}.get(buffer.storage):
+        return bitwise("sar", code << spare, spare)
+    return code & 0xFFFF if buffer.storage == "u16" else code
 
 
 def convert_remainder(values: torch.Tensor, old: Remainder, new: Remainder) -> torch.Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from . import ir
 from .ir import PICKED, SMALL_LEVELS, Buffer, Level, Node, Storage, Stores
@@ -17,6 +17,9 @@ from .stops import Stop
 # Zeros for a call that takes no elements, because only a pass can end a phase.
 _NO_MATRIX = ir.node("select", ir.const(True, "bool"), *[ir.const(0, "i32")] * 2, level=Level.ELEMENT)
 _REDUCING = ("reduce", "global_sum")
+
+Named = tuple[tuple[str, Node], ...]
+CHECKED = "checked"  # the name of a sum that must be finite, or the program writes only what it has read
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Program:
     stores: Stores = ()  # the graph that the passes were split from
     lanes: Level = Level.TENSOR  # the axis that holds tiny matrices, in a program from `tiny_matrices.py`
     first_buffers: tuple[Buffer, ...] = ()  # they come first in `buffers`, even if no pass uses them
+    names: Named = ()  # sums over the tensor that the runtime reads afterwards
+    named: Mapping[str, Buffer] = field(default_factory=dict)  # their results
 
     def with_passes(self, passes: Iterable[Pass]) -> Program:
         """Other passes on the same buffers in the same order, so that both programs can share a job."""
@@ -123,6 +128,11 @@ class Program:
         return [reduction.result for each in self.passes for reduction in each.reductions]
 
     @functools.cached_property
+    def last_results(self) -> list[Buffer]:
+        """Those that no pass reads. For a sharded weight they are only this rank's parts."""
+        return [reduction.result for each in self.passes[-1:] for reduction in each.reductions]
+
+    @functools.cached_property
     def written(self) -> set[Buffer]:
         return {buffer for each in self.passes for buffer, _ in each.stores}
 
@@ -150,7 +160,9 @@ class Program:
         """The passes, cut wherever the runtime may step in. Only the last phase writes weights and state."""
         ends = [i + 1 for i, each in enumerate(self.passes) if each.ends_phase]
         cuts = sorted({0, *ends, len(self.passes)})
-        if self.stops and self.passes[-1].ends_phase:  # a rule that changes nothing but opaque slots
+        if (
+            self.stops and self.stops[-1].phase == len(cuts) - 2
+        ):  # a rule that changes nothing but opaque slots
             cuts.append(cuts[-1])
         return list(map(range, cuts, cuts[1:]))
 
@@ -253,23 +265,34 @@ class Splitter:
         self.results.update((x, ir.load(buffer)) for x, buffer in finished.items())
         self.pending = [x for x in self.pending if x not in ready and x not in calls]
 
-    def finish(self, stores: Stores) -> tuple[Pass, ...]:
+    def finish(self, stores: Stores, names: Named = ()) -> dict[str, Buffer]:
+        """Emits the passes that are left, and returns the results of the sums with `names`.
+
+        One that no store needs is taken by the pass that writes, and so costs no pass of its own.
+        """
         while self.pending:
             self.advance()
+        sums = {name: x for name, x in names if x not in self.results}
+        last = {
+            name: Reduction("sum", x.args[0], Buffer("result", name, "f64", x.level))
+            for name, x in sums.items()
+        }
         large = tuple(store for store in stores if store[0].level not in self.small)
-        self.prepare((value for _, value in large), tuple(store for store in stores if store not in large))
-        self.emit(Level.ELEMENT, large)
-        return tuple(self.passes)
+        values = [*(value for _, value in large), *(each.value for each in last.values())]
+        self.prepare(values, tuple(store for store in stores if store not in large))
+        self.emit(Level.ELEMENT, large, last.values())
+        return {name: last[name].result if name in last else self.results[x].attr for name, x in names}
 
 
 @functools.cache
-def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False) -> Program:
+def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False, names: Named = ()) -> Program:
     """The passes that perform `stores`.
 
     `outputs` are for the caller: reductions, which are the first results, or new values of opaque slots.
     """
-    splitter = Splitter([*outputs, *(value for _, value in stores)])
-    passes = splitter.finish(stores)
+    splitter = Splitter([*outputs, *(value for _, value in stores), *(x.args[0] for _, x in names)])
+    named = splitter.finish(stores, names)
     global_sums = tuple(splitter.results[x].attr for x in outputs if x.op == "global_sum")
     kept = tuple(x for x in outputs if x.op == "kept")
-    return Program(passes, global_sums, tuple(splitter.stops), kept, picks, stores)
+    passes, stops = tuple(splitter.passes), tuple(splitter.stops)
+    return Program(passes, global_sums, stops, kept, picks, stores, names=names, named=named)

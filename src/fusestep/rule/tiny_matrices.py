@@ -72,7 +72,10 @@ def _with_fp32_roots(x: Node) -> Node:
 @functools.cache
 def _split(program: Program, lanes: Level) -> Program:
     stores = Pass(Level.ELEMENT, program.stores).rewritten(_with_fp32_roots).stores
-    return Program(_TensorSplitter([value for _, value in stores]).finish(stores), lanes=lanes)
+    names = tuple((name, ir.rewrite([x], _with_fp32_roots)[0]) for name, x in program.names)
+    splitter = _TensorSplitter([*(value for _, value in stores), *(x.args[0] for _, x in names)])
+    named = splitter.finish(stores, names)
+    return Program(tuple(splitter.passes), lanes=lanes, named=named)
 
 
 def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Program:

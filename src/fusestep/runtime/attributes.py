@@ -1,6 +1,7 @@
 """The options of a whole optimizer, as its attributes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
 from typing_extensions import Self
@@ -43,3 +44,17 @@ class Setting(Generic[_Value]):
         engine.change_settings(optimizer._view(), dataclasses.replace(engine.settings, **{name: new}))
         for holder in (optimizer.defaults, *(group for group in optimizer.param_groups if name in group)):
             holder[name] = new
+
+
+class Reading(Generic[_Value]):
+    """As `property`, but a subclass may use the name for an attribute of its own."""
+
+    def __init__(self, read: Callable[[Any], _Value]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    @overload
+    def __get__(self, optimizer: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, optimizer: object, owner: type) -> _Value: ...
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        return self if optimizer is None else self._read(optimizer)

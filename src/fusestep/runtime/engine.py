@@ -16,8 +16,9 @@ from .params import Param
 from .ranks.copies import drop_copies
 from .ranks.partners import Wrappers
 from .step.flat import check_flat, refusal
+from .step.outcome import Outcome, note_update
 from .step.scaling import UNSCALED
-from .step.stepper import Outcome, Stepper
+from .step.stepper import Stepper
 from .weights.average import SLOTS as AVERAGE_SLOTS
 from .weights.definition import OptimizerView
 
@@ -62,7 +63,7 @@ class Engine:
                 for param, key in itertools.product(self.params(opt), AVERAGE_SLOTS):
                     opt.state.get(param.tensor, {}).pop(key, None)
                 self.forget_plans()  # they have other slots now
-            self.settings = settings
+            self.settings, self.outcome.runs = settings, {}
 
     def weights_changed(self, params: Sequence[Param]) -> None:
         """After a write outside a step."""
@@ -133,8 +134,10 @@ class Engine:
             opt.definition.check_step()
             stepper.agreement.check_once(opt, ())
             if weight.grad is not None:
-                stepper.prepare(opt, [param], [weight.grad]).write()
+                update = stepper.prepare(opt, [param], [weight.grad])
+                update.write()
                 self._stepped_alone[id(weight)] = weight
+                note_update(self.outcome, update)
 
     def apply_rule(
         self,

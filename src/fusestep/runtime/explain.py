@@ -18,7 +18,7 @@ from .ranks.shards import local
 from .traffic import traffic
 from .weights.definition import Group, OptimizerView
 from .weights.plan import Plan, Planner
-from .weights.program import PARTIAL_SUMS
+from .weights.program import PARTIAL_SUMS, Variant
 from .weights.slow_paths import SlowPath, slow_path
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -86,10 +86,11 @@ def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Gr
 
     plans, settings = plans_of(opt, params), opt.settings
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
+    variant = Variant(check_alone=settings.skip_nonfinite == "weight")
     notes: dict[str, list[str]] = defaultdict(list)
     for param, plan in plans:
         group, weight = opt.groups[param.group], plan.weight
-        program = plan.fitted(plan.program(param.tensor.dtype), settings.backend)
+        program = plan.fitted(plan.program(param.tensor.dtype, variant), settings.backend)
         sums = plan.program(param.tensor.dtype, PARTIAL_SUMS)
         backend, reason = backends.choose(settings.backend, plan.device)
         slots = [each for each in plan.used if each.slot.per != "tensor"]
@@ -115,7 +116,7 @@ def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Gr
     headers = ["group", "rule", "backend", "weights", "state", "passes", "tensors", "elements", "state bytes"]
     body = [(*key, row.tensors, row.elements, row.state_bytes) for key, row in rows.items()]
     lines = [tabulate(body, headers, intfmt=",")]
-    if settings.max_grad_norm is not None or settings.skip_nonfinite:
+    if settings.takes_the_norm:
         lines.append("One more pass reads the gradients, for their norm.")
     sizes = defaultdict(list)
     for call in traffic(opt, plans):

@@ -67,7 +67,8 @@ def step_scaled(
     """
     engine = optimizer._engine
     with engine.lock:
-        before, engine.outcome.skipped = engine.scaling, overflow
+        before = engine.scaling
+        engine.outcome.skipped = engine.outcome.overflow = overflow
         try:
             engine.scaling = (
                 Scaling(inverse_scale(scaler), True) if overflow is None else Scaling(skip=overflow)
@@ -75,21 +76,21 @@ def step_scaled(
             result = step()
         finally:
             engine.scaling = before
-        return result, engine.outcome.skipped if overflow is None else overflow
+        return result, engine.outcome.overflow if overflow is None else overflow
+
+
+def skip_step(optimizer: Optimizer) -> None:
+    """Stands in for the step after an overflow, inside `step_scaled`. It calls no hook and no wrapper."""
+    engine, opt = optimizer._engine, optimizer._view()
+    engine.stepper(opt).skip(opt, engine.scaling)
 
 
 def forget_grad_norm(optimizer: Optimizer) -> None:
-    optimizer._engine.outcome.grad_norm = None
+    optimizer._engine.outcome.grad_norm = optimizer._engine.outcome.norms = None
 
 
 def steps_in_backward(optimizer: Optimizer) -> bool:
     return optimizer._engine.backward is not None
-
-
-def measure_norm_in_backward(optimizer: Optimizer) -> None:
-    """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
-    if (backward := optimizer._engine.backward) is not None:
-        backward.measure_norm()
 
 
 def masters(optimizer: Optimizer, average: bool) -> dict[Tensor, Callable[[], Tensor]]:
@@ -114,7 +115,7 @@ def why_not_stepped(tensor: Tensor) -> str | None:
 def check_flat_pieces(optimizer: Optimizer, needs_blocks: bool) -> None:
     """Raises if DeepSpeed or FSDP1 has flattened the weights, and this optimizer needs them whole.
 
-    With `needs_blocks`, the 16-bit state that FSDP1's pieces get in place of a block format would be too large.
+    With `needs_blocks`, the 16-bit state that FSDP1's pieces get instead of blocks would be too large.
     """
     opt = optimizer._view()
     share = optimizer._engine.stepper(opt).share

@@ -16,7 +16,7 @@ from .. import _torch
 from ..rule.option_values import plain
 from ..rule.trace import MASKS, Options, Rule, Slot, State, StateFormat, Weight
 from ..rule.value import Value
-from .attributes import Setting
+from .attributes import Reading, Setting
 from .checkpoint.layout import FORMAT_VERSION
 from .engine import Engine
 from .explain import explain
@@ -38,6 +38,7 @@ from .options import (
     text_as_number,
 )
 from .persistence import Persistent
+from .step.norms import Norms
 from .weights.definition import Definition, MicroBatchRules, OptimizerView
 from .weights.flags import Flags, check_masks_are_served, traced
 from .weights.plan import Planner
@@ -67,7 +68,11 @@ class Optimizer(Persistent):
         ema_decay: keeps an fp32 moving average of the weights, with this decay; see `ema_weights`.
         ema_warmup: in step t, that decay is at most (1 + t) / (10 + t).
         max_grad_norm: clips by the norm of all gradients, inside the step. `.grad` is not written.
-        skip_nonfinite: a step with an inf or NaN gradient changes nothing.
+        max_grad_norm_per_weight: clips each gradient by its own norm, also in backward. Per group.
+        skip_nonfinite: a step with an inf or NaN gradient changes nothing. With `"weight"`, only the weights
+            whose own gradients are not finite stay put, which also works in backward.
+        skip_spikes: skips a step whose gradient norm is this many standard deviations above the recent mean.
+        track_norms: leaves each weight's gradient, weight and update norm in `norms`.
         seed: of stochastic rounding; 0 by default.
         backend: `"auto"` (default), `"llvm"`, `"triton"`, `"torch"` or `"reference"`. Only `"auto"`
             falls back.
@@ -84,7 +89,11 @@ class Optimizer(Persistent):
     """What rows and columns are: the last two dimensions, or dimension 0 against the rest."""
 
     max_grad_norm = Setting[float | None]("The norm that gradients are clipped to, or None. It can be set.")
-    skip_nonfinite = Setting[bool]("Whether a step with an inf or NaN gradient is skipped. It can be set.")
+    skip_nonfinite = Setting[bool | str]("Whether an inf or NaN gradient is skipped. It can be set.")
+    skip_spikes = Setting[float | None](
+        "The standard deviations from which a norm is a spike. It can be set."
+    )
+    track_norms = Setting[bool]("Whether steps leave their `norms`. It can be set between steps.")
     ema_decay = Setting[float | None]("The decay of the weights' average. Setting None drops the average.")
     ema_warmup = Setting[bool]("Whether that decay is lower in the first steps. It can be set.")
     apply_lr_multiplier = Setting[bool | None]("Whether a group's `lr_multiplier` is applied. It can be set.")
@@ -157,6 +166,7 @@ class Optimizer(Persistent):
     def __repr__(self) -> str:
         settings = self._engine.settings
         shown = [name for name in ("max_grad_norm", "skip_nonfinite", "ema_decay") if name in settings.names]
+        shown += [name for name in ("skip_spikes", "track_norms") if getattr(settings, name)]
         head, _, groups = super().__repr__().partition("(")
         return f"{head}(" + "".join(f"\n{name}: {getattr(settings, name)}" for name in shown) + groups
 
@@ -217,9 +227,19 @@ class Optimizer(Persistent):
 
     @property
     def step_skipped(self) -> Tensor:
-        """Whether the last step was skipped because a gradient was not finite."""
+        """Whether the last step was skipped, for a spike or a gradient that was not finite."""
         skipped = self._engine.outcome.skipped
         return torch.zeros((), dtype=torch.bool, device="cpu") if skipped is None else skipped
+
+    @Reading
+    def skipped_steps(self) -> Tensor:
+        """How many steps this object has skipped. Checkpoints do not have it."""
+        return self._engine.outcome.skips.count
+
+    @Reading
+    def norms(self) -> Norms | None:
+        """Each weight's norms in the last step; None if `track_norms` was off in it."""
+        return self._engine.outcome.norms
 
     @_torch.outside_compiled_graphs
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2) -> Tensor:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Container, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args
 
 from torch import Tensor
 
@@ -30,7 +30,10 @@ class OwnOptions(TypedDict, total=False):
     offload_state: bool
     lr_multiplier: float
     apply_lr_multiplier: bool | None
-    skip_nonfinite: bool
+    max_grad_norm_per_weight: float | None
+    skip_nonfinite: bool | Literal["weight"]
+    skip_spikes: float | None
+    track_norms: bool
     seed: int
     backend: Backend
     shard_state: DeviceMesh | None
@@ -58,8 +61,10 @@ EXPERTS = "experts"  # the key of a group whose weights differ between the ranks
 OFFLOAD = "offload_state"
 _GROUP_FLAGS = (*MASKS, OFFLOAD)
 _AVERAGING = ("ema_decay", "ema_warmup")
+PER_WEIGHT_LIMIT = "max_grad_norm_per_weight"
+HISTORY = "fusestep_grad_norms"  # the key under which the first group has the recent norms, for `skip_spikes`
 # These are in no group unless they are set, and a class may have options of its own by these names.
-YIELDING_OPTIONS = frozenset((*_GROUP_FLAGS, *_AVERAGING))
+YIELDING_OPTIONS = frozenset((*_GROUP_FLAGS, *_AVERAGING, PER_WEIGHT_LIMIT, "skip_spikes", "track_norms"))
 # torch.optim's usual options, for which infinity can only ruin the weights. A class may name more.
 ALWAYS_FINITE = frozenset(("lr", "lr_multiplier", "weight_decay", "momentum", "dampening", "eps"))
 _NUMBER_AS_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -116,12 +121,18 @@ def check_flags(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
             raise ValueError(f"Invalid {name}: it is the text {value!r}. Pass True or False")
 
 
+def _check_limit(name: str, value: Any, meaning: str) -> None:
+    value = plain(value)
+    if value is not None and (type(value) not in (int, float) or not value > 0):
+        raise ValueError(f"Invalid {name}: {value!r}. It is {meaning}, or None")
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The options that hold for a whole optimizer."""
 
     max_grad_norm: float | None = None
-    skip_nonfinite: bool = False
+    skip_nonfinite: bool | Literal["weight"] = False
     seed: int = 0
     backend: Backend = "auto"
     shard_state: DeviceMesh | None = None
@@ -130,11 +141,15 @@ class Settings:
     ema_decay: float | None = None
     ema_warmup: bool = False
     expert_mesh: DeviceMesh | None = None
+    skip_spikes: float | None = None
+    track_norms: bool = False
     own_options: frozenset[str] | None = None  # the class's among `YIELDING_OPTIONS`; None in old pickles
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, get_args(Backend))
-        for name in ("skip_nonfinite", "ema_warmup"):
+        one_of("skip_nonfinite", self.skip_nonfinite, (False, True, "weight"))
+        _check_limit("skip_spikes", self.skip_spikes, "a number of standard deviations, such as 6")
+        for name in ("ema_warmup", "track_norms"):
             one_of(name, getattr(self, name), (False, True))
         one_of("apply_lr_multiplier", self.apply_lr_multiplier, (False, True, None))
         check_number("max_grad_norm", self.max_grad_norm)
@@ -169,6 +184,15 @@ class Settings:
         return () if OFFLOAD in (self.own_options or ()) else (OFFLOAD,)
 
     @property
+    def takes_the_norm(self) -> bool:
+        """Whether every step needs the norm of all gradients before any weight moves."""
+        checks = self.skip_nonfinite not in (False, "weight")
+        return checks or self.max_grad_norm is not None or self.skip_spikes is not None
+
+    def clips_each_weight(self, group: Mapping[str, Any]) -> bool:
+        return group.get(PER_WEIGHT_LIMIT) is not None and PER_WEIGHT_LIMIT not in (self.own_options or ())
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The keywords that set these, as far as the class has left them to us."""
         return tuple([name for name in _SETTING_NAMES if name not in (self.own_options or ())])
@@ -182,7 +206,13 @@ def split_options(
     owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings]:
     """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
-    for name in options.keys() - {*GROUP_DEFAULTS, *_SETTING_NAMES, *_GROUP_FLAGS, VERSION_KEY, FAMILY_KEY}:
+    for name in options.keys() - {
+        *GROUP_DEFAULTS,
+        *_SETTING_NAMES,
+        *YIELDING_OPTIONS,
+        VERSION_KEY,
+        FAMILY_KEY,
+    }:
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     if own.get("lr_multiplier", 1) != 1:
         raise ValueError(
@@ -196,6 +226,8 @@ def split_options(
     _check_group_flags(flags, ())
     common = {name: options.get(name, own.get(name, default)) for name, default in GROUP_DEFAULTS.items()}
     defaults = {**own, **common, **{name: True for name, value in flags.items() if value}}
+    if options.get(PER_WEIGHT_LIMIT) is not None:
+        defaults[PER_WEIGHT_LIMIT] = options[PER_WEIGHT_LIMIT]
     if defaults["fused"] and defaults["foreach"]:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     given = {name: plain(options[name]) for name in _SETTING_NAMES if name in options}
@@ -226,8 +258,15 @@ def check_before_step(groups: Iterable[Mapping[str, Any]], settings: Settings) -
     for group in groups:
         if type(multiplier := group.get("lr_multiplier", 1.0)) is not float or multiplier != 1:
             check_multiplier_is_claimed(group, settings)
+        if PER_WEIGHT_LIMIT in group:
+            check_per_weight_limit(group, settings)
         if not _ANY_SETTING.isdisjoint(group):
             _check_settings_in_group(group, settings)
+
+
+def check_per_weight_limit(group: Mapping[str, Any], settings: Settings) -> None:
+    if settings.clips_each_weight(group):
+        _check_limit(PER_WEIGHT_LIMIT, group[PER_WEIGHT_LIMIT], "a positive number")
 
 
 def _check_settings_in_group(group: Mapping[str, Any], settings: Settings) -> None:
@@ -256,6 +295,7 @@ def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
             "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"
         )
     _check_group_flags(group, settings.own_options or ())
+    check_per_weight_limit(group, settings)
     _check_settings_in_group(group, settings)
 
 

@@ -143,6 +143,7 @@ class Persistent(_torch.OptimizerBase):
                 self._engine.forget_plans()
             if self._engine.backward is not None:
                 self._engine.backward.forget_step()
+            self._engine.outcome.runs = {}
         for after in _torch.load_hooks(self, "post"):
             after(self)
 

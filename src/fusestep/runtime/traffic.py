@@ -18,7 +18,7 @@ from .ranks.geometry import Geometry
 from .step import agreement
 from .weights.definition import OptimizerView
 from .weights.plan import Plan
-from .weights.program import PARTIAL_SUMS, STEP_ONLY, Variant
+from .weights.program import NORMS, PARTIAL_SUMS, STEP_ONLY, Variant
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -39,8 +39,11 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     calls = []
     if agreement.may_mix_weights(opt, [param for param, _ in plans]):
         calls += [Call("all-reduce", agreement.SENT_BYTES) for _ in groups]
-    if opt.settings.max_grad_norm is not None or opt.settings.skip_nonfinite:
-        calls += [Call("all-reduce", _NUMBER_BYTES) for _ in groups]
+    settings, alone = opt.settings, opt.settings.skip_nonfinite == "weight"
+    weights = len({id(param) for group in opt.groups for param in group["params"]})
+    column = weights * (1 if settings.expert_mesh is None else settings.expert_mesh.size()) * _NUMBER_BYTES
+    if settings.takes_the_norm:
+        calls += [Call("all-reduce", column if alone else _NUMBER_BYTES) for _ in groups]
     trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]
     reduced_bytes: Counter[tuple[Variant, AllReduce]] = Counter()
     matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Skipped, torch.dtype]]] = defaultdict(
@@ -53,7 +56,10 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
         (STEP_ONLY, *each) for each in trainable
     ]
     for variant, param, plan in runs:
-        program, geometry = plan.program(param.tensor.dtype, variant), plan.geometry
+        program, geometry = (
+            plan.program(param.tensor.dtype, variant._replace(check_alone=alone)),
+            plan.geometry,
+        )
         for all_reduce, result in all_reduces_of(program, geometry):
             reduced_bytes[variant, all_reduce] += (
                 size_at(result.level, geometry.extents) * _NUMBER_BYTES * (2 if all_reduce.op == "max" else 1)
@@ -70,4 +76,6 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     gathered = [param.tensor for param, plan in trainable if plan.geometry.shard.kind == "rows"]
     if groups and gathered:
         calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]
+    if settings.track_norms:
+        calls += [Call("all-reduce", len(NORMS) * column) for _ in groups]
     return calls

@@ -17,7 +17,7 @@ from .layouts import CACHE_LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
 
 _WIDTH = 16
-_SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
+SUM_WIDTH = 8  # lanes of a running sum; wider ones do not fit AVX2's registers
 _SUM_LENGTH = 1024  # elements summed in their own dtype before the sum moves to f64
 _ROWS_AHEAD, _COLUMNS_AHEAD = 8, 256  # how far picked rows are prefetched (Intel Xeon, Emerald Rapids)
 
@@ -126,7 +126,7 @@ class Rows(Kernel):
 
     def run(self, scope: Scope, start: str, stop: str) -> None:
         f, width = self.f, self.width
-        narrow = min(width, _SUM_WIDTH)
+        narrow = min(width, SUM_WIDTH)
         sums = [
             (vector(TYPES[each.value.dtype], narrow), literal(IDENTITY[each.op], each.value.dtype, narrow))
             for each in self.running
@@ -204,7 +204,7 @@ class Rows(Kernel):
             if each in self.running:
                 i = self.running.index(each)
                 kind, total = sums[i]
-                sums[i] = kind, self.accumulate(scope, each, total, valid, min(width, _SUM_WIDTH))
+                sums[i] = kind, self.accumulate(scope, each, total, valid, min(width, SUM_WIDTH))
             else:
                 partial = partial_buffer(each)
                 scalar, place = STORED[partial.storage], self.place(partial, valid)

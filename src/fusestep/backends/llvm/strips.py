@@ -12,7 +12,7 @@ from ...rule import ir
 from ...rule.ir import BLOCK_SIZE, Buffer, Level, Node
 from . import storage
 from .kernel import Scope
-from .rows import Rows, Sums
+from .rows import SUM_WIDTH, Rows, Sums
 from .text import STORED, elements, vector
 
 _BLOCKS = 16  # in a strip; measured on an Intel Xeon, Emerald Rapids
@@ -21,9 +21,17 @@ _EARLY, _LATE = range(2)
 
 
 class Strips(Rows):
+    def row(self, scope: Scope) -> None:
+        assert all(each.value.dtype == "f64" for each in self.running)  # so a sum needs no breaks
+        self.run(scope, self.starts[2], self.stops[2])
+
     def whole_vectors(self, scope: Scope, sums: Sums, start: str, stop: str) -> None:
         f = self.f
         self.partition(scope)
+        # The running sums wait on the stack too, since only some turns of the loop add to them.
+        self.sums = f.stack_array("f64", SUM_WIDTH * len(sums)) if sums else ""
+        for i, (_, total) in enumerate(sums):
+            f.put("f64", self.sums, i, total, SUM_WIDTH)
         with f.loop(start, f.index("add", stop, _STRIP), _STRIP) as self.first:
             self.blocks = self.count_blocks(self.first, stop)
             blockwise = dict(scope)
@@ -38,6 +46,7 @@ class Strips(Rows):
                     self.early(dict(scope), block)
             with f.when(f.let(f"icmp sgt i64 {self.blocks}, 0")):
                 self.compute_blocks(blockwise, _LATE)
+        sums[:] = [(kind, f.take("f64", self.sums, i, SUM_WIDTH)) for i, (kind, _) in enumerate(sums)]
 
     def count_blocks(self, first: str, stop: str) -> str:
         f = self.f
@@ -55,10 +64,10 @@ class Strips(Rows):
             x: f.stack_array("i32", _BLOCKS * self.part) for x in self.varying if x.op == "block_max"
         }
         # Formats take maxima only to encode, which is the last thing that a program does.
-        assert max(self.depths.values()) <= _LATE and not pass_.reductions
+        assert max(self.depths.values()) <= _LATE and not self.columnwise
         self.stores = tuple(each for each in pass_.stores if each[0].level != Level.BLOCK)
         early = [x.args[0] for x in self.maxima]
-        late = [x for _, x in self.stores]
+        late = [*(x for _, x in self.stores), *(each.value for each in self.running)]
         available = {x for x in pass_.nodes if x.level == Level.BLOCK or x not in self.varying}
         self.work: list[list[Node]] = []
         self.arrays: list[dict[Node, str]] = []
@@ -138,6 +147,9 @@ class Strips(Rows):
     def late(self, scope: Scope, first: str, block: str) -> None:
         self.compute_elements(scope, _LATE, first, block)
         self.store(scope, self.stores, None)
+        for i, each in enumerate(self.running):
+            total = self.accumulate(scope, each, self.f.take("f64", self.sums, i, SUM_WIDTH), None, SUM_WIDTH)
+            self.f.put("f64", self.sums, i, total, SUM_WIDTH)
 
     def block_maxima(self, array: str) -> str:
         """Reduces each block's vector to one lane of the result, by joining neighbouring lanes in rounds."""

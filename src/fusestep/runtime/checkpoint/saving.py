@@ -1,6 +1,7 @@
 """Our own checkpoint, and one for the peer's class."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ...rule.option_values import plain
 from ..launch.tensors import kind_fault
-from ..options import FAMILY_KEY, VERSION_KEY
+from ..options import FAMILY_KEY, HISTORY, VERSION_KEY
 from ..params import Param
 from ..weights.coded_state import CodedState
 from ..weights.definition import OptimizerView, StateDict
@@ -50,6 +51,12 @@ def complete(
         group.update({key: plain(x) for key, x in group.items() if key not in ("params", "param_names")})
         # A device's tensor would follow the run, and `dcp.load` would write into it.
         group.update({name: float(group[name]) for name in opt.definition.shared_slots})
+    for group in saved["param_groups"][:1]:
+        if HISTORY in group or opt.settings.skip_spikes is not None:  # even an empty one replaces a later one
+            recent = group.get(HISTORY, ())
+            group[HISTORY] = [
+                x for x in (recent.tolist() if torch.is_tensor(recent) else recent) if not math.isnan(x)
+            ]
     planner, least = Planner(opt), least_planner(opt)
     for param in params:
         state = saved["state"].get(param.index)
@@ -84,7 +91,7 @@ def _decoded(
 def for_peer(
     opt: OptimizerView, params: Sequence[Param], translation: Translation, saved: dict[str, Any]
 ) -> dict[str, Any]:
-    ours = (VERSION_KEY, FAMILY_KEY, "weight_format", "state_format", *opt.settings.offload_key)
+    ours = (VERSION_KEY, FAMILY_KEY, HISTORY, "weight_format", "state_format", *opt.settings.offload_key)
     groups = [{key: x for key, x in group.items() if key not in ours} for group in saved["param_groups"]]
     groups = copy.deepcopy(groups)
     planner, states = Planner(opt), {}

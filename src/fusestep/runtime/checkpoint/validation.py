@@ -1,5 +1,6 @@
 """Refuses a checkpoint that cannot be installed, or cannot be right. It changes nothing."""
 
+import math
 import numbers
 import re
 import warnings
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ...formats.state import Blocked
 from ...rule.option_values import plain
-from ..options import FAMILY_KEY, check_non_negative, check_number
+from ..options import FAMILY_KEY, HISTORY, check_non_negative, check_number, check_per_weight_limit
 from ..params import Param
 from ..ranks.shards import local
 from ..weights import average
@@ -70,6 +71,9 @@ def _check_options(opt: OptimizerView, translation: Translation, group: dict[str
     for name in opt.definition.shared_slots:
         if not isinstance(plain(group[name]), numbers.Real):
             raise ValueError(f"the checkpoint has {group[name]!r} for {name!r}, which is a number")
+    check_per_weight_limit(group, opt.settings)
+    if not (torch.is_tensor(history := group.get(HISTORY, ())) or _are_norms(history)):
+        raise ValueError(f"the checkpoint has {history!r} for {HISTORY!r}, which is a list of norms")
     # A schedule can end below zero, by rounding or by running past its end.
     lr = group.get("lr")
     if isinstance(lr, float) and lr < 0 and (lr > -1e-12 or "initial_lr" in group):
@@ -101,6 +105,12 @@ def _check_own_options(defaults: Group, translation: Translation, group: Group) 
     vital = {name: group[name] for name in defaults if name in group and re.search(r"(^|_)(beta|eps)", name)}
     rate = {"lr": 0.0} if defaults.get("lr", 0) is None else {}  # a class may leave lr to the groups
     translation.check_group({**defaults, **rate, **vital})
+
+
+def _are_norms(values: Any) -> bool:
+    return isinstance(values, tuple | list) and all(
+        isinstance(x, numbers.Real) and 0 <= x < math.inf for x in values
+    )
 
 
 def _is_numbers(option: Any) -> bool:

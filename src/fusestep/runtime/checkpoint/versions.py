@@ -10,6 +10,8 @@ from ..weights.plan import Planner
 from .layout import FORMAT_VERSION, Checkpoint
 from .validation import least_planner, missing_slots
 
+_OPTIONS_OF_VERSION_2 = ("caution", "cautious_weight_decay", "ema_decay", "ema_warmup")
+
 
 def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
     """It lacks the slots of a flag that was set after a weight's last step. Those start anew."""
@@ -53,8 +55,14 @@ def migrate_pickle(pickled: dict[str, Any]) -> None:
     Its state needs no migration: the next step takes it as it takes any state that a user has edited.
     """
     settings = pickled["_settings"]
-    if settings.own_options is None:  # version 1 had none of these, so they were all the class's own
-        own = YIELDING_OPTIONS.intersection(pickled["defaults"])
+    if pickled["defaults"].get(VERSION_KEY, 1) < FORMAT_VERSION:
+        # An option by a name that the release did not yet use was the class's own.
+        ours = () if settings.own_options is None else _OPTIONS_OF_VERSION_2
+        own = (
+            YIELDING_OPTIONS.difference(ours)
+            .intersection(pickled["defaults"])
+            .union(settings.own_options or ())
+        )
         pickled["_settings"] = dataclasses.replace(settings, own_options=own)
     for group in (pickled["defaults"], *pickled["param_groups"]):
         group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})

@@ -14,13 +14,15 @@ from torch import Tensor
 from ... import _torch
 from ...rule.trace import MASKS
 from ..notes import add_note
-from ..options import check_before_step
+from ..options import PER_WEIGHT_LIMIT, check_before_step
 from ..params import Groups, Param
 from ..step.interrupts import interrupts_put_off
+from ..step.outcome import note_update
 from ..step.scaling import UNSCALED, Scaling, inverse_scale
 from ..step.stepper import Stepper
 from ..step.update import Update
 from ..weights.definition import MicroBatchRules, OptimizerView
+from ..weights.master import widened
 from . import global_hooks, stale_reads
 from .hooks import GradientHooks
 from .placeholders import (
@@ -176,7 +178,8 @@ class Driver:
 
         def record() -> None:
             progress.summing[id(param.tensor)] = Sum(param, rules, put(Summed, param))
-            progress.squares = None  # the whole gradient will never exist
+            if opt.settings.track_norms:
+                self._add_to_total(param, grad, scaling)
 
         _write(self._stepper.prepare(opt, [param], [grad], rule, "sum", scaling), record)
 
@@ -184,7 +187,9 @@ class Driver:
         """Steps one weight. It needs no gradient if its state has micro-batches."""
         progress, key = self.progress, id(param.tensor)
         if not progress.moved:
-            progress.note_options(opt.groups, range(len(opt.groups)), [*opt.defaults, *MASKS])
+            progress.note_options(
+                opt.groups, range(len(opt.groups)), [*opt.defaults, *MASKS, PER_WEIGHT_LIMIT]
+            )
         begun = progress.summing.get(key)
         rule = None if begun is None else begun.rules.last if grads else begun.rules.move
 
@@ -194,9 +199,19 @@ class Driver:
             progress.summing.pop(key, None)
             put(Spent, param)
 
-        _write(self._stepper.prepare(opt, [param], grads, rule, scaling=scaling), record)
-        if progress.squares is not None:
-            progress.squares.append(self._stepper.gradients.sum_of_squares(opt, [param], grads))
+        update = self._stepper.prepare(opt, [param], grads, rule, scaling=scaling)
+        _write(update, record)
+        note_update(self._stepper.outcome, update)
+        if key in progress.totals:
+            for grad in grads:
+                self._add_to_total(param, grad, scaling)
+            self._stepper.outcome.runs |= self._stepper.gradients.squares(
+                opt, [param], [progress.totals.pop(key)]
+            )
+
+    def _add_to_total(self, param: Param, grad: Tensor, scaling: Scaling) -> None:
+        totals, part = self.progress.totals, scaling.unscaled(widened(grad))
+        totals[id(param.tensor)] = part + totals[id(param.tensor)] if id(param.tensor) in totals else part
 
     def _note_layout(self, param: Param) -> None:
         if (grad := param.tensor.grad) is not None and grad.is_sparse:
@@ -242,7 +257,7 @@ class Driver:
             allocate_zeros(param.tensor)
             if begun := progress.summing.get(id(param.tensor)):
                 self._move(opt, param, [] if (grad := begun.added()) is None else [grad], scaling)
-        params, grads = stepper.param_list.with_gradients(progress.moved)
+        params, _ = stepper.param_list.with_gradients(progress.moved)
         number = stepper.outcome.number
         try:
             stepper.step(opt, scaling, progress.moved)
@@ -251,10 +266,6 @@ class Driver:
             if stepper.outcome.number > number:
                 self._note_rest(params)
             raise
-        if progress.squares is not None:
-            squares = [*progress.squares, stepper.gradients.sum_of_squares(opt, params, grads)]
-            total = torch.stack([each.to(squares[0].device) for each in squares]).sum()
-            stepper.outcome.grad_norm = scaling.unscaled(total.sqrt())
 
     def _note_rest(self, params: list[Param]) -> None:
         for param in params:
@@ -269,11 +280,6 @@ class Driver:
         self.progress = Progress()
 
     # What else a training loop may do.
-
-    def measure_norm(self) -> None:
-        """Makes the coming step leave its gradient norm in `optimizer.grad_norm`, if it can be known."""
-        if not self.progress.summing:
-            self.progress.squares = []
 
     def check_between_steps(self, action: str) -> None:
         if self.progress.summing:
@@ -330,9 +336,11 @@ class Driver:
 
 
 def _micro_batch_rules(opt: OptimizerView, param: Param) -> MicroBatchRules | None:
-    """None for a weight with another gradient hook, which expects the sum so far in `.grad`."""
+    """None if something needs the sum in `.grad`: another gradient hook, or a clip or check of its norm."""
+    group, settings = opt.groups[param.group], opt.settings
+    needs_sum = settings.skip_nonfinite or settings.clips_each_weight(group)
     alone = len(_torch.gradient_hooks(param.tensor)) == 1
-    return opt.definition.micro_batch_rules(opt.groups[param.group]) if alone else None
+    return opt.definition.micro_batch_rules(group) if alone and not needs_sum else None
 
 
 def _write(update: Update, record: Callable[[], None]) -> None:

@@ -46,7 +46,8 @@ class Progress:
     moved: dict[int, Param] = field(default_factory=dict)
     summing: dict[int, Sum] = field(default_factory=dict)
     used_options: dict[tuple[int, str], Any] = field(default_factory=dict)  # by group and name
-    squares: list[Tensor] | None = None  # of each gradient, if the norm is wanted
+    # With `track_norms`, the sum of each weight's micro-batches, which its state holds mixed with older ones.
+    totals: dict[int, Tensor] = field(default_factory=dict)
     fault: str | None = None  # why this step differs from the ordinary one; "" once that is ruled out
 
     @property

@@ -33,9 +33,14 @@ nn.modules.module.register_module_module_registration_hook(_note_ddp)
 
 def check_settings(settings: Settings) -> None:
     if settings.max_grad_norm is not None:
-        raise ValueError(f"max_grad_norm {NEEDS_ALL}. Build the optimizer with max_grad_norm=None")
-    if settings.skip_nonfinite:
-        raise ValueError(f"skip_nonfinite {NEEDS_ALL}. Build the optimizer without it")
+        raise ValueError(
+            f"max_grad_norm {NEEDS_ALL}. Build the optimizer with max_grad_norm=None. To clip each gradient "
+            "by its own norm, pass max_grad_norm_per_weight"
+        )
+    if settings.skip_nonfinite not in (False, "weight"):
+        raise ValueError(f'skip_nonfinite=True {NEEDS_ALL}. Pass skip_nonfinite="weight"')
+    if settings.skip_spikes is not None:
+        raise ValueError(f"skip_spikes {NEEDS_ALL}. Clip with max_grad_norm_per_weight instead")
     if settings.shard_state is not None:
         raise ValueError(
             f"shard_state is for weights whose gradients are averaged after backward. {_WAY_OUT}"

@@ -13,7 +13,7 @@ from ...backends.job import LAST_PHASE, Job, Memory, matrix_starts, result_start
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, needs_pinning, upload
 from ...rule.ir import Buffer
-from ...rule.passes import Program
+from ...rule.passes import CHECKED, Program
 from ..params import Groups, Param
 from ..ranks.all_reduces import AllReduce, all_reduces_of
 from . import counts
@@ -224,5 +224,6 @@ class Device:
                 each.write(memory, buckets, log)
         self._main.write(memory, run.buckets, log)
         for weight in self._counting:
-            if weight.task.param in run.contexts:
+            # Only the device knows whether a weight that checks its own gradient has counted this step.
+            if weight.task.param in run.contexts and CHECKED not in weight.task.program.named:
                 counts.note(weight.state("step", memory), run.contexts[weight.task.param].step)

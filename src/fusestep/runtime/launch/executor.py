@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ...backends.job import Job, Memory, matrix_starts
 from ...rule.ir import Buffer, Node
+from ...rule.passes import CHECKED
 from ...rule.stops import Skipped, Stop, source, work_of
 from ..params import Param
 from ..ranks.exchange import Exchange, Transfer
@@ -45,6 +46,13 @@ class Weight(NamedTuple):
         """Equal for weights that may share a batch."""
         param, program, geometry = self.task.param, self.task.program, self.task.geometry
         return param.group, program, geometry.shard.shape, geometry.matrix_view, geometry.opaque
+
+    def skipped(self, memory: Memory) -> Tensor | None:
+        """Whether the step leaves this weight as it is, or None if it cannot."""
+        if (checked := self.task.program.named.get(CHECKED)) is None:
+            return memory.skip
+        stays = ~self.job.tensor(checked, memory.tensors)[0].isfinite()
+        return stays if memory.skip is None else stays | memory.skip
 
     def state(self, name: str, memory: Memory) -> Tensor:
         return memory.tensors[self.job.first + self.task.signature.places["state", name]]
@@ -94,12 +102,11 @@ class Bucket:
 
     def commit(self) -> None:
         """Stores the new opaque state, unless the step is skipped."""
-        skip = self._memory.skip
         for x in self.task.program.kept:
             if (result := self.new_state.get(source(x, self.context.skipped))) is not None:
                 for weight, part in zip(self._weights, result.chunk(len(self._weights)), strict=True):
                     stored = weight.state(x.attr, self._memory)
-                    new = part.reshape(stored.shape).to(stored.device)
+                    new, skip = part.reshape(stored.shape).to(stored.device), weight.skipped(self._memory)
                     stored.copy_(new if skip is None else torch.where(skip.to(stored.device), stored, new))
 
 

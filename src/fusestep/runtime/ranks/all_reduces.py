@@ -39,7 +39,8 @@ def all_reduces_of(program: Program, geometry: Geometry) -> Iterator[tuple[AllRe
     """Each reduction's result that is only this rank's part, with the all-reduce that completes it."""
     mesh: Any = geometry.shard.mesh
     for phase, axis, each in _partial_results(program, geometry):
-        if each.result not in program.global_sums:  # those have an all-reduce of their own, for all weights
+        # These have an all-reduce of their own, for all weights.
+        if each.result not in (*program.global_sums, *program.last_results):
             yield AllReduce(phase, RankGroup.of(mesh, axis), each.op), each.result
 
 

@@ -11,7 +11,7 @@ from ...backends.transfer import capturing
 from ...rule import ir
 from ...rule.option_values import plain
 from ...rule.trace import MASKS
-from ..options import EXPERTS, MESHES
+from ..options import EXPERTS, MESHES, PER_WEIGHT_LIMIT
 from ..params import Param
 from ..ranks import collectives
 from ..ranks.shards import is_dtensor
@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
 def _options(opt: OptimizerView) -> object:
     names = opt.settings.names
     settings = [getattr(opt.settings, name) for name in names if name not in (*MESHES, "backend")]
-    options = [name for name in dict.fromkeys([*opt.defaults, *MASKS]) if name not in names]
+    options = [name for name in dict.fromkeys([*opt.defaults, *MASKS, PER_WEIGHT_LIMIT]) if name not in names]
     if opt.settings.expert_mesh is not None:
         options.append(EXPERTS)
     return settings, [[(name, _plain(group.get(name))) for name in options] for group in opt.groups]
@@ -47,7 +47,13 @@ def may_mix_weights(opt: OptimizerView, params: Sequence[Param]) -> bool:
     """Whether a step may send values of single weights, whichever of them have gradients on this rank."""
     if opt.settings.shard_state is not None:
         return True
-    traces = Planner(opt).traces(param for param in params if is_dtensor(param.tensor))
+    sharded, settings = [param for param in params if is_dtensor(param.tensor)], opt.settings
+    if any(
+        settings.skip_nonfinite == "weight" or settings.clips_each_weight(opt.groups[p.group])
+        for p in sharded
+    ):
+        return True
+    traces = Planner(opt).traces(sharded)
     return any(x.op in ("reduce", "call") for trace in traces for x in ir.walk(trace.roots))
 
 

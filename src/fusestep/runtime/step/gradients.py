@@ -29,6 +29,7 @@ from ..ranks.shards import Shard, local, shard_of
 from ..ranks.wrappers import inside, is_wrapper
 from ..weights.definition import OptimizerView
 from .agreement import Agreement
+from .per_weight import PerWeight, Runs
 from .sparse import Entries
 
 
@@ -84,7 +85,7 @@ def _norm_program(order: float | None, dtype: torch.dtype) -> Program:
     else:
         size = abs(convert(g, "f64"))
         result = reductions.total(size if order == 1 else size ** setting("order"))
-    return split((), (result._node,))
+    return split((), (result._node,), names=(("grad", result._node),))
 
 
 @functools.cache
@@ -106,8 +107,9 @@ class Gradients:
         self, groups: Groups, settings: Settings, param_list: ParamList, agreement: Agreement, share: Share
     ) -> None:
         self._param_list, self._agreement = param_list, agreement
-        self._partners = share.partners if share.wrapper else ()
-        self._expert_counts = list(map(settings.expert_count, groups))
+        self.partners = share.partners if share.wrapper else ()
+        self.per_weight = PerWeight(groups, settings, param_list.params, agreement)
+        self._last: Runs = {}  # the launch that has last summed squares
         self._caches: dict[Hashable, LaunchCache] = defaultdict(
             functools.partial(LaunchCache, settings.backend, len(param_list.params))
         )
@@ -137,20 +139,43 @@ class Gradients:
 
     def sum_of_squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> Tensor:
         """Of gradients as autograd gives them: sparse, wrapped, or split unlike their weights."""
+        return self.power_sum(params, self._for_norms(opt, params, grads))
+
+    def squares(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> Runs:
+        """The same for each weight, as this rank's part."""
+        self._own_sum(params, self._for_norms(opt, params, grads), 2)
+        return self._last
+
+    def _for_norms(self, opt: OptimizerView, params: list[Param], grads: list[Tensor]) -> list[Tensor]:
         pairs = zip(params, split_like_weights(params, grads), strict=True)
-        return self.power_sum(params, [_for_a_norm(opt, param, grad) for param, grad in pairs])
+        return [_for_a_norm(opt, param, grad) for param, grad in pairs]
+
+    def last_squares(self) -> Tensor:
+        """This rank's part of each gradient's squared norm, as the last check or clipping found it."""
+        return self.per_weight.table(self._last, "grad").parts[0]
+
+    def finite_and_whole_sum(self, params: list[Param], grads: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The sum of squares over all ranks: without the gradients that are not finite, and with them."""
+        self._own_sum(params, grads, 2)
+        both = self.per_weight.finite_and_whole_sum(self.last_squares())
+        for ranks in self.partners:
+            both = ranks.all_reduce(both, "sum")
+        return both[0], both[1]
 
     def power_sum(self, params: list[Param], grads: list[Tensor], order: float = 2) -> Tensor:
         """The sum of |g|^order over all gradients on all ranks, or for inf the largest |g|, in float64.
 
         A rank that has no gradients takes part too.
         """
-        total = self._own_sum(params, grads, order) if params else _zero()
-        for ranks in (*self._agreement.groups, *self._partners):
+        total = self._own_sum(params, grads, order)
+        for ranks in (*self._agreement.groups, *self.partners):
             total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
         return total
 
     def _own_sum(self, params: list[Param], grads: list[Tensor], order: float) -> Tensor:
+        if not params:
+            self._last = {}
+            return torch.zeros((), dtype=torch.float64, device="cpu")
         groups = self._agreement.groups
         if order != 2:
             grads = [g.detach().abs() if g.is_complex() else g for g in grads]
@@ -158,25 +183,19 @@ class Gradients:
         values = list(map(_values, grads)) if groups else grads
         launch, arguments = self._bind(kind, functools.partial(_norm_program, kind), params, values)
         parts = launch.results_of(params, arguments, (), {"order": order})
+        if order == 2:
+            self._last = {launch: params}
         if order == math.inf:
             return parts.amax()
         if groups:
-            parts = parts * self._shares_of(launch, math.prod(ranks.size for ranks in groups), parts)
+            parts = parts * self._shares_of(launch, parts)
         # Added in sequence, so that neither threads nor the zeros of absent gradients change a bit.
         return parts.cumsum(0)[-1] if parts.is_cpu else parts.sum()
 
-    def _shares_of(self, launch: Launch, ranks: int, like: Tensor) -> Tensor:
-        """The factor of each gradient's part in the total.
-
-        The total is the mean over all ranks of each part times the number of its tensor's pieces. So replicas
-        count once, and every rank gets the same answer even from gradients that should be equal and are not.
-        """
+    def _shares_of(self, launch: Launch, like: Tensor) -> Tensor:
         if self._shares is None or self._shares[0] is not launch:
-            shares = [
-                shard_of(param.tensor, param.label).pieces * self._expert_counts[param.group] / ranks
-                for device in launch.devices
-                for param in device.params
-            ]
+            tasks = (launch.tasks[launch.places[p]] for device in launch.devices for p in device.params)
+            shares = list(map(self.per_weight.share, tasks))
             self._shares = launch, upload(torch.tensor(shares, dtype=like.dtype, device="cpu"), like.device)
         if capturing(like.device):
             keep_for_replays(self._shares[1])
@@ -225,7 +244,3 @@ class Gradients:
             return launch, arguments
         cache.store(list(map(task_at, misfits)))
         return cache.bind(params, inputs)
-
-
-def _zero() -> Tensor:
-    return torch.zeros((), dtype=torch.float64, device="cpu")

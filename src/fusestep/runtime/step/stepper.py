@@ -1,8 +1,7 @@
 """The step."""
 
 from collections.abc import Collection, Container, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,20 +17,26 @@ from .agreement import Agreement
 from .flat import check_flat
 from .global_sums import Ranks, set_slots, slot_numbers
 from .gradients import Gradients
+from .outcome import Outcome, report
 from .scaling import UNSCALED, Scaling
+from .skipping import find_spike, store_history
 from .update import Update
 from .updater import Updater
 
 _AVERAGE_ONLY = Variant(Action.AVERAGE)
 
 
-@dataclass
-class Outcome:
-    """Of the last step."""
+class _Verdict(NamedTuple):
+    """What the gradients' norm says."""
 
-    number: int = 0  # counted from 1
-    grad_norm: Tensor | None = None
-    skipped: Tensor | None = None
+    norm: Tensor | None = None
+    overflow: Tensor | None = None
+    spike: Tensor | None = None
+    history: Tensor | None = None  # of the norms, with this one
+
+    @property
+    def skip(self) -> Tensor | None:
+        return self.overflow if self.spike is None else _either(self.spike, self.overflow)
 
 
 class Stepper:
@@ -60,14 +65,13 @@ class Stepper:
         grads = self.gradients.split_like_weights(params, grads)
         if params and not moved and self._only_allocates(opt, params, grads):
             self._prepare(self._updater(opt, STEP_ONLY), opt, params, grads, {}).install_state_only()
-            self._finish(opt, [], {}, number, None, None)
+            self._finish(opt, [], {}, number, _Verdict(), None)
             return
         opt.definition.check_step()
 
         # 3. Plan. The averages of weights without a gradient move on too, in a second update.
-        clips, checks = settings.max_grad_norm is not None, settings.skip_nonfinite or scaling.check
-        numbers = _numbers(settings, scaling)
-        updater = self._updater(opt, Variant(Action.STEP, scaling.inverse is not None, clips))
+        clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling)
+        updater = self._updater(opt, _step_variant(settings, scaling))
         update = self._prepare(updater, opt, params, grads, numbers) if params else None
         updates = [update] if update else []
         if settings.ema_decay is not None and (idle := self._idle(opt, params, moved)):
@@ -75,16 +79,11 @@ class Stepper:
 
         # 4. Take the gradients' norm, and the rule's sums over all weights. A rank without gradients takes
         # part too, because the others wait for its share.
-        if clips or updater.global_sums.in_use or settings.shard_state is not None:
+        counts_replicas_once = clips or settings.track_norms or settings.skip_spikes is not None
+        if counts_replicas_once or updater.global_sums.in_use or settings.shard_state is not None:
             self.agreement.before_counting_replicas_once()
-        norm, skip = None, scaling.skip
-        new_slots: dict[str, Any] = {}
-        if clips or checks:
-            squares = self.gradients.power_sum(params, update.inputs.grads if update else [])
-            numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, opt.definition.clip_epsilon
-            norm = scaling.unscaled(squares.sqrt()) if update else None
-            if checks:
-                skip = ~squares.isfinite() if skip is None else ~squares.isfinite() | skip.to(squares.device)
+        verdict = self._take_norm(opt, update, scaling, numbers)
+        skip, new_slots = verdict.skip, {}
         if update is None or updater.global_sums.in_use:
             # DTensors show their own split, whatever a group's `fsdp_in_use` says.
             partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
@@ -93,11 +92,44 @@ class Stepper:
 
         # 5. Launch, and record.
         try:
-            self._finish(opt, updates, new_slots, number, norm, skip)
+            self._finish(opt, updates, new_slots, number, verdict, skip)
         except BaseException:
             if updates and updates[0].written:  # the weights have moved, so the rest must follow
-                self._finish(opt, updates, new_slots, number, norm, skip)
+                self._finish(opt, updates, new_slots, number, verdict, skip)
             raise
+        if skip is not None or settings.track_norms or settings.skip_nonfinite:
+            report(self.outcome, opt, self.gradients, update, scaling)
+
+    def _take_norm(
+        self, opt: OptimizerView, update: Update | None, scaling: Scaling, numbers: dict[str, Any]
+    ) -> _Verdict:
+        """If the options need it. It also goes into `numbers`, for the kernels' clipping."""
+        settings = opt.settings
+        if not (settings.takes_the_norm or scaling.check):
+            return _Verdict(overflow=scaling.skip)
+        checks = scaling.check
+        params, grads = (update.params, update.inputs.grads) if update else ([], [])
+        if settings.skip_nonfinite == "weight":  # a weight that stays put must not spoil the others' clipping
+            squares, of_all = self.gradients.finite_and_whole_sum(params, grads)
+        else:
+            squares = of_all = self.gradients.power_sum(params, grads)
+            checks |= bool(settings.skip_nonfinite or settings.skip_spikes)
+        numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, opt.definition.clip_epsilon
+        norm = scaling.unscaled(squares.sqrt())
+        overflow = _either(~of_all.isfinite(), scaling.skip) if checks else scaling.skip
+        verdict = _Verdict(norm if update else None, overflow)
+        if settings.skip_spikes is None or not (update or self.gradients.partners):
+            return verdict
+        spike, history = find_spike(opt.groups[0], norm, settings.skip_spikes)
+        return verdict._replace(spike=spike, history=history)
+
+    def skip(self, opt: OptimizerView, scaling: Scaling) -> None:
+        """Records a step that a loss scaler has left out."""
+        if opt.settings.track_norms:
+            self.step(opt, scaling)  # it writes nothing
+        else:
+            self._finish(opt, [], {}, self.outcome.number + 1, _Verdict(overflow=scaling.skip), scaling.skip)
+            report(self.outcome, opt, self.gradients, None, scaling)
 
     def _finish(
         self,
@@ -105,7 +137,7 @@ class Stepper:
         updates: list[Update],
         new_slots: dict[str, Any],
         number: int,
-        norm: Tensor | None,
+        verdict: _Verdict,
         skip: Tensor | None,
     ) -> None:
         """It may run again after an exception: no update is written twice."""
@@ -113,7 +145,11 @@ class Stepper:
             update.write(skip)
         if new_slots:
             set_slots(opt.groups, new_slots)
-        self.outcome.number, self.outcome.grad_norm, self.outcome.skipped = number, norm, skip
+        if verdict.history is not None:
+            store_history(opt.groups[0], verdict.history)
+        outcome = self.outcome
+        outcome.overflow = skip if verdict.spike is None else verdict.overflow
+        outcome.number, outcome.grad_norm, outcome.skipped, outcome.norms = number, verdict.norm, skip, None
 
     def prepare(
         self,
@@ -131,10 +167,9 @@ class Stepper:
         """
         self.agreement.check_again(params)
         grads = self.gradients.split_like_weights(params, grads)
-        unscale = scaling.inverse is not None and bool(grads)
-        variant = Variant(
-            Action.OTHER_RULE if name else Action.STEP, unscale, noise_name=name, nearest=nearest
-        )
+        variant = _step_variant(opt.settings, scaling if grads else UNSCALED)
+        if name:
+            variant = Variant(Action.OTHER_RULE, variant.unscale, noise_name=name, nearest=nearest)
         updater, numbers = self._updater(opt, variant, rule), _numbers(opt.settings, scaling)
         if name:
             numbers |= slot_numbers(opt)
@@ -179,6 +214,19 @@ class Stepper:
         if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
             return False
         return bool(self.gradients.sum_of_squares(opt, params, grads) == 0)
+
+
+def _step_variant(settings: Settings, scaling: Scaling) -> Variant:
+    return Variant(
+        unscale=scaling.inverse is not None,
+        clip=settings.max_grad_norm is not None,
+        check_alone=settings.skip_nonfinite == "weight",
+        track=bool(settings.track_norms),
+    )
+
+
+def _either(flag: Tensor, other: Tensor | None) -> Tensor:
+    return flag if other is None else flag | other.to(flag.device)
 
 
 def _numbers(settings: Settings, scaling: Scaling) -> dict[str, Any]:

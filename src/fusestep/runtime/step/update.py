@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backends.job import BEGUN, FINISHED
+from ..launch.cache import LaunchCache
 from ..launch.device import Write
 from ..launch.launch import Launch, known_to_skip
 from ..launch.pointers import Arguments, Inputs
@@ -36,6 +37,7 @@ class Update:
     launch: Launch
     arguments: Arguments
     numbers: dict[str, Any]  # for the kernels, beside the groups' options
+    weight_norms: LaunchCache  # with `track_norms`, tasks that only take a weight's norm
     begun: bool = False  # whether any of it may have been written
     written: bool = False  # whether all of it has been, or was skipped
 

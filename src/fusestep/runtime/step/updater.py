@@ -38,6 +38,7 @@ class Updater:
         """`count` is how many weights the optimizer has."""
         self._rule, self._variant = rule, variant
         self._launches = LaunchCache(backend, count)
+        self._weight_norms = LaunchCache(backend, count)
         self._flags: dict[int, ReadFlags] = {}  # for each group, those that its weights were planned with
         self._slow_paths = SlowPaths()
         self._sparse = SparseRows(rule if variant.action == Action.STEP else None, self._launches)
@@ -63,7 +64,7 @@ class Updater:
         if misfits:
             new_states |= self._plan(opt, params, grads, inputs, misfits)
             launch, arguments = self._launches.bind(params, inputs)
-        return Update(opt, params, inputs, new_states, launch, arguments, numbers)
+        return Update(opt, params, inputs, new_states, launch, arguments, numbers, self._weight_norms)
 
     def _plan(
         self,
@@ -119,8 +120,16 @@ class Updater:
         variant = self._variant._replace(marked=True) if marked else self._variant
         task = task_for(variant)
         if variant.action == Action.STEP:
-            sums = task_for(variant._replace(action=Action.PARTIAL_SUMS)) if plan.trace.global_sums else None
+            sums = (
+                task_for(variant._replace(action=Action.PARTIAL_SUMS, track=False))
+                if plan.trace.global_sums
+                else None
+            )
             self.global_sums.note(param, plan.trace, sums)
+            if variant.track:
+                whole = {name: x for name, x in tensors.items() if name not in (GRAD, INDEX)}
+                program = plan.program(None, Variant(Action.WEIGHT_NORM))
+                self._weight_norms.store([make(param, program, plan.geometry, whole, ())])
             layout = task.signature.ndim, task.signature.facts
             self._slow_paths.note(param, slow_path(opt, param, plan, task.program, grad, layout))
         elif variant.action == Action.OTHER_RULE and (plan.trace.global_sums or plan.trace.assigns_shared):

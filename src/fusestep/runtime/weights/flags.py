@@ -9,7 +9,7 @@ from typing import Any
 from ...rule.ir import DType
 from ...rule.option_values import plain, shape_of, stand_in
 from ...rule.trace import MASKS, Rule, Trace, trace
-from ..options import OFFLOAD, Settings
+from ..options import OFFLOAD, PER_WEIGHT_LIMIT, Settings
 from ..ranks.geometry import View
 from ..ranks.shards import Shape
 from . import average
@@ -24,6 +24,7 @@ _RUNTIME_FLAGS = {
     "lr_multiplier": False,
     "maximize": True,
     OFFLOAD: True,
+    PER_WEIGHT_LIMIT: False,
     **dict.fromkeys(MASKS, True),
 }
 ANY_MATRIX = (64, 64)  # for questions about a group that has no weight at hand
@@ -82,6 +83,7 @@ class Flags:
         self.view = group.get("matrix_view", definition.matrix_view)
         self.maximize = bool(group.get("maximize"))
         self.offloads = any(plain(group.get(name)) for name in settings.offload_key)
+        self.clips_alone = settings.clips_each_weight(group)
         # Caches hold on to this, so it must not hold the user's tensors.
         others = {"params", "param_names", *shared}
         self.options = {name: stand_in(x) for name, x in group.items() if name not in others}

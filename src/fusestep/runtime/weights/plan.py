@@ -46,6 +46,7 @@ class Plan:
     averages: tuple[Codec, ...]  # those of them that hold the weight's average
     counts_steps: bool
     maximize: bool
+    clips_alone: bool
     geometry: Geometry
     device: torch.device  # the weight's, where the step runs
     state_device: torch.device
@@ -58,7 +59,7 @@ class Plan:
         key = grad, variant, indexing
         if key not in self._programs:
             own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
-            self._programs[key] = update_program(*own, grad, variant)
+            self._programs[key] = update_program(*own, grad, variant._replace(clip_alone=self.clips_alone))
         return self._programs[key]
 
     def fitted(self, program: Program, backend: Backend) -> Program:
@@ -250,6 +251,7 @@ def _make_plan(
         averages,
         flags.counts_steps,
         flags.maximize,
+        flags.clips_alone,
         geometry,
         device,
         state_device=torch.device("cpu") if flags.offloads and device.type != "meta" else device,

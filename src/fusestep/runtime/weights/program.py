@@ -3,23 +3,29 @@
 import dataclasses
 import enum
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 
-from ...formats.floats import HALVES, REALS, read_float
+from ...formats.floats import HALVES, REALS, read, read_float
 from ...formats.noise import Indexing, Nearest, Noise
 from ...formats.state import BLOCK_FORMATS, Codec, Logarithmic, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
+from ...rule.ir import PICKED, Buffer, Level
 from ...rule.maths import flush_to_zero, maximum, minimum, sqrt, where
-from ...rule.passes import Program, split
+from ...rule.passes import CHECKED, Named, Program, split
+from ...rule.reductions import sum_of_squares
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
+from ..options import PER_WEIGHT_LIMIT
 from . import average
 from .named import is_named, kept_elsewhere, with_idle_blocks_kept
 
 STEP = Slot(per="tensor")
+NORMS = ("grad", "weight", "update")  # the names under which a program leaves their squares
+_CLIP_EPSILON = 1e-6  # torch's, in `clip_grad_norm_`
 
 
 class Action(enum.IntEnum):
@@ -29,6 +35,7 @@ class Action(enum.IntEnum):
     PARTIAL_SUMS = enum.auto()  # only reads, and leaves the weight's part of each sum over the optimizer
     OTHER_RULE = enum.auto()  # applies a rule that is not counted as a step, such as schedule-free's `eval()`
     AVERAGE = enum.auto()  # updates only the average, for a weight that has no gradient
+    WEIGHT_NORM = enum.auto()  # only reads the weight, and leaves its squared norm
 
 
 class Variant(NamedTuple):
@@ -37,6 +44,9 @@ class Variant(NamedTuple):
     action: Action = Action.STEP
     unscale: bool = False
     clip: bool = False
+    clip_alone: bool = False  # clips by the weight's own gradient norm; its plan sets this
+    check_alone: bool = False  # leaves everything as it is if that norm is not finite
+    track: bool = False  # leaves the squares of the `NORMS`
     marked: bool = False  # whether -0.0 marks the entries that a sparse gradient lacks, which then stay
     noise_name: str = ""  # gives each `OTHER_RULE` rounding noise of its own
     nearest: bool = False  # rounds the weight to nearest, also in a format that has noise
@@ -51,7 +61,31 @@ def _unscaled_and_clipped(g: Value, variant: Variant) -> Value:
         norm = sqrt(setting("grad_square_sum")) * (1 if factor is None else factor)
         clipping = minimum(setting("max_grad_norm") / (norm + setting("clip_epsilon")), 1)
         factor = clipping if factor is None else clipping * factor
+    if variant.clip_alone:
+        norm = sqrt(sum_of_squares(g)) * (1 if factor is None else factor)
+        limit = read(Buffer("option", PER_WEIGHT_LIMIT, "f64", Level.TENSOR))
+        clipping = minimum(limit / (norm + _CLIP_EPSILON), 1)
+        factor = clipping if factor is None else clipping * factor
     return g if factor is None else g * factor
+
+
+def _only_if(condition: Value, stores: ir.Stores) -> ir.Stores:
+    return tuple((buffer, ir.node("select", condition._node, x, ir.load(buffer))) for buffer, x in stores)
+
+
+def _zero_unless(condition: Value, x: ir.Node) -> ir.Node:
+    return ir.node("select", condition._node, x, ir.const(0, x.dtype))
+
+
+def _norms(g: Value | None, weight: WeightCodec, stores: ir.Stores, picked: bool) -> Named:
+    """The squares of a step's `NORMS`. That of the weight is left out if the step visits only some rows."""
+    before, after = weight.decode(), weight.decode_stored(stores)
+    if (x := after._node).level != Level.ELEMENT:  # a rule that gives many elements one value
+        after = Value(ir.node("select", ir.const(True, "bool"), x, x, level=Level.ELEMENT), after._real)
+    values = (g, None, where(read(PICKED) >= 0, after - before, 0)) if picked else (g, after, after - before)
+    return tuple(
+        (name, sum_of_squares(x)._node) for name, x in zip(NORMS, values, strict=True) if x is not None
+    )
 
 
 def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
@@ -100,6 +134,8 @@ def update_program(
     action = variant.action
     if action == Action.AVERAGE:
         return split(_average(averages, weight.decode(), weight.decode()))
+    if action == Action.WEIGHT_NORM:
+        return split((), names=(("weight", sum_of_squares(weight.decode())._node),))
     if _has_unlimited_noise(trace):
         codecs = tuple(
             dataclasses.replace(x, short_range=True) if isinstance(x, Logarithmic) else x for x in codecs
@@ -107,11 +143,14 @@ def update_program(
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
-    g = named = None
+    raw = g = named = finite = None
     if grad is not None:
-        g = convert(read_float("grad", grad), real)
-        named = is_named(g) if variant.marked else None
-        g = _unscaled_and_clipped(g, variant)
+        raw = convert(read_float("grad", grad), real)
+        named = is_named(raw) if variant.marked else None
+        g = _unscaled_and_clipped(raw, variant)
+        if variant.check_alone:
+            finite = sum_of_squares(raw) < math.inf
+            g = where(finite, g, 0) if trace.calls else g  # torch's decompositions raise on a NaN
         old[weight_input("grad", real)] = -g if maximize else g
 
     stores: ir.Stores = ()
@@ -126,7 +165,10 @@ def update_program(
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
     if action == Action.PARTIAL_SUMS:
-        return split((), tuple(ir.substitute(trace.global_sums, inputs)))
+        parts = ir.substitute(trace.global_sums, inputs)
+        if finite is not None:
+            parts = [ir.with_args(x, [_zero_unless(finite, x.args[0])]) for x in parts]
+        return split((), tuple(parts))
     if action == Action.OTHER_RULE and any(each.attr.counts for each in trace.calls):
         raise RuleError("Only a step may call() with `every` or with state.step.")
     moved, *values = (Value(x, real) for x in ir.substitute([trace.weight, *trace.state.values()], inputs))
@@ -147,4 +189,10 @@ def update_program(
     if averages and action == Action.STEP:
         stores += _average(averages, weight.decode(), moved)
     kept = tuple(ir.substitute([x for x in trace.kept.values() if x.args], inputs))
-    return split(stores, kept, indexing.picked)
+    names: Named = ()
+    if raw is not None and finite is not None:
+        stores, names = _only_if(finite, stores), ((CHECKED, sum_of_squares(raw)._node),)
+    if variant.track:
+        unscaled = None if raw is None else _unscaled_and_clipped(raw, Variant(unscale=variant.unscale))
+        names += _norms(unscaled, weight, stores, indexing.picked)
+    return split(stores, kept, indexing.picked, names)
