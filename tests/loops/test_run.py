@@ -134,3 +134,32 @@ def test_a_bad_command_line_is_named(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(["run", *arguments])
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_option_gives_any_option_of_every_class(tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        "import torch\n"
+        "p = torch.zeros(4, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([p], lr=1)\n"
+        "for size in (torch.nan, 100.0):\n"
+        "    p.grad = torch.full((4,), size)\n"
+        "    optimizer.step()\n"
+        "print(f'{p[0]:.3f}')"
+    )
+    options = "--option", "skip_nonfinite=weight", "--option", "max_grad_norm_per_weight=1e-1"
+    assert python(*RUN, *options, program).stdout == "-0.050\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--option skip_spikes", "--option 'skip_spikes' is not like"),
+        ("--option skip_spikes=-1", "Invalid skip_spikes"),
+        ("--option lr=1", "not ['lr']"),
+        ("--option backend=torch --backend llvm", "backend is given twice"),
+    ],
+)
+def test_a_bad_option_stops_before_the_program_starts(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["run", *flags.split(), __file__])
+    assert message in capsys.readouterr().err

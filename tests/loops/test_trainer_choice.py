@@ -13,7 +13,8 @@ from transformers.training_args import OptimizerNames
 
 import fusestep
 from fusestep.amp.wrappers import unwrapped
-from fusestep.compat.trainer_choice import choose, parsed
+from fusestep.compat.option_text import parsed
+from fusestep.compat.trainer_choice import choose
 from fusestep.compat.transformers import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*offloads all state")

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from batched.other_device import Operations
 from helpers import build, movement_error, set_gradients, snapshot, train, weights
 from second_device import CPU, DEVICE, usage
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
@@ -367,3 +368,19 @@ def test_a_graph_cannot_capture_it(events, monkeypatch):
     with pytest.raises(RuntimeError, match="offload_state waits for the device"):
         optimizer.step()
     assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("skips", [dict(skip_spikes=6.0), dict(skip_nonfinite="weight")])
+def test_norms_and_skips_stay_on_the_device_and_read_nothing_back(skips):
+    runs = []
+    for where in (CPU, DEVICE):
+        params = weights([(70, 67), (5,)], BF16, device=where)
+        optimizer = build("AdamW", params, track_norms=True, offload_state=True, max_grad_norm=1.0, **skips)
+        train(optimizer, params, 1)
+        params[1].grad.fill_(math.inf)
+        with Operations() as operations:
+            optimizer.step()
+        norms = optimizer.norms
+        runs.append([norms.grad, norms.weight, norms.update, optimizer.skipped_steps])
+    assert not operations.reads and {x.device for x in runs[1]} == {DEVICE}
+    torch.testing.assert_close([x.cpu() for x in runs[1]], runs[0], rtol=1e-6, atol=0)

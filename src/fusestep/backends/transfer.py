@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _SPARES = 8  # different contents that may be captured with no ordinary step between them
+_WITH_PINNED_MEMORY = ("cuda", "xpu", "npu")
 
 # Never freed, because a CUDA graph holds only addresses and does not say when it is destroyed.
 _replayed: dict[int, Tensor] = {}
@@ -91,14 +92,14 @@ class Mirror:
 
 
 class Lagging:
-    """Reads a vector that is on a GPU without waiting, and so gets what an earlier call asked for."""
+    """Reads a vector that is on a device without waiting, and so gets what an earlier call asked for."""
 
     def __init__(self) -> None:
         self._host: Tensor | None = None
 
     def read(self, values: Tensor) -> list[float]:
         """Zeros until a copy has arrived. One that is arriving gives a mix of old and new entries."""
-        if not values.is_cuda:
+        if values.device.type not in _WITH_PINNED_MEMORY:
             return values.tolist()
         if self._host is None or (self._host.shape, self._host.dtype) != (values.shape, values.dtype):
             with torch.inference_mode(False):

@@ -11,7 +11,8 @@ import torch
 
 from ..backends import Backend
 from ..compat.equals import PACKAGES
-from ..compat.patch import packages_named
+from ..compat.option_text import parsed
+from ..compat.patch import check_options, packages_named
 from ..formats.weights import WeightFormat
 from ..rule.trace import StateFormat
 from . import bench, cases, check, contenders, demo, full, peers, run
@@ -65,6 +66,13 @@ def _parser() -> argparse.ArgumentParser:
         help="keep the state in the CPU's memory (default: only for a paged class)",
     )
     running.add_argument("--backend", choices=get_args(Backend), help="(default: auto)")
+    running.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any option that all of our classes take, such as skip_spikes=6; it may be repeated",
+    )
     running.add_argument(
         "--only",
         type=_packages,
@@ -142,6 +150,14 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         )
     names = ("state_format", "weight_format", "offload_state", "backend")
     options = {name: x for name in names if (x := getattr(args, name)) is not None}
+    try:
+        more = parsed(",".join(args.option), "--option ")
+        for name in more.keys() & options.keys():
+            raise ValueError(f"{name} is given twice")
+        check_options(options | more)
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+    options |= more
     return run.run(["-m", *args.program] if args.module else args.program, options, args.only)
 
 

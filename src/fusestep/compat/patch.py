@@ -40,6 +40,14 @@ def packages_named(only: Iterable[str] | None) -> list[str]:
     return names
 
 
+def check_options(options: Mapping[str, Any]) -> None:
+    if given := sorted(options.keys() - ADDED):
+        raise TypeError(
+            f"run and patch_torch() take only the options that fusestep adds to torch's, not {given}"
+        )
+    SGD([torch.empty(0, device="cpu")], **options)  # a bad value raises now
+
+
 def _subclasses(cls: Any) -> Iterator[type]:
     """Ours are left out. One with several bases comes several times."""
     for each in cls.__subclasses__():
@@ -62,11 +70,7 @@ class TorchPatch:
         """With `on_replace`, it is up to the caller to warn if nothing is replaced."""
         if TorchPatch._active is not None:
             raise RuntimeError("torch is patched already. Call undo() on that patch first")
-        if given := sorted(options.keys() - ADDED):
-            raise TypeError(
-                f"patch_torch() takes only the options that fusestep adds to torch's, not {given}"
-            )
-        SGD([torch.empty(0, device="cpu")], **options)  # a bad value raises now
+        check_options(options)
         self._options, self._packages = options, packages_named(only)
         self._on_replace, self._unused = on_replace, on_replace is None and bool(self._packages)
         self._originals: dict[tuple[type, str], Any] = {}

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..amp.wrappers import unwrapped
 from ..extend import CommonOptions
 from ..runtime import integration, persistence
-from ..runtime.attributes import Setting
+from ..runtime.attributes import Reading, Setting
 from ..runtime.integration import FAMILY_KEY, OptimizerView
 from ..runtime.optimizer import Optimizer
 from . import notices
@@ -242,7 +242,7 @@ def _own_names(hybrid: type) -> set[str]:
         name
         for cls in ours
         for name, x in vars(cls).items()
-        if not isinstance(x, _Assignable | Setting | property)
+        if not isinstance(x, _Assignable | Reading | Setting | property)
     }
 
 

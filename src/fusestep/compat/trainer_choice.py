@@ -1,6 +1,5 @@
 """The optimizer's class and options that transformers' `TrainingArguments` stand for."""
 
-import ast
 import dataclasses
 import inspect
 import warnings
@@ -17,10 +16,10 @@ from ..runtime.optimizer import Optimizer
 from . import trainer_low_rank
 from .dialects import NARROW
 from .equals import EQUALS
+from .option_text import parsed
 
 # A step of these is far shorter than AdamW's at the same rate. So is that of a class whose default lr is 1.
 _OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon")
-_WORDS = {"true": True, "false": False, "none": None}
 # The class that the stock Trainer builds for each `optim=`, without "paged_", bits and "_layerwise".
 _CLASSES = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "torch.optim.AdamW"),
@@ -46,27 +45,6 @@ class Choice(NamedTuple):
     cls: type[Optimizer]
     options: dict[str, Any]
     like_stock: bool  # picked by `optim=`, and so must train as under the stock Trainer
-
-
-def parsed(text: str | None) -> dict[str, Any]:
-    """`optim_args`, such as "state_format=int8, betas=(0.9, 0.95)". A bare word is a string."""
-    try:
-        call = ast.parse(f"options({(text or '').strip()})", mode="eval").body
-        if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
-            raise ValueError("a value has no name")
-        options = {
-            str(each.arg): _WORDS.get(each.value.id.lower(), each.value.id)
-            if isinstance(each.value, ast.Name)
-            else ast.literal_eval(each.value)
-            for each in call.keywords
-        }
-        if len(options) < len(call.keywords):
-            raise ValueError("a name comes twice")
-    except (SyntaxError, ValueError) as error:
-        raise ValueError(
-            f"optim_args={text!r} is not like 'state_format=int8,betas=(0.9,0.95)', with each name once"
-        ) from error
-    return options
 
 
 def _of_bitsandbytes_ademamix(args: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,8 @@ from ..runtime import integration, persistence
 from ..runtime.optimizer import Optimizer, StepInBackward
 from . import trainer_low_rank
 from .logs import norms_to_log, skips_to_log
-from .trainer_choice import choose, is_set, parsed
+from .option_text import parsed
+from .trainer_choice import choose, is_set
 
 __all__ = ["Trainer"]
 
