@@ -37,7 +37,7 @@ class LogNorms(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         """Tracks the norms if this batch belongs to a step that is logged."""
-        self._step, every = trainer.global_step, trainer.log_every_n_steps
+        self._step, every = trainer.global_step, vars(trainer)["log_every_n_steps"]
         logged = bool(every) and (_logged_steps(trainer) + 1) % every == 0
         for each in self._optimizers:
             if each.track_norms != logged:

@@ -272,7 +272,7 @@ class Trainer(transformers.Trainer):
             elif self.accelerator.optimizer_step_was_skipped:
                 logs["grad_norm"] = math.inf
             logs |= skips_to_log(self._ours())
-            if self._logs_norms:
+            if self._logs_norms and self.model is not None:
                 logs |= norms_to_log(self._ours(), self.model)
         super().log(logs, start_time)
 

@@ -165,8 +165,8 @@ class Optimizer(Persistent):
 
     def __repr__(self) -> str:
         settings = self._engine.settings
-        shown = [name for name in ("max_grad_norm", "skip_nonfinite", "ema_decay") if name in settings.names]
-        shown += [name for name in ("skip_spikes", "track_norms") if getattr(settings, name)]
+        always = [name for name in ("max_grad_norm", "skip_nonfinite", "ema_decay") if name in settings.names]
+        shown = [*always, *(name for name in ("skip_spikes", "track_norms") if getattr(settings, name))]
         head, _, groups = super().__repr__().partition("(")
         return f"{head}(" + "".join(f"\n{name}: {getattr(settings, name)}" for name in shown) + groups
 

@@ -40,8 +40,8 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     if agreement.may_mix_weights(opt, [param for param, _ in plans]):
         calls += [Call("all-reduce", agreement.SENT_BYTES) for _ in groups]
     settings, alone = opt.settings, opt.settings.skip_nonfinite == "weight"
-    weights = len({id(param) for group in opt.groups for param in group["params"]})
-    column = weights * (1 if settings.expert_mesh is None else settings.expert_mesh.size()) * _NUMBER_BYTES
+    count = len({id(param) for group in opt.groups for param in group["params"]})
+    column = count * (1 if settings.expert_mesh is None else settings.expert_mesh.size()) * _NUMBER_BYTES
     if settings.takes_the_norm:
         calls += [Call("all-reduce", column if alone else _NUMBER_BYTES) for _ in groups]
     trainable = [(param, plan) for param, plan in plans if param.tensor.requires_grad]

@@ -109,7 +109,7 @@ def _check_own_options(defaults: Group, translation: Translation, group: Group) 
 
 def _are_norms(values: Any) -> bool:
     return isinstance(values, tuple | list) and all(
-        isinstance(x, numbers.Real) and 0 <= x < math.inf for x in values
+        isinstance(x, int | float) and 0 <= x < math.inf for x in values
     )
 
 

@@ -83,7 +83,8 @@ class Stepper:
         if counts_replicas_once or updater.global_sums.in_use or settings.shard_state is not None:
             self.agreement.before_counting_replicas_once()
         verdict = self._take_norm(opt, update, scaling, numbers)
-        skip, new_slots = verdict.skip, {}
+        skip = verdict.skip
+        new_slots: dict[str, Any] = {}
         if update is None or updater.global_sums.in_use:
             # DTensors show their own split, whatever a group's `fsdp_in_use` says.
             partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
