@@ -12,7 +12,7 @@ from fusestep.backends.triton import validation
 
 # Imported with TRITON_INTERPRET set, Triton could not compile in this process.
 with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-    importlib.import_module("triton.language")
+    tl = importlib.import_module("triton.language")
 
 
 @pytest.fixture
@@ -35,6 +35,8 @@ def device_with_trials(monkeypatch):
     # The interpreter would compute an overflow check for every integer operation, and then ignore it.
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(TensorHandle, "set_attr", check_hint)
+    if not hasattr(builder, "get_int1_ty"):  # Triton 3.2's has forgotten this type
+        monkeypatch.setattr(builder, "get_int1_ty", lambda: tl.int1, raising=False)
     return "cpu"
 
 

@@ -207,6 +207,7 @@ def test_a_pass_is_remembered_by_device_triton_and_text(device, trials, monkeypa
 def test_the_record_of_a_gpu_names_its_model_and_driver(monkeypatch, tmp_path):
     monkeypatch.setattr(trial_cache, "_DRIVER_FILES", [tmp_path / "version", tmp_path / "absent"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.version, "cuda", None)  # or it would ask a real driver too
     paths = set()
     for model, driver in itertools.product(("H100", "H200"), ("570.1", "570.2")):
         monkeypatch.setattr(torch.cuda, "get_device_name", mock.Mock(return_value=model))
