@@ -44,12 +44,14 @@ windows: .venv/.demo
 # The quick tests on the oldest and the newest Python and torch, each with the Triton that it brings.
 .PHONY: versions oldest newest
 TESTS ?= -m 'not slow'
-WITH := PEERS="$(PEERS)" TESTS="$(TESTS)" tests/platforms/versions.sh
+WITH = PEERS="$(PEERS)" TESTS="$(TESTS)" tests/platforms/versions.sh
 
 versions:
 	$(MAKE) oldest
 	$(MAKE) newest
 
+# torchao cannot be imported beside torch 2.6, and takes transformers down with it.
+oldest: PEERS := $(filter-out torchao%,$(PEERS))
 oldest:
 	$(WITH) 3.10 torch==2.6.0 llvmlite==0.44.0
 

@@ -47,7 +47,7 @@ def test_the_table_has_every_scheduler():
     assert classes - {"LRScheduler"} <= SCHEDULERS.keys()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The epoch parameter")  # an old SequentialLR passes one itself
 @pytest.mark.parametrize("kind", [float, torch.tensor], ids=["float", "tensor"])
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", dict(momentum=0.9, dampening=0.3))])
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

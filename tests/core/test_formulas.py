@@ -90,7 +90,7 @@ def reference(name, params, lr, options):
             optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
         return optimizer
     formula = name in ("SGD", "Lamb") or "bias_correction" in options
-    by_hand = options.get("decoupled_weight_decay") and name != "Adam"
+    by_hand = options.get("decoupled_weight_decay") and (name != "Adam" or torch.__version__ < "2.7")
     if formula or by_hand:
         for p in params:
             p.data = p.data.double()

@@ -37,7 +37,8 @@ def test_configurations_and_errors():
     reports = json.loads(process.stdout)
     assert {name for name, report in reports.items() if report is None} == CLASSES_LEFT_OUT.keys()
     reports = {name: report for name, report in reports.items() if report is not None}
-    assert len(reports) == 14 and all(report["movements"] and report["errors"] for report in reports.values())
+    assert len(reports) == 13 + hasattr(torch.optim, "Muon")
+    assert all(report["movements"] and report["errors"] for report in reports.values())
 
     too_far = [
         (name, *case, error)

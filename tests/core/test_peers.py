@@ -25,12 +25,15 @@ import fusestep
 
 BACKENDS = ["llvm", "reference"]
 WITH_PEER = [name for name in fusestep.names() if name != "BertAdam"]
+if not hasattr(torch.optim, "Muon"):  # new in 2.9
+    WITH_PEER.remove("Muon")
 BY_ROWS = ("Adafactor", "TransformersAdafactor", "CAME", "AdamP", "SGDP", "RowWiseAdagrad")
 DECAY = dict(weight_decay=0.1)
 # What torch's table of configurations leaves out, and all options of the other peers.
+DECOUPLED_ADAM = {} if torch.__version__ < "2.7" else dict(decoupled_weight_decay=True)  # new in 2.7
 VARIANTS = {
     "SGD": [dict(dampening=0.3, maximize=True, **DECAY)],
-    "Adam": [dict(betas=(0.7, 0.8), eps=1e-2, amsgrad=True, decoupled_weight_decay=True, **DECAY)],
+    "Adam": [dict(betas=(0.7, 0.8), eps=1e-2, amsgrad=True, **DECOUPLED_ADAM, **DECAY)],
     "AdamW": [dict(betas=(0.0, 0.5), eps=1e-2, amsgrad=True, maximize=True)],
     "Adamax": [dict(betas=(0.7, 0.8), eps=1e-2)],
     "NAdam": [dict(betas=(0.7, 0.8), eps=1e-2, momentum_decay=0.3)],

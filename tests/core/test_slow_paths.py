@@ -69,6 +69,7 @@ def test_short_rows_warn_and_mended_paths_do_not():
 def test_as_an_error_it_comes_before_any_write():
     optimizer = fusestep.AdamW(params := [with_gaps(LARGE)])
     before = snapshot(optimizer)
-    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+        warnings.simplefilter("error")
         train(optimizer, params, 1)
     assert snapshot(optimizer) == before

@@ -230,7 +230,8 @@ def test_a_cache_that_does_not_work_costs_only_another_trial(damage, device, tri
         record.parent.rmdir()
         record.parent.write_bytes(b"\xff")
     in_a_new_process()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for _ in range(2):
             assert "triton on" in trained("SGD", SHAPES, device, "auto", steps=1).explain()
     assert trials.call_count == 2
