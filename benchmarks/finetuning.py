@@ -58,7 +58,6 @@ def ours(weight_format, state_format):
 
 SETUPS = {
     BASELINE: lambda params, seed, **options: MixedPrecision(params, **options),
-    "torch, fp32": other("torch.optim.AdamW", fused=True),
     "torch, bf16": other("torch.optim.AdamW", fused=True),
     **{
         ", ".join(formats): ours(*formats)
@@ -69,7 +68,6 @@ SETUPS = {
             ("master24", "int8"),
             ("stochastic", "int8"),
             ("stochastic", "int4"),
-            ("nearest", "int8"),
         ]
     },
     "bitsandbytes, 8 bits": other("bitsandbytes.optim.AdamW8bit"),
@@ -120,8 +118,7 @@ class Task:
         torch.manual_seed(seed)
         batches = torch.randperm(self.steps * BATCH).view(self.steps, BATCH)
         blocks = copy.deepcopy(self.blocks)
-        dtype = torch.float32 if setup == "torch, fp32" else torch.bfloat16
-        stored = [torch.nn.Parameter(p.detach().to(dtype, copy=True)) for p in blocks.parameters()]
+        stored = [torch.nn.Parameter(p.detach().bfloat16()) for p in blocks.parameters()]
         optimizer = SETUPS[setup](stored, lr=lr, weight_decay=0.01, seed=seed)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / self.steps)
@@ -129,7 +126,7 @@ class Task:
         for rows in batches:
             grads = torch.autograd.grad(self.loss(blocks, rows), list(blocks.parameters()))
             for weight, grad in zip(stored, grads, strict=True):
-                weight.grad = grad.to(dtype)
+                weight.grad = grad.bfloat16()
             optimizer.step()
             schedule.step()
             for weight, source in zip(blocks.parameters(), stored, strict=True):

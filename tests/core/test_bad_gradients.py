@@ -12,7 +12,7 @@ from helpers import build, movement_error, set_gradients, snapshot, train, weigh
 
 import fusestep
 
-SHAPES = [(13, 17), (37,), (13, 17)]
+SHAPES = [(13, 17), (37,), (11, 17)]  # unequal, since a product's last bit depends on its batch
 NARROW = dict(weight_format="master24", state_format="int8", ema_decay=0.9)
 # With bf16 iterations, a last bit of the gradient can change the update by much more.
 LIMITS = dict.fromkeys(("Muon", "NorMuon", "AdaMuon"), 2**-6)

@@ -183,6 +183,7 @@ def test_the_public_names_are_these():
         *("grad_norm", "step_skipped", "clip_grad_norm_", "minimize", "master_weight", "explain"),
         *("max_grad_norm", "skip_nonfinite", "ema_decay", "ema_warmup", "apply_lr_multiplier", "seed"),
         *("step_parameter", "step_param", "backend", "shard_state", "shard_min_bytes", "expert_mesh"),
+        *("track_norms", "norms", "skip_spikes", "skipped_steps"),
         *("torch_state_dict", "step_in_backward", "accumulate", "zero_grad", "ema_weights"),
         *(
             "apply_rule",
