@@ -3,10 +3,13 @@
 import ctypes
 import functools
 import itertools
+import mmap
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -74,6 +77,24 @@ def assembly(text: str, target: Target) -> str:
         return str(_machine(target).emit_assembly(_parse(text, target)))
 
 
+@functools.cache
+def _compilers_code() -> list[tuple[int, int]]:
+    """On Linux, the addresses at which LLVM's own machine code starts and ends."""
+    maps = Path("/proc/self/maps")
+    text = maps.read_text(errors="replace") if sys.platform == "linux" and os.access(maps, os.R_OK) else ""
+    found = re.findall(r"^(\w+)-(\w+) r-xp .*/lib(?:llvmlite|LLVM)[^/\n]*$", text, re.MULTILINE)
+    return [(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def _release_compiler() -> None:
+    """Compiling makes some 50 MiB of that code resident, which no step needs.
+
+    The pages are unchanged copies of a file. The next compilation maps them in again, in about 4 ms.
+    """
+    for start, end in _compilers_code():
+        _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
 def link(
     text: str, names: Iterable[str], target: Target, functions: Mapping[str, Any] | None = None
 ) -> dict[str, int]:
@@ -91,4 +112,6 @@ def link(
             builder.export_symbol(name)
         library = builder.link(_linker(target), f"fusestep{next(_names)}")
         _libraries.append(library)
-        return {name: library[name] for name in names}
+        addresses = {name: library[name] for name in names}
+        _release_compiler()
+        return addresses
