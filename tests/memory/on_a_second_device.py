@@ -124,6 +124,12 @@ def test_sparse_gradients(backend, monkeypatch):
     torch.testing.assert_close(found, samples.memory(expected).tensors)
 
 
+def test_each_weights_own_norms():
+    assert_offloading_changes_no_bit(
+        trainer(track_norms=True, max_grad_norm_per_weight=1.0, skip_nonfinite="weight", **NARROW)
+    )
+
+
 def test_stepping_in_backward():
     def run(offload):
         params, optimizer = start(offload_state=offload, **NARROW)

@@ -18,6 +18,7 @@ from torch.autograd.profiler import profile, record_function
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import fusestep
+from fusestep.runtime.weights.chunks import Lazy, fill
 
 pytestmark = [
     pytest.mark.usefixtures("small_pieces"),
@@ -136,6 +137,14 @@ def test_bitsandbytes_checkpoint_is_decoded_in_chunks(formats):
     )
     limit = wanted.abs().max().item() / 200 if formats else 1e-7
     torch.testing.assert_close(optimizer.state[params[0]]["exp_avg"], wanted, rtol=0, atol=limit)
+
+
+def test_a_rank_decodes_only_its_piece_of_such_a_checkpoint():
+    whole = torch.arange(300.0 * 40).view(300, 40)
+    piece = (
+        Lazy((300, 40), whole.dtype, lambda start, stop: whole[start:stop]).narrow(0, 7, 200).narrow(1, 3, 30)
+    )
+    assert torch.equal(fill(torch.empty(piece.shape), piece), whole[7:207, 3:33])
 
 
 @pytest.mark.parametrize("formats", [{}, NARROW])
