@@ -3,7 +3,7 @@
     python benchmarks/finetuning.py
     python benchmarks/finetuning.py --only "master24, int8" --rates 1e-5
 
-The text is Python's language reference. So that a CPU can afford it, only the last two blocks train, and the
+The text is Python's language reference. So that a CPU can afford it, only the last block trains, and the
 output layer has only the tokens that the text uses. Forward and backward passes compute in fp32 on the
 weights as they are stored, which keeps the optimizer's error apart from the products'.
 
@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fusestep
 from fusestep.cli import peers
 
-BATCH, CONTEXT, TRAINED_BLOCKS, VALIDATION_WINDOWS, WARM_UP = 2, 64, 2, 64, 20
+BATCH, CONTEXT, VALIDATION_WINDOWS, WARM_UP = 2, 32, 192, 20
 BASELINE, LIMIT = "mixed precision", 0.1  # in percent
 LIMITED = ("master24, int8", "stochastic, int4")
 
@@ -80,7 +80,7 @@ class Task:
     """The pretrained model's last blocks, and the text as it leaves the blocks before them."""
 
     @torch.no_grad()
-    def __init__(self, name, steps):
+    def __init__(self, name, steps, blocks):
         # Every run starts from weights that bf16 holds exactly.
         model = (
             AutoModelForCausalLM.from_pretrained(name, attn_implementation="sdpa").bfloat16().float().eval()
@@ -95,8 +95,8 @@ class Task:
         body = model.transformer
         vocabulary, self.targets = windows[:, 1:].unique(return_inverse=True)
         self.head, self.norm = model.lm_head.weight[vocabulary], body.ln_f.requires_grad_(False)
-        self.blocks = body.h[-TRAINED_BLOCKS:]
-        body.h, body.ln_f = body.h[:-TRAINED_BLOCKS], torch.nn.Identity()
+        self.blocks = body.h[-blocks:]
+        body.h, body.ln_f = body.h[:-blocks], torch.nn.Identity()
         self.inputs = torch.cat([body(x[:, :-1], use_cache=False)[0] for x in windows.split(16)])
         self.steps = steps
 
@@ -141,10 +141,11 @@ def main():
     parser.add_argument("--rates", nargs="+", type=float, default=[1e-5, 1e-4])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--blocks", type=int, choices=range(1, 7), default=1, help="how many of them train")
     args = parser.parse_args()
     torch.set_num_threads(1)  # the order of torch's sums, and so the figures, depend on the thread count
 
-    task, rows, passed = Task(args.model, args.steps), [], True
+    task, rows, passed = Task(args.model, args.steps, args.blocks), [], True
     print(f"The pretrained model's loss is {task.validation_loss(task.blocks):.4f}", flush=True)
     for lr in args.rates:
         losses = {}

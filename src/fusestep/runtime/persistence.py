@@ -118,9 +118,10 @@ class Persistent(_torch.OptimizerBase):
 
     @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a copy of our checkpoint or the peer's, converted to this optimizer's formats.
+        """Loads our checkpoint or the peer's, converted to this optimizer's formats.
 
-        Options that the checkpoint lacks stay as they are. If it is refused, so does everything. All ranks
+        Options that the checkpoint lacks stay as they are, and a refused checkpoint changes nothing. Its
+        tensors keep their values, but may share memory with ours until one of the two is written. All ranks
         load a checkpoint of pieces together.
         """
         if not isinstance(state_dict, Mapping):
@@ -134,6 +135,7 @@ class Persistent(_torch.OptimizerBase):
             state_dict = state_dict if replacement is None else replacement
         with self._engine.lock:
             opt = self._view()
+            # The load frees the checkpoint's memory, unless that is the live state of another optimizer.
             others = [each for each in list(_NAMES) if each.state is not opt.state]
             states = [state for each in others for state in each.state.values() if isinstance(state, dict)]
             in_use = {id(x) for state in states for x in state.values()}

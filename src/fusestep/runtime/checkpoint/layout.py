@@ -15,7 +15,7 @@ class Checkpoint(NamedTuple):
     version: int | None  # None if another library wrote it
     groups: list[dict[str, Any]]  # the optimizer's groups as they will be after the load
     # A function, since it may decode or receive tensors, and only one weight's should be in memory.
-    # A slot that is None starts anew.
+    # A migration sets a slot to None to have it start anew.
     state_of: Callable[[Param], StateDict]
     extras: Callable[[], dict[Any, Any]]  # what a wrapper keeps in `optimizer.state` beside the weights
     has_every_slot: bool  # whether even a weight that never had a gradient was saved with all of its slots

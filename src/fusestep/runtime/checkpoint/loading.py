@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ..notes import add_note
 from ..params import Param
 from ..ranks.shards import is_dtensor, local
 from ..weights.definition import OptimizerView
@@ -38,7 +39,11 @@ def load(
     with refused_together(opt, params, saved):
         checkpoint = migrated(opt, read(opt, translation, saved, request))
         validate(opt, params, translation, checkpoint)
-    _install(opt, params, checkpoint, in_use, in_place=request is not None)
+    try:
+        _install(opt, params, checkpoint, in_use, in_place=request is not None)
+    except BaseException as error:  # such as Ctrl-C, or a lack of memory
+        add_note(error, "The optimizer may have only part of the checkpoint. Load it again before you train.")
+        raise
 
 
 def _install(

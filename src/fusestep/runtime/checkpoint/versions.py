@@ -14,7 +14,10 @@ _OPTIONS_OF_VERSION_2 = ("caution", "cautious_weight_decay", "ema_decay", "ema_w
 
 
 def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
-    """It lacks the slots of a flag that was set after a weight's last step. Those start anew."""
+    """It lacks the slots of a flag that was set after a weight's last step.
+
+    If turning one flag off explains every missing slot, those slots start anew.
+    """
     opt = opt._replace(groups=checkpoint.groups)
     planner, least = Planner(opt), least_planner(opt)
 
@@ -57,12 +60,9 @@ def migrate_pickle(pickled: dict[str, Any]) -> None:
     settings = pickled["_settings"]
     if pickled["defaults"].get(VERSION_KEY, 1) < FORMAT_VERSION:
         # An option by a name that the release did not yet use was the class's own.
-        ours = () if settings.own_options is None else _OPTIONS_OF_VERSION_2
-        own = (
-            YIELDING_OPTIONS.difference(ours)
-            .intersection(pickled["defaults"])
-            .union(settings.own_options or ())
-        )
+        own = YIELDING_OPTIONS.intersection(pickled["defaults"])
+        if settings.own_options is not None:  # version 2
+            own = own.difference(_OPTIONS_OF_VERSION_2) | settings.own_options
         pickled["_settings"] = dataclasses.replace(settings, own_options=own)
     for group in (pickled["defaults"], *pickled["param_groups"]):
         group.update({name: x for name, x in GROUP_DEFAULTS.items() if name not in group})

@@ -69,7 +69,10 @@ def stored_codecs(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> list[Co
 
 
 def stored_codec(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> Codec | None:
-    """The one that counts: a tensor under torch's key, and otherwise what has been loaded beside ours."""
+    """The one that counts: a plain tensor, then a format other than the plan's, then the plan's.
+
+    A slot is there twice if a user has read it, or if torch has merged a checkpoint into our own state.
+    """
     found = stored_codecs(plan, codec, state) if state else []
     return next(
         (each for each in found if isinstance(each, Plain) or each != codec), found[0] if found else None
