@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 # Everything in the table that we leave out, and why.
 CLASSES_LEFT_OUT = {
     "LBFGS": "it searches along a line and keeps a history; it has no rule for one tensor",
