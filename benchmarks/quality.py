@@ -43,10 +43,12 @@ OPTIONS = {
     "BertAdam": dict(lr=2e-4),
     "CAME": dict(lr=2e-4),
     "DAdaptAdam": dict(lr=0.1),
+    "Kron": dict(lr=5e-4),
     "LaProp": dict(lr=5e-4),
     "Lamb": dict(lr=5e-3),
     "Lars": dict(lr=1.0, momentum=0.9, weight_decay=1e-4),
     "Lion": dict(lr=6e-4, weight_decay=0.1),
+    "MuSGD": dict(lr=0.01, momentum=0.9),
     "Muon": dict(lr=2e-3),
     "NAdam": dict(lr=5e-4),
     "NorMuon": dict(lr=2e-3),
@@ -62,6 +64,7 @@ OPTIONS = {
     "SGDScheduleFree": dict(lr=0.3),
     "SOAP": dict(lr=3e-3),
     "ScheduleFreeAdamW": dict(lr=1e-3, weight_decay=0.1),
+    "SignSGD": dict(lr=6e-4, weight_decay=0.1),
     "SparseAdam": dict(lr=5e-4),
     "StableAdamW": dict(lr=5e-4),
     "TransformersAdafactor": dict(lr=5e-4, beta1=0.9, relative_step=False, scale_parameter=False),
@@ -112,7 +115,7 @@ def build(name, setting, seed):
                 p += setting.nudge * p * torch.randn_like(p)
     if setting.weights == "torch":
         return model, getattr(torch.optim, name)(model.parameters(), **OPTIONS[name])
-    params = fusestep.muon_groups(model) if name.endswith("Muon") else model.parameters()
+    params = fusestep.muon_groups(model) if name.endswith(("Muon", "MuSGD")) else model.parameters()
     formats = {} if setting.weights == "fp32" else {"weight_format": setting.weights}
     return model, fusestep.create(
         name, params, state_format=setting.state, seed=seed, **formats, **OPTIONS[name]

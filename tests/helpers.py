@@ -3,7 +3,9 @@
 import ctypes
 import functools
 
+import musgd_formula
 import pytest
+import shared_probe
 import sparse_runs
 import torch
 
@@ -19,6 +21,7 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
     "SGDP": {"lr": 1e-2, "momentum": 0.9, "weight_decay": 0.01},
     "NorMuon": {"lr": 1e-2, "adamw_lr": 1e-2},
+    "MuSGD": {"lr": 1e-2, "momentum": 0.9, "use_muon": True},
     "Adadelta": {"lr": 1.0},
     # From the default d0, the first steps would be a few of fp32's own.
     "Prodigy": {"lr": 1.0, "d0": 3e-3},
@@ -27,10 +30,10 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "RAdamScheduleFree": {"lr": 1e-2, "silent_sgd_phase": False},  # or its first four steps rest
     "StableAdamW": {"lr": 1e-2, "triton": False},  # or the peer asks for a GPU
 }
-MUONS = ("Muon", "NorMuon", "AdaMuon")  # they iterate in bf16
+MUONS = ("Muon", "NorMuon", "AdaMuon", "MuSGD")  # they iterate in bf16
 WITHOUT_DECAY = ("Rprop", "SparseAdam")
 LOW_RANK = ("GaLoreAdamW", "APOLLOAdamW")
-WITH_CALLS = (*MUONS, "SOAP", *LOW_RANK)
+WITH_CALLS = (*MUONS, "SOAP", "Kron", *LOW_RANK)
 AWKWARD_SHAPES = [(), (1,), (37,), (1, 53), (53, 1), (13, 17), (3, 1100), (300, 5), (6, 5, 3, 3), (2, 3, 40)]
 
 
@@ -41,6 +44,8 @@ def _no_muon(*args, **options):
 def peer(name):
     if name == "Muon":
         return getattr(torch.optim, name, _no_muon)
+    if name in ("Kron", "MuSGD"):
+        return shared_probe.kron() if name == "Kron" else musgd_formula.MuSGD
     return getattr(sparse_runs, name, None) or peers.peer(name)
 
 
@@ -79,7 +84,8 @@ def build(name, params, rank=2, **options):
     if name == "NorMuon":  # the same rate and decay for both kinds of weight
         same = {"adamw_lr": "lr", "adamw_wd": "weight_decay"}
         options = {own: options[key] for own, key in same.items() if key in options} | options
-    if name in ("Muon", "NorMuon") and not isinstance(params[0], dict) and any(p.ndim < 2 for p in params):
+    needs_groups = name in ("Muon", "NorMuon", "MuSGD") and not isinstance(params[0], dict)
+    if needs_groups and any(p.ndim < 2 for p in params):
         params = [
             {"params": [p for p in params if (p.ndim >= 2) == use], "use_muon": use} for use in (True, False)
         ]

@@ -18,16 +18,19 @@ from .optimizers.averaged import ASGD
 from .optimizers.bert_adam import BertAdam
 from .optimizers.distance import DAdaptAdam, Prodigy
 from .optimizers.factored import CAME, Adafactor, TransformersAdafactor
+from .optimizers.kron import Kron
 from .optimizers.lamb import Lamb
 from .optimizers.lion import Lion
 from .optimizers.low_rank import APOLLOAdamW, GaLoreAdamW
 from .optimizers.muon import Muon
+from .optimizers.musgd import MuSGD
 from .optimizers.normalized import Adopt, LaProp
 from .optimizers.projected import SGDP, AdamP
 from .optimizers.routing import low_rank_groups, muon_groups
 from .optimizers.rprop import Rprop
 from .optimizers.schedule_free import RAdamScheduleFree, ScheduleFreeAdamW, SGDScheduleFree
 from .optimizers.sgd import SGD, Lars
+from .optimizers.sign_sgd import SignSGD
 from .optimizers.soap import SOAP
 from .optimizers.sparse import RowWiseAdagrad, SparseAdam
 from .optimizers.stable_adamw import StableAdamW
@@ -75,10 +78,12 @@ __all__ = [
     "CommonOptions",
     "DAdaptAdam",
     "GaLoreAdamW",
+    "Kron",
     "LaProp",
     "Lamb",
     "Lars",
     "Lion",
+    "MuSGD",
     "Muon",
     "NAdam",
     "NorMuon",
@@ -92,6 +97,7 @@ __all__ = [
     "Rprop",
     "SGDScheduleFree",
     "ScheduleFreeAdamW",
+    "SignSGD",
     "SparseAdam",
     "StableAdamW",
     "TransformersAdafactor",

@@ -8,14 +8,14 @@ import warnings
 
 import pytest
 import torch
-from helpers import build, movement_error, set_gradients, snapshot, train, weights
+from helpers import MUONS, build, movement_error, set_gradients, snapshot, train, weights
 
 import fusestep
 
 SHAPES = [(13, 17), (37,), (11, 17)]  # unequal, since a product's last bit depends on its batch
 NARROW = dict(weight_format="master24", state_format="int8", ema_decay=0.9)
 # With bf16 iterations, a last bit of the gradient can change the update by much more.
-LIMITS = dict.fromkeys(("Muon", "NorMuon", "AdaMuon"), 2**-6)
+LIMITS = dict.fromkeys(MUONS, 2**-6)
 
 
 def test_each_weight_is_clipped_as_torch_would_clip_it_alone_and_after_the_global_clip():

@@ -16,7 +16,7 @@ BACKENDS = ["llvm", "torch", "reference"]
 WITHOUT_UPDATE = {name for name in fusestep.names() if "ScheduleFree" in name}
 # Their peers have a caution of their own, which test_peers.py holds them to.
 WITH_OWN = {"Lion", "Lamb", "RMSpropTF", "AdamP", "SGDP", "Adopt", "Adan", "LaProp"}
-WITHOUT_DECOUPLED = {"SGD", "Lars", "ASGD", "Rprop", "SparseAdam", "SGDScheduleFree"}
+WITHOUT_DECOUPLED = {"SGD", "Lars", "ASGD", "Rprop", "SparseAdam", "SGDScheduleFree", "MuSGD"}
 DECOUPLING = ("decoupled_weight_decay", "decoupled_decay", "decoupled", "decouple", "weight_decouple")
 
 

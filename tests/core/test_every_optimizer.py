@@ -36,13 +36,16 @@ def tolerance(name):
 def test_names_lists_every_exported_optimizer():
     exported = {name for name in fusestep.__all__ if hasattr(getattr(fusestep, name), "slots")}
     assert set(fusestep.names()) == exported - {"Optimizer", "AdamWScheduleFree"}
-    assert len(fusestep.names()) == 40
+    assert len(fusestep.names()) == 43
     assert type(fusestep.create("AdamWScheduleFree", weights(SHAPES))) is fusestep.ScheduleFreeAdamW
 
 
 def test_same_bits_on_any_number_of_threads(name, threads):
     # Matrix products are torch's, whose BLAS sums in another order on another number of threads.
     options = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 1} if name == "SOAP" else {}
+    options |= (
+        {"preconditioner_update_probability": 0, "memory_save_mode": "all_diag"} if name == "Kron" else {}
+    )
     start, results = weights(LARGE), []
     set_gradients(start, 0)
     for count in (1, 2, 7):
@@ -166,9 +169,10 @@ def test_any_mix_of_layouts_gives_the_dense_result_and_touches_nothing_else(name
 @pytest.mark.parametrize("backend", ["llvm", "reference"])
 def test_empty_tensors_and_empty_groups(name, backend):
     params = weights([(0,), *SHAPES, (0, 3), (3, 0)])
-    optimizer = build(name, params, backend=backend)
+    options = {"precond_lr": 0.0} if name == "Kron" else {}  # its probes depend on a weight's number
+    optimizer = build(name, params, backend=backend, **options)
     optimizer.add_param_group({"params": []})
-    expected = trained(name, backend=backend)[1]
+    expected = trained(name, backend=backend, **options)[1]
     for step in range(3):
         set_gradients(params[1:3], step)
         for p in (params[0], *params[3:]):

@@ -11,7 +11,7 @@ SHAPES = [[(4, 5), (3, 7)], [(2, 9), (6, 2)]]
 ELEMENTWISE = {
     *("ASGD", "AdEMAMix", "AdaBelief", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Adan", "Adopt"),
     *("BertAdam", "LaProp", "Lion", "NAdam", "RAdam", "RMSprop", "RMSpropTF", "Rprop", "SGD", "SparseAdam"),
-    *("RAdamScheduleFree", "SGDScheduleFree", "ScheduleFreeAdamW"),
+    *("RAdamScheduleFree", "SGDScheduleFree", "ScheduleFreeAdamW", "SignSGD"),
     *("GaLoreAdamW", "APOLLOAdamW"),  # in groups without a rank
 }
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import MUONS, movement_error, peer, set_gradients, timm_optim, train, weights
+from helpers import movement_error, peer, set_gradients, timm_optim, train, weights
 from torch import nn
 
 import fusestep
@@ -254,7 +254,7 @@ class Experts(nn.Module):
         self.conv.weight = weights([(6, 4, 3)])[0]
 
 
-@pytest.mark.parametrize("name", MUONS)
+@pytest.mark.parametrize("name", ["Muon", "NorMuon", "AdaMuon"])
 def test_muon_groups_gives_each_expert_its_own_matrix_and_flattens_convolutions(name):
     model, start = Experts(), Experts()
     theirs = [nn.Parameter(x.detach().clone()) for x in (*model.up, model.conv.weight.flatten(1))]
@@ -313,7 +313,7 @@ def test_relatives_move_a_whole_model_as_their_peers_do(name, options):
             assert error < (TOLERANCE if group["use_muon"] else 1e-5), key
 
 
-@pytest.mark.parametrize("name", MUONS)
+@pytest.mark.parametrize("name", ["Muon", "NorMuon", "AdaMuon"])
 def test_what_a_scheduler_that_cycles_momentum_changes(name):
     optimizer = fusestep.create(name, fusestep.muon_groups(Model()))
     before = [dict(group) for group in optimizer.param_groups]

@@ -166,6 +166,25 @@ VARIANTS = {
             **DECAY,
         )
     ],
+    "SignSGD": [
+        dict(momentum=0.7, maximize=True, **DECAY),
+        dict(momentum=0.0, weight_decouple=False, weight_decay=5.0),
+    ],
+    "MuSGD": [dict(nesterov=True, muon=0.2, sgd=1.0, **DECAY), dict(use_muon=False, nesterov=True, **DECAY)],
+    "Kron": [
+        dict(
+            momentum=0.7,
+            preconditioner_update_probability=0.3,
+            precond_lr=0.3,
+            precond_init_scale=2.0,
+            **DECAY,
+        ),
+        dict(max_size_triangular=40, min_ndim_triangular=1, momentum_into_precond_update=False),
+        dict(decoupled_decay=True, corrected_weight_decay=True, stochastic_weight_decay=True, **DECAY),
+        dict(memory_save_mode="one_diag", mu_dtype=torch.float32, precond_dtype=torch.float32),
+        # test_kron.py has weights that these change.
+        dict(flatten=True, flatten_start_dim=1, flatten_end_dim=2, deterministic=True),
+    ],
     "Muon": [
         dict(nesterov=False, momentum=0.7, adjust_lr_fn="match_rms_adamw", weight_decay=0.5),
         dict(ns_steps=2, ns_coefficients=(1.5, -0.5, 0.0), eps=30.0, adjust_lr_fn="original"),
@@ -182,6 +201,7 @@ MUON_TOLERANCE = 4 * 2**-8
 UNUSED_STATE = {"RMS", "eps_sq", "kahan_comp", "use_muon", "precondition_frequency", "shampoo_beta"}
 # Ours has these under other keys, with columns in another order. test_soap.py compares them.
 UNUSED_STATE |= {"GG", "Q"}
+UNUSED_STATE |= {"update_counter"}  # Kron's follows from the step count
 UNUSED_STATE |= {"seed"}  # APOLLO's is the weight's number
 
 
@@ -192,7 +212,11 @@ def tolerance(name):
 def usable(name, shapes):
     if name == "SOAP":  # the null space of a longer side's first factor is arbitrary; see test_soap.py
         return [(min(shape),) * 2 if len(shape) == 2 else shape for shape in shapes if shape]
-    return [x for x in shapes if {"Muon": len(x) == 2, "NorMuon": len(x) >= 2}.get(name, True)]
+    if name == "Kron":  # a fit costs the cube of a side
+        return [tuple(min(size, 67) for size in shape) for shape in shapes]
+    if name in ("NorMuon", "MuSGD"):
+        return [shape for shape in shapes if len(shape) >= 2]
+    return [shape for shape in shapes if name != "Muon" or len(shape) == 2]
 
 
 def pair(name, make_weights, options=(), **ours_only):
@@ -325,6 +349,7 @@ def test_float64(name, backend):
     finally:
         torch.set_default_dtype(torch.float32)
     limit = MUON_TOLERANCE if name in MUONS else 1e-12
+    limit = 1e-6 if name == "Kron" else limit  # the peer solves in fp32; test_kron.py has the formula
     assert movement_error(runs[0][1], runs[1][1], weights(shapes, torch.float64)) < limit
 
 
@@ -333,11 +358,11 @@ def test_float64(name, backend):
 def test_complex_weights_move_as_pairs_of_reals(name, backend):
     shapes = [(13, 17), (1, 1)]
     ours = weights(shapes, torch.complex64)
-    optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
-    if name in (*BY_ROWS, *WITH_CALLS) and name not in LOW_RANK:
+    if name in (*BY_ROWS, *WITH_CALLS, "SignSGD") and name not in LOW_RANK:
         with pytest.raises(RuntimeError, match=r"not support complex parameters.*parameter 0"):
-            train(optimizer, ours, 1)
+            train(fusestep.create(name, ours, **USUAL[name], backend=backend), ours, 1)
         return
+    optimizer = ready(fusestep.create(name, ours, **USUAL[name], backend=backend))
     start = [torch.view_as_real(p.detach()).clone() for p in ours]
     theirs = [torch.nn.Parameter(x.clone()) for x in start]
     other = ready(peer(name)(theirs, **USUAL[name]))
@@ -474,9 +499,9 @@ def test_checkpoints_go_both_ways(name, steps):
     fresh = {"lr": 0.5} | {
         k: x
         for k, x in (USUAL[name] | options).items()
-        if k in ("max_grad_norm", "initial_accumulator_value", "triton", "relative_step")
+        if k in ("max_grad_norm", "initial_accumulator_value", "triton", "relative_step", "muon", "sgd")
     }
-    fresh |= {"maximize": True} if name in ("AdEMAMix", "NorMuon", "SOAP") else {}
+    fresh |= {"maximize": True} if name in ("AdEMAMix", "NorMuon", "SOAP", "SignSGD") else {}
     results = [
         resumed(lambda params: fusestep.create(name, params, **fresh), other, theirs, "state_dict", steps),
         resumed(lambda params: peer(name)(params, **fresh), optimizer, ours, "torch_state_dict", steps),

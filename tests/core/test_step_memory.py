@@ -43,12 +43,13 @@ def test_extra_memory_is_under_two_percent(name, block):
     """Everything that two steps allocate, summed as if nothing were freed, less the state."""
     # Matrix products would take seconds here, so they are left out.
     quick = {"ns_steps": 0} if name in MUONS else {"max_precondition_dim": 1} if name == "SOAP" else {}
+    quick |= {"memory_save_mode": "all_diag"} if name == "Kron" else {}
     optimizer = build(name, block, rank=None, max_grad_norm=1.0, ema_decay=0.9, **quick)
     with Allocations() as first:
         optimizer.step()
     with Allocations() as second:
         optimizer.step()
-    if name in MUONS:  # they take large matrices one at a time
+    if name in (*MUONS, "Kron"):  # they take large matrices one at a time
         assert max(second.sizes) <= max(p.nbytes for p in block)
         return
     state = sum(x.nbytes for each in optimizer.state.values() for x in each.values())

@@ -394,6 +394,9 @@ def test_muon_leaves_experts_on_their_ranks(ranks):
     assert done == [[(5, 6)] * 2, [(5, 6)]] * 2
 
 
+RANDOM_DECAY = dict(weight_decay=0.5, stochastic_weight_decay=True)
+
+
 def with_options(mesh, name, shapes, options):
     Twins(mesh, name, every_placement(mesh, shapes), **options).train(5).assert_close()
     Twins(mesh, name, plain(shapes), shard_state=mesh, shard_min_bytes=0, **options).train(5).assert_close()
@@ -403,6 +406,7 @@ def with_options(mesh, name, shapes, options):
     ("name", "shapes", "options"),
     [
         ("SOAP", [(7, 5), (2, 9), (3, 2, 4), (5,)], dict(precondition_frequency=2, precondition_1d=True)),
+        ("Kron", [(7, 5), (3, 2, 4), (5,)], dict(preconditioner_update_probability=0.5, **RANDOM_DECAY)),
         ("Muon", [(8, 5), (8, 3, 2)], dict(split_rows=[1, 7])),
         ("Muon", [(8, 5), (3, 4, 9)], dict(split_rows=2, ns_method="gram", matrix_view="stack")),
     ],

@@ -10,7 +10,9 @@ import pickle
 import sys
 import types
 
+import musgd_formula
 import pytest
+import shared_probe
 import torch
 from helpers import LOW_RANK, movement_error, ready, snapshot, train, weights
 
@@ -34,6 +36,9 @@ CHANGED = {
     "Adopt": ADAM | dict(decoupled=True, caution=True),
     "CAME": dict(clip_threshold=0.7, betas=(0.7, 0.8, 0.9), **DECAY),
     "DAdaptAdam": dict(betas=(0.7, 0.8), decouple=True, use_bias_correction=True, **DECAY),
+    "Kron": dict(momentum=0.7, preconditioner_update_probability=0.5, flatten=True, **DECAY),
+    "MuSGD": dict(momentum=0.7, nesterov=True, muon=0.2, sgd=1.0, **DECAY),
+    "SignSGD": dict(momentum=0.7, maximize=True, **DECAY),
     "Lamb": ADAM | dict(max_grad_norm=5.0, trust_clip=True),
     "Lars": dict(momentum=0.8, nesterov=True, **DECAY),
     "Lion": dict(lr=3e-3, betas=(0.7, 0.8), **DECAY),
@@ -53,6 +58,10 @@ CHANGED = {
 @functools.cache
 def load(path):
     module, _, name = path.rpartition(".")
+    if module.startswith("ultralytics."):  # our stand-in, under the real class's name
+        spec = importlib.util.spec_from_file_location(module, musgd_formula.__file__)
+        spec.loader.exec_module(stand_in := importlib.util.module_from_spec(spec))
+        return stand_in.MuSGD
     if not module.startswith("timm."):
         return getattr(pytest.importorskip(module), name)
     if (spec := importlib.util.find_spec("timm")) is None:
@@ -94,7 +103,7 @@ def limit(path):
     """Two quantizers differ by their noise. The tests with fp32 state hold the maths of such classes."""
     if is_narrow(path):
         return 0.3 if "4bit" in path else 0.05
-    return 4 * 2**-8 if "Muon" in path else 2e-5
+    return 4 * 2**-8 if "muon" in path else 2e-5
 
 
 def build(path, params, options=(), patch=None):
@@ -105,7 +114,10 @@ def build(path, params, options=(), patch=None):
         if REPLACED[path].ours in LOW_RANK:
             groups[0].update(rank=4, update_proj_gap=2, scale=16.0, proj_type="std")
             groups[0].update({"proj": "random", "scale_type": "channel"} if "apollo" in path else {})
-        return ready(cls(groups, **needed(path) | dict(options)))
+        if REPLACED[path].ours == "MuSGD":
+            groups[0]["use_muon"] = True
+        optimizer = ready(cls(groups, **needed(path) | dict(options)))
+    return shared_probe.share_draws(optimizer, sys.modules[cls.__module__]) if "Kron" in path else optimizer
 
 
 def run(optimizer, params, steps, first=0):

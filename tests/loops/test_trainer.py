@@ -208,7 +208,7 @@ def test_every_optimizer_takes_the_training_arguments(make, name):
     matrix, bias = groups["transformer.h.0.mlp.c_fc.weight"], groups["transformer.h.0.mlp.c_fc.bias"]
     assert (matrix["lr"], matrix["weight_decay"], bias["weight_decay"]) == (3e-3, decay, 0)
     assert bias["lr"] == 3e-3 and (matrix.get("rank"), bias.get("rank")) == (options.get("rank"), None)
-    if name.endswith("Muon"):
+    if name.endswith(("Muon", "MuSGD")):
         assert (
             matrix["use_muon"] and not bias["use_muon"] and not groups["transformer.wte.weight"]["use_muon"]
         )

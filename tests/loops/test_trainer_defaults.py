@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*meant f
 OWN_RATES = {
     **dict.fromkeys(("Prodigy", "DAdaptAdam", "Adadelta", "Lars", "SGDScheduleFree"), 1.0),
     **dict.fromkeys(("ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor"), 1e-2),
-    **dict.fromkeys(("SGD", "Lamb", "Muon"), 1e-3),
+    **dict.fromkeys(("SGD", "Lamb", "Muon", "MuSGD"), 1e-3),
     "NorMuon": 2e-2,
     "TransformersAdafactor": None,
 }

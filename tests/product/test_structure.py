@@ -164,6 +164,7 @@ def test_the_public_names_are_these():
     optimizers += " Prodigy DAdaptAdam TransformersAdafactor SGDScheduleFree RAdamScheduleFree"
     optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP SparseAdam RowWiseAdagrad"
     optimizers += " GaLoreAdamW APOLLOAdamW"
+    optimizers += " SignSGD MuSGD Kron"
     assert fusestep.names() == sorted(optimizers.split())
     others = {
         "Optimizer",

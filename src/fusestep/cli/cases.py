@@ -99,6 +99,14 @@ def _ten_steps(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     return lambda: [optimizer.step() for _ in range(10)]
 
 
+def _in_one_group(contender: Contender, **options: Any) -> Contender:
+    def make(params: list[Any]) -> Any:
+        groups: list[Any] = [{"params": params, **options}]
+        return contender.make(groups)
+
+    return replace(contender, make=make)
+
+
 def with_products(setting: Setting) -> Iterator[Case]:
     model, small = _matrices(setting), [(64, 128)] * 256
     for label, name, shapes, options in (
@@ -106,11 +114,16 @@ def with_products(setting: Setting) -> Iterator[Case]:
         ("Muon, 256 matrices of 64x128", "Muon", small, {}),
         ("NorMuon", "NorMuon", model, {}),
         ("AdaMuon", "AdaMuon", model, {}),
+        ("MuSGD", "MuSGD", model, {}),
     ):
         yield Case(label, ours(name, shapes, None, **options), peers_of(name, shapes, setting))
     layer = [(rows // 2, columns // 2) for rows, columns in model[:4]]  # a refresh costs the cube of a side
     pair = [replace(x, prepare=_ten_steps) for x in (ours("SOAP", layer), *peers_of("SOAP", layer, setting))]
     yield Case("SOAP, one layer at half the width, ten steps with one refresh", pair[0], pair[1:])
+    for label, probability in (("Kron, a step with a fit", 1.0), ("Kron, a step between fits", 1e-9)):
+        pair = [ours("Kron", setting.model), *peers_of("Kron", setting.model, setting)]
+        pair = [_in_one_group(each, preconditioner_update_probability=probability) for each in pair]
+        yield Case(label, pair[0], pair[1:])
 
 
 def _at_rank_128(contender: Contender, plain: int) -> Contender:
@@ -148,7 +161,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
     model = setting.model
     for name in (
         *("Prodigy", "DAdaptAdam", "TransformersAdafactor", "SGDScheduleFree", "RAdamScheduleFree"),
-        *("Adopt", "Adan", "AdaBelief", "LaProp", "StableAdamW"),
+        *("Adopt", "Adan", "AdaBelief", "LaProp", "StableAdamW", "SignSGD"),
     ):
         yield Case(name, ours(name, model), peers_of(name, model, setting))
     plain = replace(ours("AdamW", model), name="fusestep without it")
@@ -158,7 +171,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
 
 def every_format(setting: Setting) -> Iterator[Case]:
     for name in names():
-        shapes = [_matrices(setting)[1]] * 8 if name.endswith(("Muon", "SOAP")) else setting.model
+        shapes = [_matrices(setting)[1]] * 8 if name in (*peers.MUONS, "SOAP", "Kron") else setting.model
         yield Case(f"{name}, fp32", ours(name, shapes))
         for formats in FORMATS + OTHER_FORMATS:
             yield Case(f"{name}, bf16 {formats[0]} + {formats[1]}", ours(name, shapes, formats))

@@ -25,6 +25,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "DAdaptAdam": {"lr": 1.0},
     "TransformersAdafactor": {"relative_step": False},
     "StableAdamW": {"triton": False},
+    "MuSGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "use_muon": True},
 }
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
 LR = 1e-5
@@ -86,19 +87,35 @@ def ours(name: str, shapes: Shapes, formats: tuple[str, str] | None = None, **op
     return Contender("fusestep", lambda params: create(name, params, **options), shapes, dtype)
 
 
-def peer(name: str, shapes: Shapes, **options: Any) -> Contender:
+def _uncompiled(contender: Contender) -> Contender:
+    """For a peer that calls `torch.compile` itself, which takes minutes for a model's shapes."""
+
+    def make(params: list[Tensor]) -> Any:
+        optimizer = contender.make(params)
+        optimizer.step = functools.partial(_eagerly, optimizer.step)
+        return optimizer
+
+    return replace(contender, make=make)
+
+
+def _eagerly(step: Callable[[], object]) -> object:
+    with torch.compiler.set_stance("force_eager"):
+        return step()
+
+
+def peer(name: str, shapes: Shapes, compiled: bool = False, **options: Any) -> Contender:
     label = " ".join(
         [f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on is True)]
     )
     options = {"lr": LR, **_OPTIONS.get(name, {}), **options}
-    return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
+    found = Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
+    return _uncompiled(found) if name == "Kron" and not compiled else found
 
 
 def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
-    package = peers.package_of(name)
-    if package is None or not peers.installed(package):
+    if not peers.available(name):
         return []
-    found = [peer(name, shapes)]
+    package, found = peers.package_of(name), [peer(name, shapes)]
     if name in ("AdamW", "Adam", "SGD") or (name == "Adagrad" and setting.device.type == "cpu"):
         found.append(peer(name, shapes, fused=True))
     elif package == "torch" and name != "Muon":
@@ -106,8 +123,9 @@ def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
     elif "foreach" in inspect.signature(peers.peer(name)).parameters:
         found = [peer(name, shapes, foreach=each) for each in (False, True)]
     if setting.compile:
-        found.append(compiled(found[0]))
-    return [with_fast_products(each, setting) for each in found] if name.endswith("Muon") else found
+        own = replace(peer(name, shapes, compiled=True), name=f"{found[0].name} compiled")
+        found.append(own if name == "Kron" else compiled(found[0]))
+    return [with_fast_products(each, setting) for each in found] if name in peers.MUONS else found
 
 
 def compiled(plain: Contender) -> Contender:

@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 from .. import Optimizer, backends, create, names
 from .contenders import Shapes
+from .peers import MUONS
 from .workers import Check, Verdict
 
 # Weight and state formats of 16-bit weights. Together they cover every format.
@@ -25,6 +26,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
     "SGDP": {"momentum": 0.9, "weight_decay": 0.01},
     "Lars": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01},
+    "MuSGD": {"momentum": 0.9, "use_muon": True},
     "Adadelta": {"lr": 1.0},
     "Prodigy": {"lr": 1.0, "d0": 1e-2},
     "DAdaptAdam": {"lr": 1.0, "d0": 1e-2},
@@ -65,7 +67,7 @@ class _Run:
         steps: int = 4,
     ) -> None:
         generator = torch.Generator().manual_seed(0)
-        shapes = [shape for shape in shapes if not name.endswith("Muon") or len(shape) > 1]
+        shapes = [shape for shape in shapes if name not in MUONS or len(shape) > 1]
         shapes = shapes[:2] if name == "SOAP" else shapes
         self.start, *self.grads = (
             [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
@@ -129,7 +131,7 @@ def _beside_reference(
     reference = _Run(name, options | {"backend": "reference"}, _CPU, dtype, shapes)
     # Sums differ in their last place, which may flip a narrow format's rounding. A GPU's matrix products
     # round otherwise than a CPU's.
-    multiplies = name.endswith(("Muon", "SOAP", *_LOW_RANK))
+    multiplies = name in (*MUONS, "SOAP", "Kron", *_LOW_RANK)
     limit = 3e-2 if multiplies and device != _CPU else 1e-5 if dtype == torch.float32 else 1e-3
     return _within(limit, run.trained(), reference.trained(), run.start)
 

@@ -57,21 +57,20 @@ def _taken_by(name: str, shapes: Shapes) -> Shapes:
     """torch's Muon takes only matrices, and the other Muons leave vectors to AdamW."""
     if name == "Muon":
         return [(shape[0], math.prod(shape[1:])) for shape in shapes if len(shape) > 1]
-    return [shape for shape in shapes if len(shape) > 1] if name.endswith("Muon") else shapes
+    return [shape for shape in shapes if len(shape) > 1] if name in peers.MUONS else shapes
 
 
 def sweep(setting: Setting) -> Iterator[Case]:
     for name in names():
-        package = peers.package_of(name)
         # torch's SparseAdam takes no dense gradient.
-        if package is None or not peers.installed(package) or name == "SparseAdam":
+        if not peers.available(name) or name == "SparseAdam":
             continue
         for model, all_shapes in MODELS.items():
             shapes = _taken_by(name, all_shapes)
             # SOAP's bases of LoRA's long sides would take 16 GB.
             options = {"max_precondition_dim": 1024} if (name, model) == ("SOAP", "LoRA") else {}
             theirs = peer(name, shapes, **options)
-            theirs = with_fast_products(theirs, setting) if name.endswith("Muon") else theirs
+            theirs = with_fast_products(theirs, setting) if name in peers.MUONS else theirs
             yield Case(f"{name}, {model}, fp32", ours(name, shapes, None, **options), [theirs])
             narrow = replace(theirs, dtype=torch.bfloat16)
             yield Case(f"{name}, {model}, bf16", ours(name, shapes, _DEFAULT_FORMATS, **options), [narrow])

@@ -9,20 +9,32 @@ from typing import Any
 
 from ..compat.equals import peer_path
 
+MUONS = ("Muon", "NorMuon", "AdaMuon", "MuSGD")  # they orthogonalise matrices, in bf16
+
 
 def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def timm_optim(module: str) -> Any:
-    """A module of timm.optim, without timm's own `__init__`, which needs torchvision."""
-    spec = importlib.util.find_spec("timm")
+def _optim_alone(package: str, module: str) -> Any:
+    """A module of a package's `optim`, without the package's own `__init__`, which needs torchvision."""
+    spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
-        raise ModuleNotFoundError("timm is not installed (pip install --no-deps timm)")
+        raise ModuleNotFoundError(f"{package} is not installed (pip install --no-deps {package})")
     root = spec.submodule_search_locations[0]
-    for name, path in (("_timm", root), ("_timm.optim", f"{root}/optim")):
+    for name, path in ((f"_{package}", root), (f"_{package}.optim", f"{root}/optim")):
         sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [path]
-    return importlib.import_module(f"_timm.optim.{module}")
+    return importlib.import_module(f"_{package}.optim.{module}")
+
+
+def timm_optim(module: str) -> Any:
+    return _optim_alone("timm", module)
+
+
+def available(name: str) -> bool:
+    """Whether the peer of that class can run. Without opt_einsum, timm's Kron would need terabytes."""
+    package = package_of(name)
+    return package is not None and installed(package) and (name != "Kron" or installed("opt_einsum"))
 
 
 def package_of(name: str) -> str | None:
@@ -46,8 +58,9 @@ def _with_groups(cls: Any) -> Any:
 
 def load(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    of_timm = module.removeprefix("timm.optim.")
-    return getattr(importlib.import_module(module) if of_timm == module else timm_optim(of_timm), name)
+    package, _, inner = module.partition(".optim.")
+    alone = package in ("timm", "ultralytics")
+    return getattr(_optim_alone(package, inner) if alone else importlib.import_module(module), name)
 
 
 def peer(name: str) -> Any:

@@ -19,7 +19,7 @@ from .equals import EQUALS
 from .option_text import parsed
 
 # A step of these is far shorter than AdamW's at the same rate. So is that of a class whose default lr is 1.
-_OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon")
+_OWN_SCALE = ("SGD", "ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor", "Lamb", "Muon", "NorMuon", "MuSGD")
 # The class that the stock Trainer builds for each `optim=`, without "paged_", bits and "_layerwise".
 _CLASSES = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "torch.optim.AdamW"),

@@ -20,6 +20,7 @@ from ..amp.wrappers import unwrapped
 from ..extend import one_of
 from ..optimizers.factored import TransformersAdafactor
 from ..optimizers.muon import MuonLike
+from ..optimizers.musgd import MuSGD
 from ..optimizers.routing import muon_groups
 from ..optimizers.schedule_free import ScheduleFreeOptimizer
 from ..runtime import integration, persistence
@@ -151,7 +152,7 @@ class Trainer(transformers.Trainer):
         # Not in the constructor, because a hyperparameter search changes the arguments for each trial.
         cls, options, self._like_stock = choose(self.args, self.optimizer_cls_and_kwargs)
         self._check_average(options)
-        if issubclass(cls, MuonLike):
+        if issubclass(cls, MuonLike | MuSGD):
             options.setdefault("params", self._with_decay(muon_groups(model), model))
         elif trainer_low_rank.group_keys(cls) and "params" not in options:
             options["params"] = self._low_rank_groups(cls, model, trainer_low_rank.take_keys(cls, options))

@@ -25,6 +25,7 @@ from ..rule import (
     sqrt,
     where,
 )
+from .corrected_decay import decay_rate, peak_lr
 from .signatures import Betas, OptionsAfterForeach
 
 _FINE_SQUARE = Slot("square", narrowest="bf16", flush="eps")
@@ -45,7 +46,8 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·m̂ / (√v̂ + ε)
 
     m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t), or m and v with `bias_correction=False`. `amsgrad` uses
-    the largest v so far. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    the largest v so far. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's, and can
+    then be a `corrected_weight_decay`.
     """
 
     slots = {**MOMENTS, "max_exp_avg_sq": _FINE_SQUARE}
@@ -62,9 +64,10 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
         bias_correction: bool = True,
+        corrected_weight_decay: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(
+        defaults: dict[str, Any] = dict(
             lr=lr,
             betas=betas,
             eps=eps,
@@ -74,12 +77,15 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
             decoupled_weight_decay=decoupled_weight_decay,
             bias_correction=bias_correction,
         )
+        # Only if set: Distributed Checkpoint raises for a key of the group that the saved files lack.
+        if corrected_weight_decay:
+            defaults.update(corrected_weight_decay=corrected_weight_decay, max_lr_snapshot=peak_lr(lr, True))
         super().__init__(params, defaults, **options)
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        shrink, g = decay(w, g, h, h.decoupled_weight_decay)
+        shrink, g = decay(w, g, h, h.decoupled_weight_decay, decay_rate(h))
         m, v = moments(g, state, beta1, beta2)
         if h.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
@@ -87,6 +93,16 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
         if not h.bias_correction:
             return descend(w, g, h, h.lr * m / (sqrt(v) + h.eps), shrink=shrink)
         return descend(w, g, h, adam_update(m, v, state, h.lr, h.betas, h.eps), shrink=shrink)
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        super().check_group(group)
+        if group.get("corrected_weight_decay") and not group["decoupled_weight_decay"]:
+            raise ValueError("corrected_weight_decay needs decoupled_weight_decay=True, or AdamW")
+        if group.get("corrected_weight_decay") and "max_lr_snapshot" not in group:
+            raise ValueError(
+                "corrected_weight_decay needs the peak lr, which the constructor notes. Pass it there, and "
+                "False in the groups that go without"
+            )
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         # A running maximum would keep every upward error of a coarse v.
@@ -98,7 +114,8 @@ class AdamW(Adam):
 
         w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
 
-    λ is `weight_decay`; `Adam` has the rest.
+    λ is `weight_decay`; `Adam` has the rest. `corrected_weight_decay` is timm's, and makes this AdamC
+    (Defazio, 2025): it scales λ by lr over the constructor's lr, which should be the schedule's peak.
     """
 
     def __init__(
@@ -112,6 +129,7 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
         bias_correction: bool = True,
+        corrected_weight_decay: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
         super().__init__(
@@ -124,6 +142,7 @@ class AdamW(Adam):
             maximize=maximize,
             decoupled_weight_decay=True,
             bias_correction=bias_correction,
+            corrected_weight_decay=corrected_weight_decay,
             **options,
         )
 

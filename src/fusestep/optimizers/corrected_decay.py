@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from ..rule import Options, Value, where
+from ..rule import Options, Value, optional, where
 
 
 def decay_rate(h: Options) -> Value:
     """timm's corrected weight decay falls with the square of the learning rate."""
-    if not h.corrected_weight_decay:
+    if not optional(h, "corrected_weight_decay"):
         return h.lr
     return where(h.lr == 0, 0, h.lr**2 / (h.max_lr_snapshot * h.lr_multiplier))
 

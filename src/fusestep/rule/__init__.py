@@ -2,6 +2,7 @@
 
 from .calls import call, from_group
 from .common import MOMENTS, adam_update, cautious, debias, decay, descend, masked, moments, scaled
+from .draws import standard_normal, uniform
 from .maths import (
     atan2,
     clamp,
@@ -65,7 +66,9 @@ __all__ = [
     "scaled",
     "sign",
     "sqrt",
+    "standard_normal",
     "tanh",
     "total",
+    "uniform",
     "where",
 ]

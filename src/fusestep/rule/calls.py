@@ -84,7 +84,12 @@ class WeightIndex:
     """An argument that is `w.index`."""
 
 
-Argument = GroupArgument | TensorArgument | Constant | StepCount | WeightIndex | tuple["Argument", ...]
+@dataclass(frozen=True)
+class Seed:
+    """An argument that is `w.seed`."""
+
+
+Argument = GroupArgument | TensorArgument | Constant | StepCount | WeightIndex | Seed | tuple["Argument", ...]
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Call:
     @property
     def counts(self) -> bool:
         """Whether it depends on the weight's step count, which Python must then read."""
-        return self.every is not None or StepCount() in self.leaves
+        return self.every is not None or StepCount() in self.leaves or Seed() in self.leaves
 
 
 def _leaves(tree: Argument) -> list[Argument]:
@@ -156,7 +161,7 @@ class _Arguments:
     def describe(self, x: Any) -> Argument:
         if isinstance(x, tuple | list):
             return tuple(map(self.describe, x))
-        if isinstance(x, GroupArgument | WeightIndex):
+        if isinstance(x, GroupArgument | WeightIndex | Seed):
             return x
         if isinstance(x, _CONSTANTS):
             return Constant(x, type(x))
@@ -171,7 +176,7 @@ class _Arguments:
                 return GroupArgument(x._node)
         raise RuleError(
             "call() takes values with an entry for each element of the weight, Opaque slots, state.step, "
-            "w.index, options and arithmetic on them, from_group(), plain constants, and lists of those."
+            "w.index, w.seed, options and arithmetic on them, from_group(), constants, and lists of those."
         )
 
 
@@ -209,13 +214,14 @@ def call(
 
     Args:
         function: returns a tensor of the matrices' shape, or one to assign to an `Opaque` slot.
-        args: values with an entry for each element, `Opaque` slots, `state.step`, `w.index`, options,
-            `from_group()`, constants, or lists of those.
+        args: values with an entry for each element, `Opaque` slots, `state.step`, `w.index`, `w.seed`,
+            options, `from_group()`, constants, or lists of those.
         results: the length of the sequence that `function` returns, if it returns one.
         dtype: `torch.bfloat16` hands elements over and back in that type. By default they are fp32, or
             fp64 for such weights.
         every: a whole number n, or an option that holds one. The call then runs only in steps 1, n + 1,
             2n + 1 and so on. In the others its results are its first arguments, which are `Opaque` slots.
+            With `from_group()` it may be a function of the step count, which says whether the call runs.
         per: with `"row"`, `"column"` or `"matrix"`, the results have one entry for each of those. Their
             shape is (matrices, rows, 1), (matrices, 1, columns) or (matrices, 1, 1).
         out: `function` gets the keyword `out`, a tensor to write its one result into and to return. If it

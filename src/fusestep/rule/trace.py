@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, get_args
 import torch
 
 from . import global_sums, ir
-from .calls import Kept, Result, WeightIndex
+from .calls import Kept, Result, Seed, WeightIndex
 from .ir import DType, Level, Node
 from .option_values import shape_of
 from .reductions import LEVELS
@@ -109,10 +109,12 @@ class Weight(Value):
 
     `ndim` is a Python integer, so a rule may branch on it. `epsilon` is the machine epsilon of its maths.
     `index` is for `call`, whose function gets a list with each matrix's weight's number in `state_dict()`.
+    So is `seed`: a list of seeds, each from the optimizer's `seed`, the weight's number and its step count.
     """
 
     __slots__ = ("epsilon", "ndim")
     index = WeightIndex()
+    seed = Seed()
 
     def __init__(self, real: DType, ndim: int) -> None:
         super().__init__(weight_input("weight", real), real)

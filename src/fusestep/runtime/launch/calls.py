@@ -1,7 +1,8 @@
 """Runs the torch functions that a rule passes to `call`, on one batch of whole matrices."""
 
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,16 @@ from torch import Tensor
 from ... import _torch
 from ...backends.job import MATRIX_DTYPES, shape_at
 from ...rule import ir
-from ...rule.calls import Argument, Call, Constant, GroupArgument, StepCount, TensorArgument, WeightIndex
+from ...rule.calls import (
+    Argument,
+    Call,
+    Constant,
+    GroupArgument,
+    Seed,
+    StepCount,
+    TensorArgument,
+    WeightIndex,
+)
 from ...rule.ir import Level, Node
 from ...rule.passes import Program
 from ...rule.stops import Skipped, Stop, source, work_of
@@ -31,6 +41,7 @@ class Context:
 
     group_values: GroupValues
     step: int  # 0 if no call asks for it
+    seed: int  # likewise
     skipped: Skipped
 
 
@@ -40,21 +51,29 @@ def read_group(program: Program, group: Mapping[str, Any]) -> GroupValues:
     values = {x: x.of(group) for call in calls for x in call.leaves if isinstance(x, GroupArgument)}
     for call in calls:
         if call.every is not None:
-            _period(call, values)
+            _schedule(call, values)
     return values
 
 
-def _period(call: Call, values: GroupValues) -> int:
+def _schedule(call: Call, values: GroupValues) -> Callable[[int], Any]:
+    """Whether a call with `every` runs, by the step count."""
     assert call.every is not None
     period = call.every.value if isinstance(call.every, Constant) else values[call.every]
+    if callable(period):
+        return period  # type: ignore[no-any-return]
     if isinstance(period, str | None) or not 1 <= period < math.inf or period % 1:
         raise ValueError(f"{call.name}() is to run every {period!r} steps, which is no positive whole number")
-    return int(period)
+    return lambda step: (step - 1) % int(period) == 0
 
 
-def context_of(program: Program, values: GroupValues, step: int) -> Context:
+def context_of(program: Program, values: GroupValues, step: int, seed: int) -> Context:
     periodic = (x for x in program.calls if x.attr.every is not None)
-    return Context(values, step, frozenset(x for x in periodic if (step - 1) % _period(x.attr, values)))
+    return Context(values, step, seed, frozenset(x for x in periodic if not _schedule(x.attr, values)(step)))
+
+
+def seed_of(seed: int, index: int, step: int) -> int:
+    """`w.seed`, of 64 bits. Resumed runs rest on it staying as it is."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {index} {step}".encode()).digest()[:8], "little")
 
 
 def shape_of(x: Node, geometry: Geometry) -> tuple[int, ...] | None:
@@ -86,6 +105,8 @@ def _resolve(
             return context.step
         case WeightIndex():
             return list(indices)
+        case Seed():
+            return [seed_of(context.seed, index, context.step) for index in indices]
     return [_resolve(each, tensors, indices, context) for each in argument]
 
 

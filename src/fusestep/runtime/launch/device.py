@@ -101,6 +101,7 @@ class Device:
         self._callers = list(dict.fromkeys((task.param.group, task.program) for task, _ in self._calling))
         self._counting = [each for each in self._calling if each.task.program.counts]
         self._group_values: dict[tuple[int, Program], GroupValues] = {}
+        self._seed = 0
         self._all_reduces = self._find_all_reduces([each for each in weights if each.task.sharded])
         self.communicates = bool(self._all_reduces) or any(each.task.sharded for each in self._calling)
 
@@ -150,6 +151,8 @@ class Device:
             self._group_values = {
                 (i, program): read_group(program, groups[i]) for i, program in self._callers
             }
+        if self._counting:
+            self._seed = settings["seed"]
         if self.uses_host and capturing(self.device):
             raise RuntimeError(
                 "a step with offload_state waits for the device, so a CUDA graph cannot hold it. Step "
@@ -195,7 +198,9 @@ class Device:
                 param, program = weight.task.param, weight.task.program
                 step = counts.read(weight.state("step", memory)) + 1 if program.counts else 0
                 if (key := (param.group, program, step)) not in made:
-                    made[key] = context_of(program, self._group_values[param.group, program], step)
+                    made[key] = context_of(
+                        program, self._group_values[param.group, program], step, self._seed
+                    )
                 contexts[param] = made[key]
         return contexts
 
