@@ -39,6 +39,13 @@ def listed_base(cls: type) -> Any:
     return next((each for each in cls.__mro__ if path_of(each) in REPLACED), None)
 
 
+def _same_layout(cls: Any) -> list[type]:
+    """A first base that lets an object of `cls` take our class, if its layout comes from a base like ABC."""
+    while cls.__dictoffset__:
+        cls = cls.__base__
+    return [] if cls is object else [type("Layout", (cls,), {})]
+
+
 @functools.cache
 def replacement_for(original: type) -> type[Replacement]:
     """A class that inherits from ours and from the original."""
@@ -60,7 +67,7 @@ def replacement_for(original: type) -> type[Replacement]:
     if type(original) is not type:
         meta = type("Meta", (_EqualsOriginal, type(original)), {})
     made: type[Replacement] = meta(
-        original.__name__, (equal.dialect, ours, _SkipsOriginal, original), members
+        original.__name__, (*_same_layout(original), equal.dialect, ours, _SkipsOriginal, original), members
     )
     return made
 

@@ -102,7 +102,8 @@ def _spectral_norm(symmetric: Tensor) -> Tensor:
     largest = symmetric.diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
     scaled = symmetric / (largest + _TINY)
     longest = torch.linalg.vector_norm(scaled, dim=2, keepdim=True).argmax(1, keepdim=True)
-    direction = torch.nn.functional.normalize(scaled.take_along_dim(longest, 1) @ scaled, dim=2)
+    row = scaled.gather(1, longest.expand(-1, 1, scaled.shape[2]))
+    direction = torch.nn.functional.normalize(row @ scaled, dim=2)
     norm: Tensor = torch.linalg.vector_norm(direction @ scaled, dim=2, keepdim=True)
     return largest * norm
 
