@@ -103,13 +103,17 @@ def _eagerly(step: Callable[[], object]) -> object:
         return step()
 
 
-def peer(name: str, shapes: Shapes, compiled: bool = False, **options: Any) -> Contender:
+def _as_it_comes(name: str, shapes: Shapes, **options: Any) -> Contender:
     label = " ".join(
         [f"{peers.package_of(name)} {name}", *(key for key, on in options.items() if on is True)]
     )
     options = {"lr": LR, **_OPTIONS.get(name, {}), **options}
-    found = Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
-    return _uncompiled(found) if name == "Kron" and not compiled else found
+    return Contender(label, lambda params: peers.peer(name)(params, **options), shapes)
+
+
+def peer(name: str, shapes: Shapes, **options: Any) -> Contender:
+    found = _as_it_comes(name, shapes, **options)
+    return _uncompiled(found) if name == "Kron" else found
 
 
 def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
@@ -123,7 +127,7 @@ def peers_of(name: str, shapes: Shapes, setting: Setting) -> list[Contender]:
     elif "foreach" in inspect.signature(peers.peer(name)).parameters:
         found = [peer(name, shapes, foreach=each) for each in (False, True)]
     if setting.compile:
-        own = replace(peer(name, shapes, compiled=True), name=f"{found[0].name} compiled")
+        own = replace(_as_it_comes(name, shapes), name=f"{found[0].name} compiled")
         found.append(own if name == "Kron" else compiled(found[0]))
     return [with_fast_products(each, setting) for each in found] if name in peers.MUONS else found
 

@@ -103,7 +103,7 @@ def _start(side: int, shape: tuple[int, ...], group: Mapping[str, Any]) -> Tenso
     sizes = _sides(shape, group)
     if side >= max(1, len(sizes)):
         return None
-    scale = float(group["precond_init_scale"]) ** (1 / max(1, len(sizes)))
+    scale: float = float(group["precond_init_scale"]) ** (1 / max(1, len(sizes)))
     if not sizes or _is_diagonal(side, sizes, group):
         return torch.full(sizes[side : side + 1], scale)
     return torch.eye(sizes[side]) * scale

@@ -6,16 +6,16 @@ strips, which leave out most of its zeros or repeats.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..rule import standard_normal
 
+_Product = Callable[[Tensor, Tensor], Tensor]
 _TINY = torch.finfo(torch.bfloat16).tiny
-_STRIP = 128  # rows; from 96 to 192 the time hardly changes on a CPU
+_STRIP = 128  # rows; from 96 to 192 the time hardly changes (measured on an AMD EPYC)
 
 
 def _strips(square: Tensor) -> list[tuple[int, int]]:
@@ -79,7 +79,7 @@ def _solved(q: Tensor, rows: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(q.mT, rows, upper=False)  # type: ignore[no-any-return]
 
 
-def _on_each_side(x: Tensor, factors: Sequence[Tensor], product: Any, power: int) -> Tensor:
+def _on_each_side(x: Tensor, factors: Sequence[Tensor], product: _Product, power: int) -> Tensor:
     """Applies `product` for each triangular factor, and that power of each diagonal one."""
     y = x
     for side, q in enumerate(factors, 1):
@@ -108,7 +108,7 @@ def _spectral_norm(symmetric: Tensor) -> Tensor:
     return largest * norm
 
 
-def _stepped(q: Tensor, a: Tensor, b: Tensor, side: int, rate: Any) -> Tensor:
+def _stepped(q: Tensor, a: Tensor, b: Tensor, side: int, rate: float | Tensor) -> Tensor:
     """Q − rate·triu(AAᵀ − BBᵀ)·Q / ‖AAᵀ + BBᵀ‖, for the rows A and B of that side."""
     if q.ndim < 3:
         first, second = (_rows(x.square(), side).sum(2) for x in (a, b))
@@ -135,7 +135,7 @@ def _balance(factors: Sequence[Tensor]) -> None:
         q.mul_(scale.reshape(-1, *[1] * (q.ndim - 1)))
 
 
-def fitted(factors: Sequence[Tensor], x: Tensor, seeds: Sequence[int], rate: Any) -> list[Tensor]:
+def fitted(factors: Sequence[Tensor], x: Tensor, seeds: Sequence[int], rate: float | Tensor) -> list[Tensor]:
     """The factors after one step towards whitening x, which a Gaussian probe stands for."""
     x = _cut(x, factors)
     a = _on_each_side(x, factors, _upper_times, 1)

@@ -73,7 +73,7 @@ class Optimizer(Persistent):
             whose own gradients are not finite stay put, which also works in backward.
         skip_spikes: skips a step whose gradient norm is this many standard deviations above the recent mean.
         track_norms: leaves each weight's gradient, weight and update norm in `norms`.
-        seed: of stochastic rounding; 0 by default.
+        seed: of stochastic rounding and of a rule's random numbers; 0 by default.
         backend: `"auto"` (default), `"llvm"`, `"triton"`, `"torch"` or `"reference"`. Only `"auto"`
             falls back.
         shard_state: a 1-D `DeviceMesh` to split the state of replicated weights over.
@@ -97,7 +97,7 @@ class Optimizer(Persistent):
     ema_decay = Setting[float | None]("The decay of the weights' average. Setting None drops the average.")
     ema_warmup = Setting[bool]("Whether that decay is lower in the first steps. It can be set.")
     apply_lr_multiplier = Setting[bool | None]("Whether a group's `lr_multiplier` is applied. It can be set.")
-    seed = Setting[int]("The seed of stochastic rounding. It can be set.")
+    seed = Setting[int]("The seed of stochastic rounding and of `w.seed`. It can be set.")
     backend = Setting[str]("The backend that the constructor was given.", fixed=True)
     shard_state = Setting[Any]("The mesh that the state is split over, or None.", fixed=True)
     shard_min_bytes = Setting[int]("The size from which a weight's state is split.", fixed=True)
