@@ -443,7 +443,7 @@ def shares_storage(tensor: Tensor) -> bool:
 
 @functools.cache
 def _storage_users() -> Callable[[int], int]:
-    if torch.__version__ < "2.7":
+    if torch.__version__ < "2.8":
         # Only its CUDA builds have the function. The count follows the C++ object's table of methods.
         return lambda address: ctypes.c_uint32.from_address(address + 8).value
     return cast(Callable[[int], int], _imported("torch._C:_storage_Use_Count", _BACKWARD))
