@@ -14,6 +14,7 @@ import fusestep
 
 SHAPES = [(13, 17), (37,), (11, 17)]  # unequal, since a product's last bit depends on its batch
 NARROW = dict(weight_format="master24", state_format="int8", ema_decay=0.9)
+WITH_SUMS = [x for x in fusestep.names() if "Prodigy" in x or x == "DAdaptAdam"]  # they count it as zero
 # With bf16 iterations, a last bit of the gradient can change the update by much more.
 LIMITS = dict.fromkeys(MUONS, 2**-6)
 
@@ -44,7 +45,7 @@ def test_every_optimizer_clips_each_weight_and_leaves_out_one_that_is_not_finite
     )
     for step, limit in enumerate((math.inf, math.inf, math.inf, 8.0, 8.0)):
         set_gradients(ours, step), set_gradients(theirs, step)
-        if step == 1:
+        if step == 1 and name not in WITH_SUMS:
             ours[0].grad[2, 3], theirs[0].grad = math.nan, None
         for group in optimizer.param_groups:
             group["max_grad_norm_per_weight"] = limit
@@ -95,14 +96,49 @@ def test_a_weight_that_is_left_out_has_no_part_in_the_global_norm():
     assert optimizers[0].grad_norm == optimizers[1].grad_norm
 
 
-def test_prodigy_survives_a_step_in_which_every_weight_is_left_out():
+@pytest.mark.parametrize("name", WITH_SUMS)
+@pytest.mark.parametrize("bad_step", [8, 15])
+def test_a_weight_that_is_left_out_does_not_make_the_step_size_jump(name, bad_step):
+    sizes = []
+    for how in ("weight", True):
+        params = weights([(64, 64), (8,)])
+        optimizer = build(name, params, skip_nonfinite=how, d0=1e-6)
+        for step in range(25):
+            for p in params:
+                p.grad = p.detach() - 1
+            params[0].grad[0, 0] *= math.nan if step == bad_step else 1
+            optimizer.step()
+        sizes.append(float(optimizer.param_groups[0]["d"]))
+    assert sizes[0] < 2 * sizes[1]
+
+
+def test_a_step_in_which_every_weight_is_left_out_counts_as_skipped_and_has_no_norm():
     params = weights(SHAPES)
-    optimizer = build("Prodigy", params, skip_nonfinite="weight")
+    optimizer = build("AdamW", params, skip_nonfinite="weight", skip_spikes=6)
     train(optimizer, params, 3)
-    before = snapshot(optimizer), copy.deepcopy(optimizer.state_dict()["param_groups"])
+    before = snapshot(optimizer), optimizer.state_dict()["param_groups"]
     train(optimizer, params, 1, scale=math.nan)
     assert (snapshot(optimizer), optimizer.state_dict()["param_groups"]) == before
     assert optimizer.step_skipped and optimizer.skipped_steps == 1
+
+
+def test_the_limit_is_saved_and_does_not_hinder_a_peers_checkpoint():
+    params = weights(SHAPES)
+    optimizer, resumed = fusestep.AdamW(params, max_grad_norm_per_weight=0.5), fusestep.AdamW(params)
+    train(optimizer, params, 1)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.param_groups[0]["max_grad_norm_per_weight"] == 0.5
+    optimizer.load_state_dict(torch.optim.AdamW([{"params": params, "wd_scale": 2.0}]).state_dict())
+    assert optimizer.param_groups[0]["max_grad_norm_per_weight"] == 0.5
+
+
+def test_a_replaced_optimizer_takes_the_options_in_mid_run():
+    params = weights(SHAPES)
+    with fusestep.patch_torch():
+        optimizer = torch.optim.AdamW(params)
+    optimizer.track_norms, optimizer.skip_spikes = True, 6.0
+    train(optimizer, params, 1, scale=math.nan)
+    assert optimizer.step_skipped and optimizer.norms.grad.isnan().all()
 
 
 def test_sparse_gradients():

@@ -140,7 +140,9 @@ def test_sgd1_under_trainer(make):
         trained(make(extra=sgd | {"step_in_backward": way}, **changes)) for way in (True, False)
     )
     assert movement_error(*(list(m.parameters()) for m in (early.model, ordinary.model, gpt2()))) < 1e-5
-    assert logged(early, "grad_norm") == pytest.approx(logged(ordinary, "grad_norm"), rel=1e-5)
+    assert not logged(early, "grad_norm")  # it would take a copy of every gradient
+    tracked = trained(make(extra=sgd | {"step_in_backward": True}, optim_args="track_norms=True", **changes))
+    assert logged(tracked, "grad_norm") == pytest.approx(logged(ordinary, "grad_norm"), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,21 @@ def test_a_spike_gives_no_weight_of_its_block_a_step_of_thrice_the_usual(name, o
 
 
 @pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", dict(betas=(0.99, 0.999))), ("Adan", {}), ("Lamb", {})]
+)
+def test_rounding_noise_does_not_add_up_in_a_block_of_uneven_gradients(name, options):
+    sizes, steps = 10 ** (-4 * torch.rand(64, 64, generator=torch.Generator().manual_seed(0))), {}
+    for state_format in ("fp32", "int8"):
+        (p,) = weights([(64, 64)])
+        optimizer, history = build(name, [p], state_format=state_format, **options), []
+        for p.grad in sizes * noise(100, (64, 64)):
+            optimizer.step()
+            history.append(p.detach().clone())
+        steps[state_format] = torch.stack(history[12:]).diff(dim=0).square().mean().sqrt()
+    assert steps["int8"] < 2 * steps["fp32"]  # without a guard it is three times
+
+
+@pytest.mark.parametrize(
     ("name", "options"),
     [("AdamW", {}), ("RMSprop", dict(momentum=0.9, alpha=0.999)), ("LaProp", {}), ("ScheduleFreeAdamW", {})],
 )

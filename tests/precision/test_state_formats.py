@@ -202,7 +202,7 @@ class Limited(Remember):
     @staticmethod
     def rule(w, g, state, h):
         state.signed, state.square = g, abs(g)
-        limit_rounding(state, "signed", abs(g))
+        limit_rounding(state, "signed", abs(g), beta=0)
         return w
 
 

@@ -231,7 +231,8 @@ class Replacement(Optimizer):
 
 
 for _name, _member in vars(Optimizer).items():
-    if isinstance(_member, Setting | property):
+    # Our Trainer and Lightning callback set `track_norms`, and no other package has either name.
+    if isinstance(_member, Setting | property) and _name not in ("track_norms", "skip_spikes"):
         setattr(Replacement, _name, _Assignable(_member))
 
 

@@ -226,8 +226,10 @@ class Trainer(transformers.Trainer):
         optimizer = self._ours()
         if self._logs_norms is None:
             self._logs_norms = optimizer.track_norms
-        # Only a step that may be logged pays. In backward, nothing else can give the gradient norm.
-        if (tracks := self._may_log() and (self._logs_norms or self._in_backward)) != optimizer.track_norms:
+        # Only a step that may be logged pays.
+        if (
+            tracks := self._may_log() and (self._logs_norms or self._needs_tracking())
+        ) != optimizer.track_norms:
             optimizer.track_norms = tracks
         if not self._in_backward:
             return super().training_step(*args, **kwargs)
@@ -237,6 +239,13 @@ class Trainer(transformers.Trainer):
             self._handle = optimizer.step_in_backward()
         with optimizer.accumulate(not self.accelerator.sync_gradients):
             return super().training_step(*args, **kwargs)
+
+    def _needs_tracking(self) -> bool:
+        """In backward, only that gives the gradient norm. It is not worth the memory that SGD1 would lose."""
+        optimizer, accumulates = self._ours(), self.args.gradient_accumulation_steps > 1
+        return self._in_backward and not (
+            accumulates and any(map(optimizer.micro_batch_rules, optimizer.param_groups))
+        )
 
     def _may_log(self) -> bool:
         """Whether the step under way may be logged, and so needs its norm."""
@@ -255,7 +264,7 @@ class Trainer(transformers.Trainer):
         """Leaves the norm to `log`, since the step has yet to take it."""
         optimizer = self._ours()
         integration.forget_grad_norm(optimizer)  # a scaler may skip the step, and leave an old norm there
-        known = optimizer.track_norms or optimizer.max_grad_norm is not None
+        known = self._in_backward or optimizer.track_norms or optimizer.max_grad_norm is not None
         if grad_norm is None and not known and self._may_log():
             grad_norm = self._fused_clip(math.inf)
         self._norm = grad_norm

@@ -80,7 +80,7 @@ class AdaBelief(AdamLike, family="AdaBelief", peer_keys=("exp_avg_var",)):
         shrink, g = decay(w, g, h, h.decoupled_decay, 1 if h.fixed_decay else h.lr)
         m = state.exp_avg = lerp(state.exp_avg, g, 1 - beta1)
         v = largest = state.exp_avg_var = ema_of_square(state.exp_avg_var, g - m, beta2) + h.eps
-        limit_rounding(state, "exp_avg", sqrt(v) / sqrt(debias(beta2, state)))
+        limit_rounding(state, "exp_avg", sqrt(v) / sqrt(debias(beta2, state)), beta1)
         if h.amsgrad:
             largest = state.max_exp_avg_var = maximum(state.max_exp_avg_var, v)
         if h.rectify:

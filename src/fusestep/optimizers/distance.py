@@ -251,7 +251,7 @@ class DAdaptAdam(_Estimating, family="DAdaptAdam"):
         agreement = total(scale * rate * g * (state.s / (sqrt(state.exp_avg_sq) + h.eps)), "optimizer")
         m = state.exp_avg = ema(state.exp_avg, scale * rate * g, _resting(beta1, h))
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, _resting(beta2, h))
-        limit_rounding(state, "exp_avg", scale * rate * sqrt(v))
+        limit_rounding(state, "exp_avg", scale * rate * sqrt(v), beta1)
         state.s = ema(state.s, rate * g, _resting(root, h))
         length = total(scale * abs(state.s), "optimizer")
 

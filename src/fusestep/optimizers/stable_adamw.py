@@ -81,7 +81,7 @@ class StableAdamW(
         share1, share2 = ((1 - beta) / debias(beta, state) for beta in (h.beta1, h.beta2))
         m = state.exp_avg = lerp(state.exp_avg, g, share1)
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, 1 - share2)
-        limit_rounding(state, "exp_avg", sqrt(v))
+        limit_rounding(state, "exp_avg", sqrt(v), h.beta1)
         lr = h.lr / maximum(1, sqrt(mean(g * (g / maximum(v, h.eps**2)))))
         rate = where(lr == 0, 0, lr / (h.max_lr * h.lr_multiplier)) if h.decouple_lr else lr
         return descend(w, g, h, lr * m / (sqrt(v) + h.eps), shrink=rate * h.weight_decay)

@@ -29,7 +29,7 @@ def moments(g: Value, state: State, beta1: Value, beta2: Value) -> tuple[Value, 
     """Updates and returns Adam's two moving averages, in the slots that `MOMENTS` declares."""
     state.exp_avg = ema(state.exp_avg, g, beta1)
     state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
-    limit_rounding(state, "exp_avg", sqrt(state.exp_avg_sq) / sqrt(debias(beta2, state)))
+    limit_rounding(state, "exp_avg", sqrt(state.exp_avg_sq) / sqrt(debias(beta2, state)), beta1)
     return state.exp_avg, state.exp_avg_sq
 
 

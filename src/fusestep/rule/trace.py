@@ -143,7 +143,7 @@ class State(_Attributes):
     _slots: Mapping[str, Slot]
     _real: DType
     _values: dict[str, Value]
-    _limits: dict[str, Value]
+    _limits: dict[str, tuple[Value, Value | None]]
     _kept: dict[str, Any]
 
     def __init__(self, slots: Mapping[str, Slot], real: DType) -> None:
@@ -189,14 +189,17 @@ class State(_Attributes):
         self._values[name] = Value(wide, self._real)
 
 
-def limit_rounding(state: State, name: str, limit: Value) -> None:
+def limit_rounding(state: State, name: str, limit: Value, beta: Operand | None = None) -> None:
     """Keeps a block format from rounding a signed slot up by more than `limit`, for each element.
 
     A rule needs it if it divides that slot by a second moment. One spike would otherwise set the error of
     its whole block, and give the other weights there steps that are far too long.
+
+    Give the `beta` of a slot that is a moving average. `int8` second moments then get their long range, with
+    which a spike does not stall its block either.
     """
     state._slot(name)
-    state._limits[name] = lift(limit)
+    state._limits[name] = lift(limit), None if beta is None else lift(beta)
 
 
 class _Option(Value):
@@ -315,6 +318,7 @@ class Trace:
     state: Mapping[str, Node]  # the final value of each slot that was read or written
     options: Mapping[str, bool]  # each option read, and whether the rule asked if it is zero
     limits: Mapping[str, Node]  # from `limit_rounding`
+    betas: Mapping[str, Node]  # likewise
     flushes: Mapping[str, Value | bool]  # for each slot that asks for flushing, the condition for it
     unguarded: frozenset[str]  # second moments with no epsilon, which must never be rounded to zero
     global_sums: tuple[Node, ...]  # the weight's part of each sum over the optimizer
@@ -370,7 +374,8 @@ def trace(
     for name in values:
         if isinstance(init := slots[name].init, str) and init not in group:
             _refuse(rule, f"The slot {name} starts at the option {init!r}, which is not among the defaults.")
-    limits = {name: ir.cast(limit._node, real) for name, limit in state._limits.items()}
+    limits = {name: ir.cast(limit._node, real) for name, (limit, _) in state._limits.items()}
+    betas = {name: beta._node for name, (_, beta) in state._limits.items() if beta is not None}
     flushes: dict[str, Value | bool] = {}
     unguarded = {name for name in values if slots[name].kind == "square"}
     for name in values:
@@ -382,7 +387,17 @@ def trace(
     moved = ir.cast(weight._node, real)
     kept = {name: each.node for name, each in state._kept.items()}
     result = Trace(
-        slots, moved, values, options.tested, limits, flushes, frozenset(unguarded), tuple(sums), shared, kept
+        slots,
+        moved,
+        values,
+        options.tested,
+        limits,
+        betas,
+        flushes,
+        frozenset(unguarded),
+        tuple(sums),
+        shared,
+        kept,
     )
     _check_periodic_calls(rule, result)
     return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...rule.option_values import plain
-from ..options import FAMILY_KEY, VERSION_KEY
+from ..options import FAMILY_KEY, PER_WEIGHT_LIMIT, VERSION_KEY
 from ..params import Param
 from ..ranks.shards import is_dtensor, local
 from ..weights.definition import Group, OptimizerView, StateDict
@@ -128,7 +128,9 @@ def _check_is_the_peers(opt: OptimizerView, translation: Translation, own: Group
     family, settings = opt.defaults[FAMILY_KEY], set(opt.settings.names)
     refusal = "the checkpoint is another optimizer's: it"
     unknown = _numeric(options) - own.keys() - _SCHEDULER_KEYS - settings
-    lacking = _numeric(opt.defaults) - options.keys() - {"lr_multiplier", VERSION_KEY} - settings
+    lacking = (
+        _numeric(opt.defaults) - options.keys() - {"lr_multiplier", PER_WEIGHT_LIMIT, VERSION_KEY} - settings
+    )
     if unknown and lacking:
         raise ValueError(f"{refusal} has {sorted(unknown)}, where {family} has {sorted(lacking)}")
     if anothers := sorted((options.keys() - own.keys()) & translation.all_peer_keys):

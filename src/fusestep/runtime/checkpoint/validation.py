@@ -12,7 +12,14 @@ from torch import Tensor
 
 from ...formats.state import Blocked
 from ...rule.option_values import plain
-from ..options import FAMILY_KEY, HISTORY, check_non_negative, check_number, check_per_weight_limit
+from ..options import (
+    FAMILY_KEY,
+    HISTORY,
+    PER_WEIGHT_LIMIT,
+    check_non_negative,
+    check_number,
+    check_per_weight_limit,
+)
 from ..params import Param
 from ..ranks.shards import local
 from ..weights import average
@@ -130,9 +137,9 @@ def least_planner(opt: OptimizerView) -> Planner:
     def zeroed(value: Any) -> Any:
         return 0.0 if isinstance(value, numbers.Real | Tensor) and not isinstance(value, bool) else value
 
+    names = opt.defaults.keys() - {PER_WEIGHT_LIMIT}  # that one cannot be zero, and selects no slot
     groups = [
-        group | {name: zeroed(plain(group[name])) for name in opt.defaults if name in group}
-        for group in opt.groups
+        group | {name: zeroed(plain(group[name])) for name in names & group.keys()} for group in opt.groups
     ]
     return Planner(opt._replace(groups=groups))
 

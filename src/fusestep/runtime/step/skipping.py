@@ -30,14 +30,16 @@ def _history(group: dict[str, Any], like: Tensor) -> Tensor:
     return upload(torch.tensor(padded, dtype=like.dtype, device="cpu"), like.device)
 
 
-def find_spike(group: dict[str, Any], norm: Tensor, deviations: float) -> tuple[Tensor, Tensor]:
-    """Whether a finite norm is a spike, and the group's history with that norm in it."""
+def find_spike(
+    group: dict[str, Any], norm: Tensor, deviations: float, whole: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Whether a finite norm is a spike, and the group's history with that norm in it if it is `whole`."""
     history, finite = _history(group, norm), norm.isfinite()
     count = history.isfinite().sum()
     mean = history.nansum() / count
     deviation = ((history - mean).square().nansum() / (count - 1)).sqrt()
     spike = finite & (count >= _LEAST_HISTORY) & (norm > mean + deviations * deviation)
-    return spike, torch.where(finite, torch.cat([history[1:], norm[None]]), history)
+    return spike, torch.where(finite & whole, torch.cat([history[1:], norm[None]]), history)
 
 
 def store_history(group: dict[str, Any], history: Tensor) -> None:

@@ -119,9 +119,9 @@ class Stepper:
         norm = scaling.unscaled(squares.sqrt())
         overflow = _either(~of_all.isfinite(), scaling.skip) if checks else scaling.skip
         verdict = _Verdict(norm if update else None, overflow)
-        if settings.skip_spikes is None or not (update or self.gradients.partners):
+        if settings.skip_spikes is None or not (update or self.gradients.partners or self.agreement.groups):
             return verdict
-        spike, history = find_spike(opt.groups[0], norm, settings.skip_spikes)
+        spike, history = find_spike(opt.groups[0], norm, settings.skip_spikes, of_all.isfinite())
         return verdict._replace(spike=spike, history=history)
 
     def skip(self, opt: OptimizerView, scaling: Scaling) -> None:

@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from ...formats.floats import HALVES, REALS, read, read_float
 from ...formats.noise import Indexing, Nearest, Noise
-from ...formats.state import BLOCK_FORMATS, Codec, Logarithmic, Plain
+from ...formats.state import BLOCK_FORMATS, Codec, Linear, Logarithmic, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
 from ...rule.ir import PICKED, Buffer, Level
@@ -73,10 +74,6 @@ def _only_if(condition: Value, stores: ir.Stores) -> ir.Stores:
     return tuple((buffer, ir.node("select", condition._node, x, ir.load(buffer))) for buffer, x in stores)
 
 
-def _zero_unless(condition: Value, x: ir.Node) -> ir.Node:
-    return ir.node("select", condition._node, x, ir.const(0, x.dtype))
-
-
 def _norms(g: Value | None, weight: WeightCodec, stores: ir.Stores, picked: bool) -> Named:
     """The squares of a step's `NORMS`. That of the weight is left out if the step visits only some rows."""
     before, after = weight.decode(), weight.decode_stored(stores)
@@ -103,15 +100,25 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
 def _has_unlimited_noise(trace: Trace) -> bool:
     """Whether the rule may divide a signed slot's rounding noise by a tiny second moment.
 
-    It cannot if it limits that slot's rounding, or if the slot averages what is divided already.
+    It cannot if it limits that slot's rounding for its beta, or if the slot averages what is divided already.
     """
     slots = {name: trace.slots[name] for name in trace.state if trace.slots[name].per == "element"}
     squares = {("state", name) for name, slot in slots.items() if slot.kind == "square"}
     return any(
         not any(x.op == "input" and x.attr in squares for x in ir.walk([trace.state[name]]))
         for name, slot in slots.items()
-        if slot.kind == "signed" and slot.narrowest in BLOCK_FORMATS and name not in trace.limits
+        if slot.kind == "signed" and slot.narrowest in BLOCK_FORMATS and name not in trace.betas
     )
+
+
+def _share_of_limit(beta: ir.Node | None, inputs: Mapping[ir.Node, ir.Node]) -> Value | int:
+    """Roundings add up over 1 / (1 - beta) steps, so a beta above 0.9 lowers their limit.
+
+    Below a tenth, a slow average of steady gradients would be rounded towards zero at every step.
+    """
+    if beta is None:
+        return 1
+    return minimum(maximum(10 * (1 - Value(ir.substitute([beta], inputs)[0])), 0.1), 1)
 
 
 def _average(codecs: tuple[Codec, ...], old: Value, new: Value) -> ir.Stores:
@@ -136,7 +143,7 @@ def update_program(
         return split(_average(averages, weight.decode(), weight.decode()))
     if action == Action.WEIGHT_NORM:
         return split((), names=(("weight", sum_of_squares(weight.decode())._node),))
-    if _has_unlimited_noise(trace):
+    if short_range := _has_unlimited_noise(trace):
         codecs = tuple(
             dataclasses.replace(x, short_range=True) if isinstance(x, Logarithmic) else x for x in codecs
         )
@@ -150,7 +157,9 @@ def update_program(
         g = _unscaled_and_clipped(raw, variant)
         if variant.check_alone:
             finite = sum_of_squares(raw) < math.inf
-            g = where(finite, g, 0) if trace.calls else g  # torch's decompositions raise on a NaN
+            # torch's decompositions raise on a NaN. And a sum over many weights must keep this one's state:
+            # without it, Prodigy's denominator would drop, and its step size would jump for good.
+            g = where(finite, g, 0) if trace.calls or trace.global_sums else g
         old[weight_input("grad", real)] = -g if maximize else g
 
     stores: ir.Stores = ()
@@ -166,8 +175,6 @@ def update_program(
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
     if action == Action.PARTIAL_SUMS:
         parts = ir.substitute(trace.global_sums, inputs)
-        if finite is not None:
-            parts = [ir.with_args(x, [_zero_unless(finite, x.args[0])]) for x in parts]
         return split((), tuple(parts))
     if action == Action.OTHER_RULE and any(each.attr.counts for each in trace.calls):
         raise RuleError("Only a step may call() with `every` or with state.step.")
@@ -181,6 +188,8 @@ def update_program(
         if trace.state.get(each.name, unchanged) is not unchanged:
             limit = trace.limits.get(each.name)
             bound = None if limit is None else Value(ir.substitute([limit], inputs)[0], real)
+            if bound is not None and isinstance(each, Linear) and each.format == "int8" and not short_range:
+                bound = bound * _share_of_limit(trace.betas.get(each.name), inputs)
             stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
     if trace.weight is not weight_input("weight", real):
         stores += weight.encode_nearest(moved) if variant.nearest else weight.encode(moved, noise)
