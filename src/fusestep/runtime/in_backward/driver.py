@@ -103,8 +103,7 @@ class Driver:
                 stale_reads.refuse_graph(roots, has_inputs, progress.moved)
                 for param in progress.moved.values():
                     stale_reads.guard(param)
-            with stale_reads.refusing_reads(progress.moved):
-                yield
+            yield
         except BaseException as error:
             self._add_note(error)
             if (len(progress.moved), len(progress.summing)) != before:

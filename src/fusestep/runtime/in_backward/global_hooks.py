@@ -10,6 +10,7 @@ import torch
 
 from ... import _torch
 from ..params import Groups
+from . import stale_reads
 
 drivers: dict[int, weakref.ref[Any]] = {}  # each `Driver` that is in use, by its id
 _undo: list[Callable[[], None]] = []
@@ -35,8 +36,11 @@ def _alive() -> list[Any]:
 def _around_backward(roots: Any, has_inputs: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not _torch.in_backward():  # a reentrant checkpoint's pass is part of the one around it
+            moved = {}
             for driver in _alive():
                 stack.enter_context(driver.backward_pass(roots, has_inputs))
+                moved.update(driver.progress.moved)
+            stack.enter_context(stale_reads.refusing_reads(moved))  # one for all: they are slow when nested
         yield
 
 
