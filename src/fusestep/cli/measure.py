@@ -16,6 +16,7 @@ def bytes_held(optimizer: torch.optim.Optimizer) -> int:
     """Of weights, gradients and state, as allocated."""
     params = [p for group in optimizer.param_groups for p in group["params"]]
     state = [x for each in optimizer.state.values() for x in each.values()]
+    state += [x for each in state if isinstance(each, list) for x in each]  # such as a peer's factors
     tensors = [x for x in (*params, *(p.grad for p in params), *state) if isinstance(x, torch.Tensor)]
     tensors = [x._values() if x.is_sparse else x for x in tensors]
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
