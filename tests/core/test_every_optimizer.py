@@ -276,7 +276,7 @@ def test_bad_options_are_refused_by_name(name):
     defaults = build(name, params).defaults
     numbers = [key for key, x in defaults.items() if type(x) in (int, float, tuple)]
     for key in set(numbers) - {"max_lr_snapshot"} - {key for key in numbers if key.startswith("fusestep")}:
-        for bad in (float("nan"), "a tenth"):
+        for bad in (float("nan"), "true"):
             bad = (bad,) * len(defaults[key]) if isinstance(defaults[key], tuple) else bad
             spelled = {"lr": "lr|learning rate", "eps": "eps", "betas": "beta", "etas": "eta"}.get(key, key)
             with pytest.raises((TypeError, ValueError), match=spelled):
