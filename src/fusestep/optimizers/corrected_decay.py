@@ -13,12 +13,14 @@ def decay_rate(h: Options) -> Value:
 
 
 def peak_lr(lr: float | Tensor, corrected_weight_decay: bool) -> float:
-    if not (hasattr(lr, "__float__") or isinstance(lr, str)):  # YAML reads 1e-3 as text
-        raise TypeError(f"lr is {lr!r}, where a number is needed")
     if isinstance(lr, Tensor) and lr.numel() != 1:
         raise ValueError("Tensor lr must be 1-element")
-    if corrected_weight_decay and not float(lr) > 0:
+    try:
+        peak = float(lr)  # YAML reads 1e-3 as text
+    except (TypeError, ValueError):
+        raise TypeError(f"lr is {lr!r}, where a number is needed") from None
+    if corrected_weight_decay and not peak > 0:
         raise ValueError(
             f"Invalid learning rate: {lr}. With corrected_weight_decay, pass the schedule's peak"
         )
-    return float(lr)
+    return peak
