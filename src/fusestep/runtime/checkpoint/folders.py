@@ -81,9 +81,10 @@ class _Unread(Mapping[str, Any]):
 
     def __getitem__(self, slot: str) -> Any:
         # `dcp.load` joins a template's keys with dots, so this one also fits a flattened state dict.
-        entry = {slot: room_for(self._stored[slot], self._plan, slot)}
-        self._read({self._prefix: entry})
-        return entry[slot]
+        key = f"{self._prefix}.{slot}"
+        template = {key: room_for(self._stored[slot], self._plan, slot)}
+        self._read(template)
+        return template[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
@@ -96,7 +97,9 @@ def _read_alone(reader: Any, metadata: Any, template: dict[str, Any]) -> None:
     """As `dcp.load`, but without the other ranks, and without reading the metadata again."""
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-    planner = DefaultLoadPlanner()
+    # Flattening leaves reference cycles in torch 2.6, which would keep the tensors in memory.
+    nested = any(isinstance(each, dict | list) for each in template.values())
+    planner = DefaultLoadPlanner(flatten_state_dict=nested, flatten_sharded_tensors=False)
     planner.set_up_planner(template, type(metadata)(metadata.state_dict_metadata))
     try:
         reader.read_data(planner.create_local_plan(), planner).wait()
