@@ -168,10 +168,9 @@ def test_layer_scale_equals_the_peers_and_d_is_logged(caplog):
     assert [text.partition(":")[0] for text in logged] == ["step 0", "step 4", "step 8"]
 
 
-@pytest.mark.parametrize("name", ESTIMATING)
-def test_stepping_in_backward_is_refused_with_the_reason(name):
+def test_stepping_in_backward_is_refused_with_the_reason():
     with pytest.raises(ValueError, match="sums over all weights before it moves any"):
-        build(name, weights(SHAPES)).step_in_backward()
+        build("Prodigy", weights(SHAPES)).step_in_backward()
 
 
 def test_slicing_is_refused_with_the_way_out():

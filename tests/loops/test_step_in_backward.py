@@ -49,7 +49,7 @@ def run(name, in_backward, micro=2, dtype=torch.float32, scale=None, **options):
     return model, optimizer
 
 
-@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Prodigy", "DAdaptAdam"}))  # they refuse
+@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Prodigy"}))  # it refuses
 def test_every_optimizer_gives_the_bits_of_the_ordinary_step(name):
     options = {"nesterov": True} if name == "SGD" else {}
     (model, early), (_, ordinary) = run(name, True, **options), run(name, False, **options)

@@ -7,8 +7,6 @@ from loop_models import Branching, batch
 
 import fusestep
 
-SUMMING = {"Prodigy", "DAdaptAdam"}
-
 
 def run(name, hook, dtype=torch.float32, calls_step=False, **options):
     model = Branching().to(dtype)
@@ -35,7 +33,7 @@ def with_index(optimizer, p, group, index):
     p.grad = None
 
 
-@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - SUMMING))
+@pytest.mark.parametrize("name", sorted(set(fusestep.names()) - {"Prodigy"}))  # it refuses
 def test_every_optimizer_gives_the_bits_of_the_ordinary_step(name):
     assert run(name, with_index) == run(name, None)
 

@@ -199,7 +199,7 @@ class DAdaptAdam(_Estimating, family="DAdaptAdam"):
 
     The sums span all weights on all ranks. d starts at `d0`, and each group shows it as `"d"`. r is a group's
     `layer_scale`. Weight decay adds λw to g, or with `decouple` shrinks w by γλ. `use_bias_correction` gives
-    γ Adam's, and `log_every` logs d.
+    γ Adam's, and `log_every` logs d. The sums affect only the next step, so it can step in backward.
     """
 
     slots = {
@@ -261,10 +261,9 @@ class DAdaptAdam(_Estimating, family="DAdaptAdam"):
         state.numerator_weighted = where(moves, numerator, state.numerator_weighted)
         state.k = state.k + moves
 
-        update = (moves & (h.lr > 0)) * m / (sqrt(v) + h.eps)
-        return descend(w, g, h, update, shrink=None if shrink is None else moves * shrink, subtract=True)
+        return descend(w, g, h, (h.lr > 0) * m / (sqrt(v) + h.eps), shrink=shrink, subtract=True)
 
-    def check_step(self) -> None:
+    def after_step(self) -> None:
         group = self.param_groups[0]
-        if group["log_every"] > 0 and group["k"] % group["log_every"] == 0:
-            logging.getLogger("fusestep").info("step %d: lr %g, d %g", group["k"], group["lr"], group["d"])
+        if group["log_every"] > 0 and (step := group["k"] - 1) >= 0 and step % group["log_every"] == 0:
+            logging.getLogger("fusestep").info("step %d: lr %g, d %g", step, group["lr"], group["d"])

@@ -1,35 +1,44 @@
-"""Sums over all of an optimizer's weights, and the state that belongs to the optimizer.
+"""Sums over all weights of a group or of the optimizer, and the state that belongs to either.
 
-A program sees one weight. So the runtime first runs another that leaves each weight's part of every sum,
-and then passes the totals, and the optimizer's state, to the step as numbers.
+A program sees one weight, and leaves its part of each sum. The runtime adds the parts up, and passes the
+totals and that state to programs as numbers.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 
 from . import ir
 from .ir import Buffer, Level, Node
 from .value import RuleError, Value
 
-_TOTAL, _SLOT = "total ", "optimizer "
+SHARED = ("group", "optimizer")  # the values of `per` that span weights
 _asked: ContextVar[list[Node]] = ContextVar("asked")
 
 
-def total_name(index: int) -> str:
-    return f"{_TOTAL}{index}"
+def total_name(index: int, per: str) -> str:
+    return f"{per} total {index}"
 
 
-def slot_name(name: str) -> str:
-    return _SLOT + name
+def slot_name(name: str, per: str) -> str:
+    return f"{per} slot {name}"
 
 
 def _number(name: str) -> Node:
     return ir.load(Buffer("setting", name, "f64", Level.TENSOR))
 
 
-def shared_input(name: str) -> Node:
-    return _number(slot_name(name))
+def shared_input(name: str, per: str) -> Node:
+    return _number(slot_name(name, per))
+
+
+def _reads(roots: Iterable[Node], *prefixes: str) -> bool:
+    loads = (x.attr for x in ir.walk(roots) if x.op == "load")
+    return any(each.role == "setting" and each.name.startswith(prefixes) for each in loads)
+
+
+def reads_a_total(roots: Iterable[Node]) -> bool:
+    return _reads(roots, *(f"{per} total " for per in SHARED))
 
 
 @contextlib.contextmanager
@@ -42,20 +51,21 @@ def collecting() -> Iterator[list[Node]]:
         _asked.reset(token)
 
 
-def global_sum(x: Node, like: Value) -> Value:
-    """The sum of all entries of `x` over every weight in the step."""
-    if any(each.op == "load" and each.attr.name.startswith(_TOTAL) for each in ir.walk([x])):
+def global_sum(x: Node, like: Value, per: str) -> Value:
+    """The sum of all entries of `x` over every weight in the step, or over those of one group."""
+    if reads_a_total([x]):
         raise RuleError(
-            "A sum over the optimizer cannot depend on another. If it uses a slot of the optimizer, read "
+            f"A sum over the {per} cannot depend on another. If it uses a slot of the {per}, read "
             "that before you assign it."
         )
     if any(each.op == "call" for each in ir.walk([x])):
-        raise RuleError("A sum over the optimizer cannot depend on a call().")
+        raise RuleError(f"A sum over the {per} cannot depend on a call().")
     asked = _asked.get()
-    asked.append(ir.node("global_sum", x, dtype="f64", level=Level.TENSOR, attr=len(asked)))
-    return Value(_number(total_name(len(asked) - 1)), like._real)
+    asked.append(ir.node("global_sum", x, dtype="f64", level=Level.TENSOR, attr=(len(asked), per)))
+    return Value(_number(total_name(len(asked) - 1, per)), like._real)
 
 
-def is_shared(x: Node) -> bool:
-    """Whether a value is the same for every weight of a group."""
-    return not any(each.op in ("input", "fact", "call") for each in ir.walk([x]))
+def is_shared(x: Node, per: str) -> bool:
+    """Whether a value is the same for every weight of a group, or of all groups that have equal options."""
+    of_the_weight = any(each.op in ("input", "fact", "call") for each in ir.walk([x]))
+    return not of_the_weight and (per == "group" or not _reads([x], "group "))

@@ -22,7 +22,7 @@ subexpressions are shared and a graph can be a cache key.
 | cast, bitcast | x | float to integer truncates, and gives any value when out of range |
 | block_max | x | the largest non-negative i32 of a block |
 | reduce | x, "sum" or "max" | to the node's level, in f64; max passes NaN on |
-| global_sum | x, a number | this weight's part of a sum over the optimizer; to a backend, a reduce |
+| global_sum | x, its number and `per` | this weight's part of a sum over many; to a backend, a reduce |
 | call | elements and `kept` values, a `Call` | torch code; backends never see it, `output` or `kept` |
 | output | a call, a number | one of its results |
 | kept | an output or nothing, a slot's name | an opaque slot, renewed by that or as it is stored |

@@ -77,7 +77,7 @@ class Pass:
 @dataclass(frozen=True, eq=False)
 class Program:
     passes: tuple[Pass, ...]
-    global_sums: tuple[Buffer, ...] = ()  # the results that are parts of sums over the optimizer
+    global_sums: tuple[Buffer, ...] = ()  # the results that are parts of sums over many weights
     stops: tuple[Stop, ...] = ()
     kept: tuple[Node, ...] = ()  # the new values of opaque slots
     picks: bool = False  # whether it runs on the rows that `PICKED` lists
@@ -290,7 +290,9 @@ def split(stores: Stores, outputs: tuple[Node, ...] = (), picks: bool = False, n
 
     `outputs` are for the caller: reductions, which are the first results, or new values of opaque slots.
     """
-    splitter = Splitter([*outputs, *(value for _, value in stores), *(x.args[0] for _, x in names)])
+    # The pass that writes can take only sums of elements.
+    sums = (x.args[0] if x.args[0].level == Level.ELEMENT else x for _, x in names)
+    splitter = Splitter([*outputs, *(value for _, value in stores), *sums])
     named = splitter.finish(stores, names)
     global_sums = tuple(splitter.results[x].attr for x in outputs if x.op == "global_sum")
     kept = tuple(x for x in outputs if x.op == "kept")

@@ -1,14 +1,14 @@
-"""Sums and maxima over a weight, over its matrices, rows or columns, or over the whole optimizer."""
+"""Sums and maxima over a weight, over its matrices, rows or columns, and sums over many weights."""
 
 from typing import Literal
 
 from . import ir
-from .global_sums import global_sum
+from .global_sums import SHARED, global_sum
 from .ir import Level, Node
 from .maths import maximum, sqrt
 from .value import RuleError, Value, lift, unify
 
-Per = Literal["optimizer", "tensor", "matrix", "row", "column"]
+Per = Literal["optimizer", "group", "tensor", "matrix", "row", "column"]
 
 LEVELS = {
     "element": Level.ELEMENT,
@@ -16,6 +16,7 @@ LEVELS = {
     "column": Level.COLUMN,
     "matrix": Level.MATRIX,
     "tensor": Level.TENSOR,
+    "group": Level.TENSOR,
     "optimizer": Level.TENSOR,
 }
 SIZE_FACTS = ("global_batches", "global_rows", "global_columns")
@@ -23,15 +24,17 @@ SIZE_FACTS = ("global_batches", "global_rows", "global_columns")
 
 def _level(per: Per) -> Level:
     if per not in LEVELS or LEVELS[per] == Level.ELEMENT:
-        raise RuleError(f"per={per!r} is not one of 'optimizer', 'tensor', 'matrix', 'row' and 'column'.")
+        raise RuleError(
+            f"per={per!r} is not one of 'optimizer', 'group', 'tensor', 'matrix', 'row' and 'column'."
+        )
     return LEVELS[per]
 
 
 def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
-    if per == "optimizer":
+    if per in SHARED:
         if op != "sum":
-            raise RuleError("There are only sums over the optimizer, and no maxima.")
-        return global_sum(x, lift(like))
+            raise RuleError(f"There are only sums over the {per}, and no maxima.")
+        return global_sum(x, lift(like), per)
     level, real = x.level & _level(per), lift(like)._real
     if level == x.level:
         return Value(x, real)
@@ -45,13 +48,14 @@ def count(x: Value, per: Per = "tensor") -> Value:
     for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
         if axis & x._node.level and not axis & _level(per):
             product = product * Value(ir.cast(ir.fact(name), "f64"))
-    return global_sum(product._node, product) if per == "optimizer" else product
+    return global_sum(product._node, product, per) if per in SHARED else product
 
 
 def total(x: Value, per: Per = "tensor") -> Value:
     """The sum over the tensor, or one sum for each matrix, row or column. A condition counts as 0 or 1.
 
-    With `per="optimizer"`, this and the other sums span every weight in the step, on all ranks.
+    With `per="optimizer"`, this and the other sums span every weight in the step, on all ranks. With
+    `per="group"` they span those of one parameter group.
     """
     return _reduce("sum", unify(x)[0][0], x, per)
 

@@ -82,7 +82,8 @@ def for_tiny_matrices(program: Program, extents: tuple[int, int, int]) -> Progra
     """The program, split anew if the tensor is many tiny matrices, or many short and independent rows."""
     batches, rows, columns = extents
     special = program.stops or program.global_sums or program.picks or Level.BLOCK in program.levels
-    if program.flat or special or not 0 < columns < _TINY:
+    coarse_sums = any(x.args[0].level != Level.ELEMENT for _, x in program.names)
+    if program.flat or special or coarse_sums or not 0 < columns < _TINY:
         return program
     if batches >= _TINY > rows > 0:
         return _split(program, Level.BATCH_AXIS)

@@ -38,7 +38,7 @@ class Slot:
         kind: `"signed"`, or `"square"` for a second moment, which is never negative. It picks the code
             that a narrow `state_format` uses.
         per: one value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`,
-            or one for the `"optimizer"`, which is kept in every parameter group under the slot's name.
+            the `"group"` or the `"optimizer"`. The last two are kept in the groups, under the slot's name.
         init: the starting value, or the name of the option that holds it.
         narrowest: the narrowest `state_format` that this slot can bear.
         keepdim: whether a row or column slot keeps the other dimensions, with size 1.
@@ -48,7 +48,7 @@ class Slot:
     """
 
     kind: Literal["signed", "square"] = "signed"
-    per: Literal["element", "row", "column", "matrix", "tensor", "optimizer"] = "element"
+    per: Literal["element", "row", "column", "matrix", "tensor", "group", "optimizer"] = "element"
     init: float | str = 0.0
     narrowest: StateFormat = "int4"
     keepdim: bool = False
@@ -89,8 +89,8 @@ def weight_input(name: Literal["weight", "grad"], real: DType) -> Node:
 
 
 def slot_input(name: str, slot: Slot, real: DType) -> Node:
-    if slot.per == "optimizer":
-        return global_sums.shared_input(name)
+    if slot.per in global_sums.SHARED:
+        return global_sums.shared_input(name, slot.per)
     dtype = real if slot.per == "element" else "f64"
     return ir.node("input", dtype=dtype, level=LEVELS[slot.per], attr=("state", name))
 
@@ -172,10 +172,10 @@ class State(_Attributes):
             return
         old = slot_input(name, self._slot(name), self._real)
         new = lift(value)._node
-        if self._slot(name).per == "optimizer" and not global_sums.is_shared(new):
+        if (per := self._slot(name).per) in global_sums.SHARED and not global_sums.is_shared(new, per):
             raise RuleError(
-                f"state.{name} holds one value for the optimizer, but this value depends on the weight. "
-                'Sum it first, as in total(x, per="optimizer").'
+                f"state.{name} holds one value for the {per}, but this value differs between its weights. "
+                f'Sum it first, as in total(x, per="{per}").'
             )
         if new.level | old.level != old.level:
             raise RuleError(
@@ -321,8 +321,8 @@ class Trace:
     betas: Mapping[str, Node]  # likewise
     flushes: Mapping[str, Value | bool]  # for each slot that asks for flushing, the condition for it
     unguarded: frozenset[str]  # second moments with no epsilon, which must never be rounded to zero
-    global_sums: tuple[Node, ...]  # the weight's part of each sum over the optimizer
-    shared: Mapping[str, Node]  # as `state`, for the optimizer's slots
+    global_sums: tuple[Node, ...]  # the weight's part of each sum over its group or the optimizer
+    shared: Mapping[str, Node]  # as `state`, for the slots of the group and of the optimizer
     kept: Mapping[str, Node]  # as `state`, for opaque slots
 
     @property
@@ -337,9 +337,15 @@ class Trace:
     def spans_weights(self) -> bool:
         return bool(self.global_sums or self.shared)
 
+    @functools.cached_property
+    def needs_totals(self) -> bool:
+        """Whether a weight's update reads a sum over other weights. If not, sums affect only later steps."""
+        own = [self.weight, *self.state.values(), *self.kept.values(), *self.limits.values()]
+        return global_sums.reads_a_total(own)
+
     @property
     def assigns_shared(self) -> bool:
-        return any(x is not global_sums.shared_input(name) for name, x in self.shared.items())
+        return any(x is not slot_input(name, self.slots[name], "f64") for name, x in self.shared.items())
 
 
 def trace(
@@ -370,7 +376,7 @@ def trace(
     if not isinstance(weight, Value):
         _refuse(rule, f"A rule must return the new weight, not {type(weight).__name__}.")
     values = {name: value._node for name, value in state._values.items()}
-    shared = {name: values.pop(name) for name in sorted(values) if slots[name].per == "optimizer"}
+    shared = {name: values.pop(name) for name in sorted(values) if slots[name].per in global_sums.SHARED}
     for name in values:
         if isinstance(init := slots[name].init, str) and init not in group:
             _refuse(rule, f"The slot {name} starts at the option {init!r}, which is not among the defaults.")

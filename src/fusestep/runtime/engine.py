@@ -16,6 +16,7 @@ from .params import Param
 from .ranks.copies import drop_copies
 from .ranks.partners import Wrappers
 from .step.flat import check_flat, refusal
+from .step.global_sums import OpenSums
 from .step.outcome import Outcome, note_update
 from .step.scaling import UNSCALED
 from .step.stepper import Stepper
@@ -110,7 +111,10 @@ class Engine:
             if self._driver is not None and self._driver.active:
                 self._driver.finish(opt, self.stepper(opt), self.scaling)
             elif self._stepped_alone:  # their averages have moved on already
-                moved = {key for key, weight in self._stepped_alone.items() if weight.grad is None}
+                once = opt.groups[0].get(
+                    "fused_back_pass"
+                )  # a peer's promise to ignore what is left in .grad
+                moved = {key for key, weight in self._stepped_alone.items() if once or weight.grad is None}
                 self.stepper(opt).step(opt, self.scaling, moved)
                 self._stepped_alone = {}
             else:
@@ -134,10 +138,35 @@ class Engine:
             opt.definition.check_step()
             stepper.agreement.check_once(opt, ())
             if weight.grad is not None:
+                if id(weight) in self.outcome.sums.moved:  # the trainer has begun another step
+                    stepper.close_sums(opt, self.outcome.sums)
                 update = stepper.prepare(opt, [param], [weight.grad])
                 update.write()
                 self._stepped_alone[id(weight)] = weight
                 note_update(self.outcome, update)
+                if update.needs:
+                    self.outcome.sums.moved.add(id(weight))
+            if opt.definition.shared_slots:
+                sums = self.outcome.sums
+                if sums.expected is None:
+                    sums.expected = {
+                        id(p.tensor) for p in stepper.param_list.params if p.tensor.requires_grad
+                    }
+                sums.expected.discard(id(weight))
+                if not sums.expected:
+                    self.end_single_steps(opt)
+
+    def end_single_steps(self, opt: OptimizerView) -> None:
+        """Adds up what `step_parameter` has left. Ranks leave it to a point that all of them reach."""
+        with self.lock:
+            if self.outcome.sums.expected is not None and not (stepper := self.stepper(opt)).ranks.groups:
+                stepper.close_sums(opt, self.outcome.sums)
+
+    def forget_step(self) -> None:
+        """Drops what a step that has begun has left."""
+        if self.backward is not None:
+            self.backward.forget_step()
+        self.outcome.runs, self.outcome.sums = {}, OpenSums()
 
     def apply_rule(
         self,

@@ -13,6 +13,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _torch
+from ..rule.global_sums import SHARED
 from ..rule.option_values import plain
 from ..rule.trace import MASKS, Options, Rule, Slot, State, StateFormat, Weight
 from ..rule.value import Value
@@ -184,6 +185,7 @@ class Optimizer(Persistent):
             self.check_sparse,
             self.updates_named_entries,
             self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
+            self.after_step,
             self.micro_batch_rules,
             self.state_from_peer,
             self._state_format_of,
@@ -290,6 +292,9 @@ class Optimizer(Persistent):
 
         It leaves `.grad` to the caller, and does nothing if that is None. `group` must be the weight's own,
         if given. `index` is its place there, which such trainers pass and we do not need.
+
+        Sums over the weights, as for a step size, are added up by `step()`. For a trainer that never calls
+        it, that happens when every trainable weight has come, or when one comes again.
         """
         self._engine.step_parameter(self._view(), p, group)
 
@@ -367,14 +372,15 @@ class Optimizer(Persistent):
             param_group.pop(name, None)
 
     def __shared_state(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of the optimizer's own slots, for a new group."""
-        starts = {name: slot.init for name, slot in self.slots.items() if slot.per == "optimizer"}
+        """The values of the slots that the groups hold, for a new group."""
+        starts = {name: slot.init for name, slot in self.slots.items() if slot.per in SHARED}
         for name in starts.keys() & {*self.defaults, "params", "param_names"}:
             raise ValueError(f"a slot of the optimizer cannot be named {name!r}: the groups have that key")
-        if self.param_groups:
-            return {name: self.param_groups[0][name] for name in starts}
         return {
-            name: float(group.get(name, group[x] if isinstance(x, str) else x)) for name, x in starts.items()
+            name: self.param_groups[0][name]
+            if self.param_groups and self.slots[name].per == "optimizer"
+            else float(group.get(name, group[x] if isinstance(x, str) else x))
+            for name, x in starts.items()
         }
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
@@ -450,6 +456,9 @@ class Optimizer(Persistent):
 
     def check_step(self) -> None:
         """Refuses a step that the optimizer is not ready for."""
+
+    def after_step(self) -> None:
+        """Runs once a step has renewed the slots of the groups and of the optimizer, if the rule has any."""
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         """A group's slots. They may depend on its flags, and on whether a number is zero."""

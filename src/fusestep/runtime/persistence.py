@@ -86,6 +86,7 @@ class Persistent(_torch.OptimizerBase):
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
         self._engine.check_between_steps("state_dict()")
         self._engine.check_own_weights("state_dict()")
+        self._engine.end_single_steps(self._view())
         return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
@@ -143,9 +144,7 @@ class Persistent(_torch.OptimizerBase):
             loading.load(opt, params, self._translation(), state_dict, request, in_use)
             if any(awaits_the_weight(x.tensor, opt.state.get(x.tensor, {})) for x in params):
                 self._engine.forget_plans()
-            if self._engine.backward is not None:
-                self._engine.backward.forget_step()
-            self._engine.outcome.runs = {}
+            self._engine.forget_step()
         for after in _torch.load_hooks(self, "post"):
             after(self)
 

@@ -49,10 +49,13 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     matrices: dict[tuple[int, DeviceMesh], list[tuple[Geometry, Stop, Skipped, torch.dtype]]] = defaultdict(
         list
     )
+    afterwards: list[Call] = []
     for trace in [plan.trace for _, plan in trainable if plan.trace.spans_weights][:1]:
         # With the count of weights, and the verdict on skipping.
-        calls += [Call("all-reduce", (len(trace.global_sums) + 2) * _NUMBER_BYTES) for _ in groups]
-    runs = [(PARTIAL_SUMS, *each) for each in trainable if each[1].trace.global_sums] + [
+        copies = len(opt.groups) if any(x.attr[1] == "group" for x in trace.global_sums) else 1
+        sums = [Call("all-reduce", (copies * len(trace.global_sums) + 2) * _NUMBER_BYTES) for _ in groups]
+        (calls if trace.needs_totals else afterwards).extend(sums)
+    runs = [(PARTIAL_SUMS, *each) for each in trainable if each[1].trace.needs_totals] + [
         (STEP_ONLY, *each) for each in trainable
     ]
     for variant, param, plan in runs:
@@ -76,6 +79,7 @@ def traffic(opt: OptimizerView, plans: Sequence[tuple[Param, Plan]]) -> list[Cal
     gathered = [param.tensor for param, plan in trainable if plan.geometry.shard.kind == "rows"]
     if groups and gathered:
         calls += [Call("all-gather", sum(sizes)) for _, sizes in rows.buckets(gathered, groups[0].size)]
+    calls += afterwards
     if settings.track_norms:
         calls += [Call("all-reduce", len(NORMS) * column) for _ in groups]
     return calls

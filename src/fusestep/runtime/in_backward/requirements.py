@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..options import Settings
 from ..params import Param
 from ..ranks.shards import is_dtensor, local
+from ..step.global_sums import check_groups_agree, idle_needs
 from ..step.stepper import needs_all_gradients
 from ..weights.definition import OptimizerView
 from ..weights.plan import Planner
@@ -49,8 +50,12 @@ def check_settings(settings: Settings) -> None:
 
 def check_optimizer(opt: OptimizerView, params: Sequence[Param]) -> None:
     check_settings(opt.settings)
-    if any(trace.spans_weights for trace in Planner(opt).traces(params)):
+    traces = Planner(opt).traces(params)
+    if any(trace.needs_totals for trace in traces):
         raise needs_all_gradients(opt)
+    if any(trace.spans_weights for trace in traces):
+        groups = {param.group for param in params}
+        check_groups_agree(opt, {i: needs for each in groups for i, needs in idle_needs(opt, each).items()})
 
 
 def check_scaler(scaler: object) -> None:

@@ -11,6 +11,7 @@ from ..launch.pointers import Inputs
 from ..params import Param
 from ..weights.definition import OptimizerView
 from ..weights.program import NORMS
+from .global_sums import OpenSums
 from .gradients import Gradients
 from .norms import Norms, names_of
 from .scaling import Scaling
@@ -30,10 +31,16 @@ class Outcome:
     skips: Skips = field(default_factory=Skips)
     # Of the step that is under way: the launches whose results hold sums for each weight.
     runs: dict[Launch, list[Param]] = field(default_factory=dict)
+    sums: OpenSums = field(default_factory=OpenSums)
 
 
 def note_update(outcome: Outcome, update: Update) -> None:
-    """After a weight's step has been written, in backward too."""
+    """After a weight has moved ahead of `step()`."""
+    outcome.sums.note(update)
+    _note_norms(outcome, update)
+
+
+def _note_norms(outcome: Outcome, update: Update) -> None:
     settings = update.opt.settings
     if settings.track_norms or settings.skip_nonfinite == "weight":
         outcome.runs[update.launch] = update.params
@@ -51,7 +58,7 @@ def report(
 ) -> None:
     """Ends a step. `update` is its last, and the only one that can have been skipped."""
     if update:
-        note_update(outcome, update)
+        _note_norms(outcome, update)
     runs, outcome.runs = outcome.runs, {}
     per_weight, skip = gradients.per_weight, outcome.skipped
     if opt.settings.track_norms:

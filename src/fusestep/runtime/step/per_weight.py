@@ -37,10 +37,19 @@ class PerWeight:
         self.expert_counts = list(map(settings.expert_count, groups))
         self._layouts: dict[Hashable, tuple[Runs, Tensor, Tensor]] = {}
         self._experts: Tensor | None = None
+        self._groups: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
         return local(self.params[0].tensor).device if self.params else torch.device("cpu")
+
+    @property
+    def groups(self) -> Tensor:
+        """The number of each weight's group."""
+        if self._groups is None or self._groups.device != self.device:
+            numbers = torch.tensor([param.group for param in self.params], dtype=torch.int64, device="cpu")
+            self._groups = upload(numbers, self.device)
+        return self._groups
 
     def share(self, task: Task, partial: bool = True) -> float:
         """The factor of this rank's part in a total over all ranks.

@@ -15,7 +15,16 @@ from ..weights.definition import OptimizerView
 from ..weights.program import STEP_ONLY, Action, Variant
 from .agreement import Agreement
 from .flat import check_flat
-from .global_sums import Ranks, set_slots, slot_numbers
+from .global_sums import (
+    OpenSums,
+    Ranks,
+    Totals,
+    check_groups_agree,
+    idle_needs,
+    no_parts,
+    set_slots,
+    slot_numbers,
+)
 from .gradients import Gradients
 from .outcome import Outcome, report
 from .scaling import UNSCALED, Scaling
@@ -48,6 +57,7 @@ class Stepper:
         self.gradients = Gradients(groups, settings, self.param_list, self.agreement, share)
         self.outcome = outcome
         self.share = share
+        self._totals = Totals(settings.backend)
         self._updaters: dict[tuple[Rule, Variant], Updater] = {}
 
     def step(self, opt: OptimizerView, scaling: Scaling = UNSCALED, moved: Container[int] = ()) -> None:
@@ -65,41 +75,64 @@ class Stepper:
         grads = self.gradients.split_like_weights(params, grads)
         if params and not moved and self._only_allocates(opt, params, grads):
             self._prepare(self._updater(opt, STEP_ONLY), opt, params, grads, {}).install_state_only()
-            self._finish(opt, [], {}, number, _Verdict(), None)
+            self._finish(opt, [], number, _Verdict(), None)
             return
         opt.definition.check_step()
 
         # 3. Plan. The averages of weights without a gradient move on too, in a second update.
-        clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling)
+        clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling) | slot_numbers(opt)
         updater = self._updater(opt, _step_variant(settings, scaling))
         update = self._prepare(updater, opt, params, grads, numbers) if params else None
         updates = [update] if update else []
         if settings.ema_decay is not None and (idle := self._idle(opt, params, moved)):
             updates.append(self._prepare(self._updater(opt, _AVERAGE_ONLY), opt, idle, [], numbers))
+        needs = self.outcome.sums.needs | (update.needs if update else {})
+        if not (needs or update) and self.ranks.groups:
+            needs = idle_needs(opt, 0)
+        check_groups_agree(opt, needs)
 
-        # 4. Take the gradients' norm, and the rule's sums over all weights. A rank without gradients takes
-        # part too, because the others wait for its share.
+        # 4. Take the gradients' norm, and the sums over all weights that the update reads. A rank without
+        # gradients takes part too, because the others wait for its share.
         counts_replicas_once = clips or settings.track_norms or settings.skip_spikes is not None
-        if counts_replicas_once or updater.global_sums.in_use or settings.shard_state is not None:
+        if counts_replicas_once or needs or settings.shard_state is not None:
             self.agreement.before_counting_replicas_once()
         verdict = self._take_norm(opt, update, scaling, numbers)
-        skip = verdict.skip
-        new_slots: dict[str, Any] = {}
-        if update is None or updater.global_sums.in_use:
-            # DTensors show their own split, whatever a group's `fsdp_in_use` says.
-            partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
-            ranks = Ranks.of(self.agreement.groups, partners)
-            skip, new_slots = updater.global_sums.add_up(opt, update, numbers, skip, ranks)
+        skip, sums = verdict.skip, None
+        if needs:
+            sums = OpenSums(needs, dict(self.outcome.sums.runs))
+            if any(each.first for each in needs.values()):
+                parts = (
+                    updater.global_sums.parts(opt, update, self.ranks.copies) if update else no_parts(needs)
+                )
+                skip, sums.new_slots = self._totals.add_up(opt, needs, parts, numbers, skip, self.ranks)
+            elif update:
+                sums.note(update)
 
         # 5. Launch, and record.
         try:
-            self._finish(opt, updates, new_slots, number, verdict, skip)
+            self._finish(opt, updates, number, verdict, skip, sums)
         except BaseException:
             if updates and updates[0].written:  # the weights have moved, so the rest must follow
-                self._finish(opt, updates, new_slots, number, verdict, skip)
+                self._finish(opt, updates, number, verdict, skip, sums)
             raise
         if skip is not None or settings.track_norms or settings.skip_nonfinite:
             report(self.outcome, opt, self.gradients, update, scaling)
+
+    @property
+    def ranks(self) -> Ranks:
+        """Those that share the sums. DTensors show their own split, whatever a group's `fsdp_in_use` says."""
+        partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
+        return Ranks.of(self.agreement.groups, partners)
+
+    def close_sums(self, opt: OptimizerView, sums: OpenSums, skip: Tensor | None = None) -> None:
+        """Renews the slots of the groups and of the optimizer. A second call does not renew them again."""
+        if sums.needs:
+            if sums.new_slots is None:
+                self.agreement.before_counting_replicas_once()
+                parts = sums.parts(opt, self.gradients.per_weight)
+                _, sums.new_slots = self._totals.add_up(opt, sums.needs, parts, {}, skip, self.ranks)
+            set_slots(opt, sums.new_slots)
+        self.outcome.sums = OpenSums()
 
     def _take_norm(
         self, opt: OptimizerView, update: Update | None, scaling: Scaling, numbers: dict[str, Any]
@@ -129,23 +162,23 @@ class Stepper:
         if opt.settings.track_norms:
             self.step(opt, scaling)  # it writes nothing
         else:
-            self._finish(opt, [], {}, self.outcome.number + 1, _Verdict(overflow=scaling.skip), scaling.skip)
+            self._finish(opt, [], self.outcome.number + 1, _Verdict(overflow=scaling.skip), scaling.skip)
             report(self.outcome, opt, self.gradients, None, scaling)
 
     def _finish(
         self,
         opt: OptimizerView,
         updates: list[Update],
-        new_slots: dict[str, Any],
         number: int,
         verdict: _Verdict,
         skip: Tensor | None,
+        sums: OpenSums | None = None,
     ) -> None:
         """It may run again after an exception: no update is written twice."""
         for update in updates:
             update.write(skip)
-        if new_slots:
-            set_slots(opt.groups, new_slots)
+        if sums is not None:
+            self.close_sums(opt, sums, skip)
         if verdict.history is not None:
             store_history(opt.groups[0], verdict.history)
         outcome = self.outcome
@@ -172,11 +205,11 @@ class Stepper:
         if name:
             variant = Variant(Action.OTHER_RULE, variant.unscale, noise_name=name, nearest=nearest)
         updater, numbers = self._updater(opt, variant, rule), _numbers(opt.settings, scaling)
-        if name:
-            numbers |= slot_numbers(opt)
-        update = self._prepare(updater, opt, params, grads, numbers)
-        if updater.global_sums.in_use:
+        update = self._prepare(updater, opt, params, grads, numbers | slot_numbers(opt, params))
+        if any(each.first for each in update.needs.values()):
             raise needs_all_gradients(opt)
+        if not update.needs.keys() <= self.outcome.sums.needs.keys():
+            check_groups_agree(opt, self.outcome.sums.needs | update.needs)
         return update
 
     def _updater(self, opt: OptimizerView, variant: Variant, rule: Rule | None = None) -> Updater:

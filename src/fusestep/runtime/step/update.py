@@ -38,6 +38,7 @@ class Update:
     arguments: Arguments
     numbers: dict[str, Any]  # for the kernels, beside the groups' options
     weight_norms: LaunchCache  # with `track_norms`, tasks that only take a weight's norm
+    needs: dict[int, Any]  # for each group, what its rule asks of other weights; see `global_sums.py`
     begun: bool = False  # whether any of it may have been written
     written: bool = False  # whether all of it has been, or was skipped
 

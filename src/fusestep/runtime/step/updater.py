@@ -64,7 +64,8 @@ class Updater:
         if misfits:
             new_states |= self._plan(opt, params, grads, inputs, misfits)
             launch, arguments = self._launches.bind(params, inputs)
-        return Update(opt, params, inputs, new_states, launch, arguments, numbers, self._weight_norms)
+        needs = self.global_sums.needs(opt, params)
+        return Update(opt, params, inputs, new_states, launch, arguments, numbers, self._weight_norms, needs)
 
     def _plan(
         self,
@@ -122,7 +123,7 @@ class Updater:
         if variant.action == Action.STEP:
             sums = (
                 task_for(variant._replace(action=Action.PARTIAL_SUMS, track=False))
-                if plan.trace.global_sums
+                if plan.trace.needs_totals
                 else None
             )
             self.global_sums.note(param, plan.trace, sums)
@@ -133,5 +134,5 @@ class Updater:
             layout = task.signature.ndim, task.signature.facts
             self._slow_paths.note(param, slow_path(opt, param, plan, task.program, grad, layout))
         elif variant.action == Action.OTHER_RULE and (plan.trace.global_sums or plan.trace.assigns_shared):
-            raise RuleError("Only a step may sum over the optimizer, or assign a slot of the optimizer.")
+            raise RuleError("Only a step may sum over the optimizer or a group, or assign a slot of theirs.")
         return task

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...rule.global_sums import SHARED
 from ...rule.trace import Rule, Slot, StateFormat
 from ..options import Settings
 from ..ranks.geometry import View
@@ -48,13 +49,14 @@ class Definition(NamedTuple):
     check_sparse: Callable[[Group, str], None]
     updates_named_entries: Callable[[Group], bool]
     check_step: Callable[[], None]
+    after_step: Callable[[], None]
     micro_batch_rules: Callable[[Group], MicroBatchRules | None]
     state_from_peer: Callable[[StateDict, Group], StateDict]
     state_format_of: Callable[[Tensor, Group], StateFormat]
 
     @property
     def shared_slots(self) -> list[str]:
-        return [name for name, slot in self.slots.items() if slot.per == "optimizer"]
+        return [name for name, slot in self.slots.items() if slot.per in SHARED]
 
 
 class OptimizerView(NamedTuple):

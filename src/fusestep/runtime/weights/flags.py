@@ -6,6 +6,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...rule.global_sums import SHARED
 from ...rule.ir import DType
 from ...rule.option_values import plain, shape_of, stand_in
 from ...rule.trace import MASKS, Rule, Trace, trace
@@ -71,8 +72,8 @@ class Flags:
         self.slots = {**definition.slots_for(reading := _Reading(group)), "step": STEP}
         self.fixed = dict(definition.flags_for(shape, exact := _Reading(group)))
         shared = definition.shared_slots
-        for name in {name for name, slot in self.slots.items() if slot.per == "optimizer"} - set(shared):
-            raise ValueError(f"the slot {name!r} belongs to the optimizer, so declare it in `slots` itself")
+        for name in {name for name, slot in self.slots.items() if slot.per in SHARED} - set(shared):
+            raise ValueError(f"the slot {name!r} spans weights, so declare it in `slots` itself")
         self.averages = settings.ema_decay is not None
         if self.averages:
             for name in self.slots.keys() & average.SLOTS.keys():

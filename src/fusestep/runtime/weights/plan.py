@@ -16,6 +16,7 @@ from ...formats.noise import Indexing
 from ...formats.state import BLOCK_FORMATS, INTEGERS, Blocked, Codec, Count, Part, Plain
 from ...formats.weights import REMAINDERS, WeightCodec
 from ...rule import ir
+from ...rule.global_sums import SHARED
 from ...rule.ir import BLOCK_SIZE, Level
 from ...rule.passes import Program
 from ...rule.tiny_matrices import for_tiny_matrices
@@ -220,7 +221,7 @@ def _make_plan(
     codecs = {}
     for name, slot in flags.slots.items():
         wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
-        if slot.per != "optimizer" and (not isinstance(slot, Opaque) or name in dict(opaque)):
+        if slot.per not in SHARED and (not isinstance(slot, Opaque) or name in dict(opaque)):
             codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
     for name, held in shared:
         if name in codecs:

@@ -14,6 +14,7 @@ from ...formats.noise import Indexing, Nearest, Noise
 from ...formats.state import BLOCK_FORMATS, Codec, Linear, Logarithmic, Plain
 from ...formats.weights import WeightCodec
 from ...rule import ir
+from ...rule.global_sums import total_name
 from ...rule.ir import PICKED, Buffer, Level
 from ...rule.maths import flush_to_zero, maximum, minimum, sqrt, where
 from ...rule.passes import CHECKED, Named, Program, split
@@ -33,7 +34,7 @@ class Action(enum.IntEnum):
     """What a weight's program does."""
 
     STEP = enum.auto()
-    PARTIAL_SUMS = enum.auto()  # only reads, and leaves the weight's part of each sum over the optimizer
+    PARTIAL_SUMS = enum.auto()  # only reads, and leaves the weight's part of each sum over many weights
     OTHER_RULE = enum.auto()  # applies a rule that is not counted as a step, such as schedule-free's `eval()`
     AVERAGE = enum.auto()  # updates only the average, for a weight that has no gradient
     WEIGHT_NORM = enum.auto()  # only reads the weight, and leaves its squared norm
@@ -83,6 +84,18 @@ def _norms(g: Value | None, weight: WeightCodec, stores: ir.Stores, picked: bool
     return tuple(
         (name, sum_of_squares(x)._node) for name, x in zip(NORMS, values, strict=True) if x is not None
     )
+
+
+def _parts_of_sums(sums: list[ir.Node], stores: ir.Stores) -> Named:
+    """The weight's parts of sums over many, for the step itself to take."""
+    wide = any(buffer.level == Level.BLOCK for buffer, _ in stores)  # a pass that encodes sums only in f64
+    parts = []
+    for each in sums:
+        x = ir.cast(each.args[0], "f64") if wide else each.args[0]
+        parts.append(
+            (total_name(*each.attr), ir.node("reduce", x, dtype="f64", level=Level.TENSOR, attr="sum"))
+        )
+    return tuple(parts)
 
 
 def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
@@ -174,7 +187,7 @@ def update_program(
         raise RuleError("This rule is applied with no gradient, so it cannot read g.")
     inputs = {leaf: ir.cast(value._node, leaf.dtype) for leaf, value in old.items()}
     if action == Action.PARTIAL_SUMS:
-        parts = ir.substitute(trace.global_sums, inputs)
+        parts = ir.substitute(trace.global_sums if trace.needs_totals else (), inputs)
         return split((), tuple(parts))
     if action == Action.OTHER_RULE and any(each.attr.counts for each in trace.calls):
         raise RuleError("Only a step may call() with `every` or with state.step.")
@@ -201,6 +214,8 @@ def update_program(
     names: Named = ()
     if raw is not None and finite is not None:
         stores, names = _only_if(finite, stores), ((CHECKED, sum_of_squares(raw)._node),)
+    if not trace.needs_totals:
+        names += _parts_of_sums(ir.substitute(trace.global_sums, inputs), stores)
     if variant.track:
         unscaled = None if raw is None else _unscaled_and_clipped(raw, Variant(unscale=variant.unscale))
         names += _norms(unscaled, weight, stores, indexing.picked)
