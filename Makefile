@@ -26,7 +26,7 @@ test: .venv/.dev
 # These peers need nothing but torch; timm's dependencies would bring torchvision.
 PEERS := timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 torch-ema==0.3 \
 	torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3 lion-pytorch==0.2.5 torchao==0.18.0 \
-	opt-einsum==3.4.0
+	opt-einsum==3.4.0 prodigy-plus-schedule-free==2.0.1
 
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) -e ".[dev]"

@@ -53,6 +53,7 @@ OPTIONS = {
     "NAdam": dict(lr=5e-4),
     "NorMuon": dict(lr=2e-3),
     "Prodigy": dict(lr=0.1),
+    "ProdigyPlusScheduleFree": dict(lr=1.0),
     "RAdam": dict(lr=2e-3),
     "RAdamScheduleFree": dict(lr=2.5e-3),
     "RMSprop": dict(lr=5e-5, momentum=0.9),

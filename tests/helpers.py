@@ -25,6 +25,7 @@ USUAL = {name: {"lr": 1e-2} for name in fusestep.names()} | {
     "Adadelta": {"lr": 1.0},
     # From the default d0, the first steps would be a few of fp32's own.
     "Prodigy": {"lr": 1.0, "d0": 3e-3},
+    "ProdigyPlusScheduleFree": {"lr": 1.0, "d0": 3e-3},
     "DAdaptAdam": {"lr": 1.0, "d0": 3e-3},
     "TransformersAdafactor": {"lr": 1e-2, "relative_step": False, "scale_parameter": False},
     "RAdamScheduleFree": {"lr": 1e-2, "silent_sgd_phase": False},  # or its first four steps rest

@@ -25,6 +25,7 @@ from .optimizers.low_rank import APOLLOAdamW, GaLoreAdamW
 from .optimizers.muon import Muon
 from .optimizers.musgd import MuSGD
 from .optimizers.normalized import Adopt, LaProp
+from .optimizers.prodigy_plus import ProdigyPlusScheduleFree
 from .optimizers.projected import SGDP, AdamP
 from .optimizers.routing import low_rank_groups, muon_groups
 from .optimizers.rprop import Rprop
@@ -89,6 +90,7 @@ __all__ = [
     "NorMuon",
     "Optimizer",
     "Prodigy",
+    "ProdigyPlusScheduleFree",
     "RAdam",
     "RAdamScheduleFree",
     "RMSprop",

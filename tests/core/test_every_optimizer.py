@@ -185,7 +185,7 @@ def test_empty_tensors_and_empty_groups(name, backend):
 def test_a_weight_without_a_gradient_rests_and_keeps_its_own_count(name):
     params, alone = weights([(43, 17), (43, 17)]), weights([(43, 17)])
     optimizer, other = (build(name, each, max_grad_norm=None) for each in (params, alone))
-    joined = any(slot.per == "optimizer" for slot in optimizer.slots.values())
+    joined = any(slot.per in ("group", "optimizer") for slot in optimizer.slots.values())
     for step in range(6):
         set_gradients(params, step)
         if joined:  # the other weight would have a say in the step size

@@ -92,6 +92,14 @@ VARIANTS = {
         dict(decouple=False, use_bias_correction=True, safeguard_warmup=True, fsdp_in_use=False, **DECAY),
         dict(betas=(0.0, 0.9), eps=1.0, d_coef=20.0),
     ],
+    "ProdigyPlusScheduleFree": [
+        dict(betas=(0.7, 0.8), beta3=0.6, eps=1e-2, d_coef=2.0, schedulefree_c=6, use_speed=False, **DECAY),
+        dict(use_cautious=True, use_bias_correction=True, weight_decay_by_lr=False, weight_decay=1e-3),
+        dict(use_grams=True, use_adopt=True, use_orthograd=True, d_limiter=False, prodigy_steps=30),
+        dict(
+            use_schedulefree=False, eps=None, factored=False, use_stableadamw=False, use_focus=False, **DECAY
+        ),
+    ],
     "DAdaptAdam": [
         dict(betas=(0.7, 0.8), eps=1e-2, decouple=True, growth_rate=1.1, log_every=5, **DECAY),
         dict(use_bias_correction=True, fsdp_in_use=False, **DECAY),
@@ -241,13 +249,21 @@ def from_shared_bases(runs):
     return runs
 
 
+def states_of(optimizer, params):
+    if isinstance(optimizer, fusestep.ProdigyPlusScheduleFree):  # its samples and factors lie otherwise
+        return list(optimizer.torch_state_dict()["state"].values())
+    return [optimizer.state[p] for p in params]
+
+
 def assert_same_state(optimizer, params, other, others, limit):
-    for p, q in zip(params, others, strict=True):
+    for p, q, state in zip(params, others, states_of(optimizer, params), strict=True):
         for key, theirs in other.state[q].items():
             if key not in UNUSED_STATE and not ("Q" in other.state[q] and key == "exp_avg_sq" and p.ndim > 1):
-                ours, theirs = optimizer.state[p][key], torch.as_tensor(theirs)
-                if isinstance(optimizer, fusestep.Prodigy) and key in ("s", "p0"):  # flat, or one zero
-                    theirs = theirs.expand(p.numel()).view(p.shape)
+                ours, theirs = torch.as_tensor(state[key]), torch.as_tensor(theirs)
+                if key == "p0" and not theirs.ndim:  # one zero stands for all
+                    theirs = theirs.expand(ours.numel())
+                if isinstance(optimizer, fusestep.Prodigy) and key in ("s", "p0"):  # they are flat
+                    theirs = theirs.view(p.shape)
                 if key == "second_momentum_buffer":
                     ours = ours.flatten(1)
                 # These average an iteration's result.
@@ -334,6 +350,9 @@ def test_the_variants_cover_every_option_of_the_peers_outside_torch():
             covered = {key for options in (USUAL[name], *VARIANTS[name]) for key in options}
             # delta and wd_ratio have a test of their own, below.
             others = {"params", "foreach", "capturable", "differentiable", "kwargs", "delta", "wd_ratio"}
+            # test_prodigy_plus.py has these, which concern groups, trainers and 16 bits.
+            others |= {"split_groups", "split_groups_mean", "fused_back_pass"}
+            others |= {"factored_fp32", "stochastic_rounding"}
             assert inspect.signature(peer(name)).parameters.keys() - others <= covered, name
 
 
@@ -350,6 +369,7 @@ def test_float64(name, backend):
         torch.set_default_dtype(torch.float32)
     limit = MUON_TOLERANCE if name in MUONS else 1e-12
     limit = 1e-6 if name == "Kron" else limit  # the peer solves in fp32; test_kron.py has the formula
+    limit = 1e-5 if name == "ProdigyPlusScheduleFree" else limit  # the peer takes the whole step in fp32
     assert movement_error(runs[0][1], runs[1][1], weights(shapes, torch.float64)) < limit
 
 
@@ -445,8 +465,8 @@ def test_signature_and_defaults(name):
     keywords = {key: x.default for key, x in theirs.items() if x.kind == x.KEYWORD_ONLY}
     (optimizer, _), (other, _) = pair(name, lambda: weights([(2, 2)]), keywords)
     # What we keep for each weight, or for the whole optimizer.
-    elsewhere = {"k", "weight_sum", "lr_max", "scheduled_lr", "max_grad_norm", "setup"}
-    elsewhere |= {key for key, slot in optimizer.slots.items() if slot.per == "optimizer"}
+    elsewhere = {"k", "weight_sum", "lr_max", "scheduled_lr", "max_grad_norm", "setup", "optimiser_version"}
+    elsewhere |= {key for key, slot in optimizer.slots.items() if slot.per in ("group", "optimizer")}
     for key in other.defaults.keys() - elsewhere:
         assert optimizer.defaults[key] == other.defaults[key], key
 
@@ -457,14 +477,14 @@ def test_state_keys(name):
     for optimizer, params in runs:
         train(optimizer, params, 1)
     (optimizer, ours), (other, theirs) = runs
-    for p, q in zip(ours, theirs, strict=True):
+    for state, q in zip(states_of(optimizer, ours), theirs, strict=True):
         in_group = (
             {"step"} if name in ("Lamb", "AdEMAMix", "Adan", "StableAdamW", "NorMuon", "SOAP") else set()
         )
-        if "ScheduleFree" in name:
+        if "ScheduleFree" in name and "Prodigy" not in name:
             in_group = {"step", "weight_sum", "lr_max"}
         assert (
-            optimizer.state[p].keys() - {"RMS", "GG_0", "GG_1", "Q_0", "Q_1"}
+            state.keys() - {"RMS", "GG_0", "GG_1", "Q_0", "Q_1"}
             == (other.state[q].keys() - UNUSED_STATE) | in_group
         )
 
@@ -510,9 +530,12 @@ def test_checkpoints_go_both_ways(name, steps):
         results.append(
             resumed(lambda params: peer(name)(params, **fresh), optimizer, ours, "state_dict", steps)
         )
+    expected = [theirs] * len(results)
+    if name == "ProdigyPlusScheduleFree":  # the peer's own load widens its bf16 state, which changes its run
+        expected[1] = resumed(lambda params: peer(name)(params, **fresh), other, theirs, "state_dict", steps)
     train(other, theirs, 6, steps)
-    for result in results:
-        assert movement_error(result, theirs, start) < tolerance(name)
+    for result, wanted in zip(results, expected, strict=True):
+        assert movement_error(result, wanted, start) < tolerance(name)
 
 
 def test_a_schedule_free_checkpoint_saved_in_eval_mode_goes_both_ways():

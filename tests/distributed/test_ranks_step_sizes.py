@@ -44,7 +44,7 @@ def finding_d(mesh, name, how):
 
 
 @pytest.mark.parametrize("how", ["mixed", "shard_state", "zero"])
-@pytest.mark.parametrize("name", ["Prodigy", "DAdaptAdam"])
+@pytest.mark.parametrize("name", ["Prodigy", "DAdaptAdam", "ProdigyPlusScheduleFree"])
 def test_three_ranks_find_the_d_of_one_process(ranks, name, how):
     (ours, alone), *others = ranks.run(finding_d, "3", name, how)
     assert ours == pytest.approx(alone, rel=1e-6) and ours > 5e-3

@@ -22,6 +22,14 @@ from fusestep.compat.equals import REPLACED
 pytestmark = pytest.mark.filterwarnings("error:fusestep", "ignore:Paged optimizers", "ignore::FutureWarning")
 SHAPES = [(64, 128), (37,)]
 PATHS = [path for path in REPLACED if not path.startswith("torch.")]
+# Sums within a step, and what the original copies from its defaults or leaves None. Its checkpoint has them.
+PRODIGYPLUS_ONLY = (
+    "running_d_numerator",
+    "running_d_denom",
+    "running_weight_sum",
+    "optimiser_version",
+    "shared_d",
+)
 BNB = "bitsandbytes.optim."
 DECAY = dict(weight_decay=0.1)
 ADAM = dict(lr=3e-3, betas=(0.7, 0.8), eps=1e-2, **DECAY)
@@ -43,6 +51,7 @@ CHANGED = {
     "Lars": dict(momentum=0.8, nesterov=True, **DECAY),
     "Lion": dict(lr=3e-3, betas=(0.7, 0.8), **DECAY),
     "Prodigy": dict(betas=(0.7, 0.8), d_coef=20.0, safeguard_warmup=True, **DECAY),
+    "ProdigyPlusScheduleFree": dict(betas=(0.7, 0.8), d_coef=2.0, split_groups_mean=True, **DECAY),
     "RAdamScheduleFree": ADAM | dict(silent_sgd_phase=False),
     "RMSprop": dict(alpha=0.7, eps=1e-2, momentum=0.5, **DECAY),
     "RMSpropTF": dict(momentum=0.8, decoupled_decay=True, **DECAY),
@@ -90,6 +99,7 @@ def needed(path):
         "SGDP": dict(lr=0.01),
         "CAME": dict(lr=0.01),
         "Prodigy": dict(d0=3e-3),
+        "ProdigyPlusScheduleFree": dict(d0=3e-3),
         "DAdaptAdam": dict(d0=3e-3),
     }.get(ours, {})
     return dict(lr=0.01, triton=False) if path.startswith("optimi.") else options
@@ -159,7 +169,7 @@ def test_it_trains_as_the_original(path, changed, capsys):
     wanted = ("fp32", "stochastic") if REPLACED[path].ours in LOW_RANK else wanted
     assert (replaced.defaults["state_format"], replaced.defaults["weight_format"]) == wanted
     for own, group in zip(replaced.param_groups, original.param_groups, strict=True):
-        for key in group.keys() - {"params", "step", "setup", "max_grad_norm"}:
+        for key in group.keys() - {"params", "step", "setup", "max_grad_norm", *PRODIGYPLUS_ONLY}:
             assert own[key] == group[key] or own[key] == pytest.approx(group[key], rel=1e-4), key
 
 
@@ -177,7 +187,10 @@ def test_without_quantizers_a_low_bit_class_has_the_originals_maths(path):
 def test_a_run_goes_over_to_ours_and_back(path):
     options = CHANGED[REPLACED[path].ours]
     params, plain = weights(SHAPES), weights(SHAPES)
-    run(uninterrupted := build(path, plain, options), plain, 9)
+    run(uninterrupted := build(path, plain, options), plain, 6)
+    if path.startswith("prodigyplus."):  # its own load widens its bf16 state, which changes its run
+        uninterrupted.load_state_dict(saved(uninterrupted.state_dict()))
+    run(uninterrupted, plain, 3, 6)
     run(old := build(path, params, options), params, 3)
     (new := build(path, params, options, {})).load_state_dict(saved(old.state_dict()))
     run(new, params, 3, 3)

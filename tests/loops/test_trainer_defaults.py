@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*meant f
 
 OWN_RATES = {
     **dict.fromkeys(("Prodigy", "DAdaptAdam", "Adadelta", "Lars", "SGDScheduleFree"), 1.0),
+    "ProdigyPlusScheduleFree": 1.0,
     **dict.fromkeys(("ASGD", "Adagrad", "RowWiseAdagrad", "Adafactor"), 1e-2),
     **dict.fromkeys(("SGD", "Lamb", "Muon", "MuSGD"), 1e-3),
     "NorMuon": 2e-2,

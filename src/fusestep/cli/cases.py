@@ -161,7 +161,7 @@ def offered_by_trainers(setting: Setting) -> Iterator[Case]:
     model = setting.model
     for name in (
         *("Prodigy", "DAdaptAdam", "TransformersAdafactor", "SGDScheduleFree", "RAdamScheduleFree"),
-        *("Adopt", "Adan", "AdaBelief", "LaProp", "StableAdamW", "SignSGD"),
+        *("Adopt", "Adan", "AdaBelief", "LaProp", "StableAdamW", "SignSGD", "ProdigyPlusScheduleFree"),
     ):
         yield Case(name, ours(name, model), peers_of(name, model, setting))
     plain = replace(ours("AdamW", model), name="fusestep without it")

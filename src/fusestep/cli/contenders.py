@@ -22,6 +22,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "SGDP": {"momentum": 0.9},
     "Lars": {"momentum": 0.9, "weight_decay": 0.01},
     "Prodigy": {"lr": 1.0},
+    "ProdigyPlusScheduleFree": {"lr": 1.0},
     "DAdaptAdam": {"lr": 1.0},
     "TransformersAdafactor": {"relative_step": False},
     "StableAdamW": {"triton": False},

@@ -29,6 +29,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "MuSGD": {"momentum": 0.9, "use_muon": True},
     "Adadelta": {"lr": 1.0},
     "Prodigy": {"lr": 1.0, "d0": 1e-2},
+    "ProdigyPlusScheduleFree": {"lr": 1.0, "d0": 1e-2},
     "DAdaptAdam": {"lr": 1.0, "d0": 1e-2},
     "RAdamScheduleFree": {"silent_sgd_phase": False},
     "TransformersAdafactor": {"relative_step": False, "scale_parameter": False, "beta1": 0.9},

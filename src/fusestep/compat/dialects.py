@@ -14,6 +14,7 @@ from torch import Tensor
 from ..extend import count_in_group
 from ..optimizers.adaptive import Adagrad, start_sums
 from ..optimizers.low_rank import LowRankAdamW
+from ..optimizers.prodigy_plus import ProdigyPlusScheduleFree
 from ..runtime.integration import FAMILY_KEY, bitsandbytes, outside_compiled_graphs
 from .replacement import Replacement
 
@@ -57,6 +58,22 @@ class Estimating(Replacement):
         for name in ("betas", "beta3", "decouple", "use_bias_correction", "d0", "d_coef", "growth_rate"):
             if any(group.get(name) != self.param_groups[0].get(name) for group in self.param_groups):
                 raise ValueError(f"its groups differ in {name}, of which it reads only the first's")
+
+
+class ProdigyPlus(Replacement):
+    """prodigy-plus-schedule-free. Its `set_train_mode` would move the weights without their low bits."""
+
+    def set_train_mode(self, train: bool) -> None:
+        assert isinstance(self, ProdigyPlusScheduleFree)
+        (self.train if train else self.eval)()
+
+    def _check_surroundings(self) -> None:
+        super()._check_surroundings()
+        assert isinstance(self, ProdigyPlusScheduleFree)
+        self.check_shared_estimate()
+
+    def _original_bytes(self, param: Tensor, group: Mapping[str, Any], values: int) -> float:
+        return (values - 2 * param.numel()) * param.dtype.itemsize + 2 * 2 * param.numel() / 11  # s and p0
 
 
 class LowRank(Replacement):

@@ -50,6 +50,9 @@ EQUALS = {
     "transformers.optimization.Adafactor": Equal("TransformersAdafactor", dialects.WideState),
     "came_pytorch.CAME.CAME": Equal("CAME", dialects.WideState),
     "prodigyopt.prodigy.Prodigy": Equal("Prodigy", dialects.Estimating),
+    "prodigyplus.prodigy_plus_schedulefree.ProdigyPlusScheduleFree": Equal(
+        "ProdigyPlusScheduleFree", dialects.ProdigyPlus
+    ),
     "dadaptation.dadapt_adam.DAdaptAdam": Equal("DAdaptAdam", dialects.Estimating),
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": Equal("ScheduleFreeAdamW", dialects.ScheduleFree),
     "schedulefree.radam_schedulefree.RAdamScheduleFree": Equal("RAdamScheduleFree", dialects.ScheduleFree),

@@ -254,6 +254,10 @@ def _our_keys(ours: Replacement, call: Call, groups: list[dict[str, Any]]) -> li
     return sorted({name for group in from_program for name in group} & (read - call.defaults.keys()))
 
 
+def _package_of(member: Any) -> str:
+    return str(getattr(member, "__module__", "")).partition(".")[0]
+
+
 def notice_assignment(holder: Any, name: str, value: Any) -> None:
     """Gives a replaced optimizer back if the program gives it, or its wrapper, a step of its own.
 
@@ -264,6 +268,9 @@ def notice_assignment(holder: Any, name: str, value: Any) -> None:
         method = getattr(value, "__func__", None) if getattr(value, "__self__", None) is holder else None
         if method is None or inspect.unwrap(method) is inspect.unwrap(getattr(type(holder), name, print)):
             return
+        original = getattr(unwrapped(holder), "_original", None)
+        if original and _package_of(method) == _package_of(original) and unwrapped(holder) is not holder:
+            return  # the original's own package makes a wrapper forward to it, as prodigyplus does for kohya
         reason = f"the program has given it a {name}() of its own"
     elif name.startswith("_") and inspect.isfunction(getattr(Replacement, name, None)):
         if not isinstance(holder, Replacement):

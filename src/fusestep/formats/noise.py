@@ -55,6 +55,19 @@ class Indexing:
             local = arithmetic("div", local, size)
         return index + local * _fact("index_stride0")
 
+    def every_nth(self, n: int) -> Value:
+        """Whether an element's index in the whole tensor is a multiple of n."""
+
+        def remainder(x: Value) -> Value:
+            return convert(arithmetic("rem", x, n), "i32")
+
+        start, lane = self.start(), Value(ir.node("lane", dtype="i32", level=Level.LANE_AXIS))
+        if not (self.aligned or self.ndim == 1):
+            return remainder(self.global_index(start + lane)) == 0
+        # A block's elements are evenly spaced, so each costs one comparison and no division.
+        offset = lane if self.aligned else lane * _fact("index_stride0")
+        return remainder(offset) + remainder(self.global_index(start) + (n - 1)) == n - 1
+
 
 class Rounding(Protocol):
     def bits(self, slot: str, count: int) -> Value:

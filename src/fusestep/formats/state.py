@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -33,6 +33,7 @@ STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
 BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
 INTEGERS: dict[torch.dtype, Storage] = {torch.int32: "i32", torch.int64: "i64"}
 _FP16_LEAST = 103 << 23  # the bits of 2**-24
+_LEAST_STRIDE = 8  # a denser sample would take more than four tensors
 SMALLEST_NARROW = 4096  # smaller tensors save little, and are often the sensitive ones
 LONG_VECTOR = 65536  # longer than biases and norms, so most likely many weights that a trainer has flattened
 
@@ -89,7 +90,8 @@ class Plain(Codec):
         return read_float("state", self.dtype, self.name, LEVELS[self.slot.per])
 
     def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
-        if self.dtype == torch.bfloat16:  # stochastic rounding takes an idle average all the way to zero
+        # Stochastic rounding takes an idle average all the way to zero. A sample is rounded already.
+        if self.dtype == torch.bfloat16 and self.slot.every == 1:
             x = convert(x, "f32")
             return (write(self.parts[0].buffer, BF16.word_plus(x, noise.bits(self.name, 16)) >> 16),)
         return (write_float(x, "state", self.dtype, self.name, LEVELS[self.slot.per]),)
@@ -147,10 +149,11 @@ class Blocked(Codec):
         return tuple(write(part.buffer, code) for part, code in zip(self.parts, codes, strict=True))
 
     @abstractmethod
-    def from_codes(self, code: Value, scale: Value) -> Value: ...
+    def from_codes(self, *codes: Any, **_: Any) -> Value:
+        """Takes one value for each of the `parts`."""
 
     @abstractmethod
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]: ...
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, ...]: ...
 
 
 class ScaledHalf(Blocked):
@@ -242,6 +245,37 @@ class Logarithmic(Blocked):
         top = block_max(rounded)
         code = arithmetic("max", rounded - (top - self._largest), arithmetic("min", rounded, 1))
         return code, (top << (self._dropped - 16)) + int(self._is_long)
+
+
+class Sampled(Blocked):
+    """A slot with `every`. A run of so many lanes has one sample at most, and gets one bf16.
+
+    Decoding repeats it over its run, and so needs no element's index. The rule reads only the samples.
+    """
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:
+        keys = (f"{self.name}_sample{i}" for i in range(-(-BLOCK_SIZE // self.slot.every)))
+        return tuple(Part(Buffer("state", key, "u16", Level.BLOCK), torch.bfloat16) for key in keys)
+
+    def _in_run(self, i: int) -> Value:
+        lane = Value(ir.node("lane", dtype="i32", level=Level.LANE_AXIS))
+        return (lane >= i * self.slot.every) & (lane < (i + 1) * self.slot.every)
+
+    def from_codes(self, *codes: Value) -> Value:
+        x = from_bits(codes[0] << 16)
+        for i, code in enumerate(codes[1:], 1):
+            x = where(self._in_run(i), from_bits(code << 16), x)
+        return x
+
+    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, ...]:
+        code = bits_of(x) >> 16  # a sample is rounded already
+        return tuple(block_max(where(self._in_run(i), code, 0)) for i in range(len(self.parts)))
+
+
+def sampled(name: str, slot: Slot) -> list[Codec]:
+    """The compact format of a slot with `every`, if its samples lie far enough apart to have one."""
+    return [Sampled(name, slot, "bf16")] if slot.every >= _LEAST_STRIDE else []
 
 
 @functools.lru_cache(maxsize=1024)

@@ -84,7 +84,7 @@ class AdaBelief(AdamLike, family="AdaBelief", peer_keys=("exp_avg_var",)):
         if h.amsgrad:
             largest = state.max_exp_avg_var = maximum(state.max_exp_avg_var, v)
         if h.rectify:
-            rho, rectifier = rectification(beta2, state)
+            rho, rectifier = rectification(beta2, state.step)
             adaptive = rectifier * sqrt(debias(beta2, state)) / (sqrt(v) + h.eps)
             rate = where(rho >= 5, adaptive, 1 if h.degenerated_to_sgd else 0)
         else:

@@ -249,10 +249,10 @@ class NAdam(
         return descend(w, g, h, by_gradient, by_momentum, shrink=shrink)
 
 
-def rectification(beta2: Value, state: State) -> tuple[Value, Value]:
+def rectification(beta2: Value, step: Value) -> tuple[Value, Value]:
     """`RAdam`'s ρ and r. r is a number only where ρ > 4."""
     limit = 2 / (1 - beta2) - 1
-    rho = limit - 2 * state.step * beta2**state.step / debias(beta2, state)
+    rho = limit - 2 * step * beta2**step / (1 - beta2**step)
     return rho, sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
 
 
@@ -293,6 +293,6 @@ class RAdam(AdamLike, family="RAdam"):
         beta1, beta2 = h.betas
         shrink, g = decay(w, g, h, h.decoupled_weight_decay)
         m, v = moments(g, state, beta1, beta2)
-        rho, rectifier = rectification(beta2, state)
+        rho, rectifier = rectification(beta2, state.step)
         rate = where(rho > 5, rectifier * sqrt(debias(beta2, state)) / (sqrt(v) + h.eps), 1)
         return descend(w, g, h, h.lr / debias(beta1, state) * m * rate, shrink=shrink)

@@ -74,8 +74,11 @@ class ScheduleFreeOptimizer(Optimizer, finite=("r",)):
         """Moves the weights to the average x, which is the model to evaluate and save."""
         self._switch(False)
 
+    def _averaged_groups(self) -> list[dict[str, Any]]:
+        return self.param_groups
+
     def _switch(self, training: bool) -> None:
-        if groups := [group for group in self.param_groups if group["train_mode"] != training]:
+        if groups := [group for group in self._averaged_groups() if group["train_mode"] != training]:
             rule, name = (self._to_training_point, "train") if training else (self._to_average, "eval")
             self.apply_rule(rule, name, groups, then={"train_mode": training}, round_to_nearest=True)
 
@@ -86,7 +89,7 @@ class ScheduleFreeOptimizer(Optimizer, finite=("r",)):
         super().add_param_group(param_group)
 
     def check_step(self) -> None:
-        if not all(group["train_mode"] for group in self.param_groups):
+        if not all(group["train_mode"] for group in self._averaged_groups()):
             raise RuntimeError(
                 f"{type(self).__name__} is in eval mode. Call optimizer.train() before the forward pass. "
                 "With Lightning, add the callback fusestep.compat.lightning.ScheduleFree"
@@ -201,7 +204,7 @@ class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree", peer_always_has=(
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
         beta1, beta2 = h.betas
-        rho, rectifier = rectification(beta2, state)
+        rho, rectifier = rectification(beta2, state.step)
         v = state.exp_avg_sq = ema_of_square(state.exp_avg_sq, g, beta2)
         update = _with_decay(w, where(rho > 4, g / (sqrt(v / debias(beta2, state)) + h.eps), g), h)
         lr = h.lr * where(rho > 4, rectifier, 0 if h.silent_sgd_phase else 1)

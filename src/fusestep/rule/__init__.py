@@ -22,6 +22,7 @@ from .maths import (
 )
 from .newton_schulz import NewtonSchulz, orthogonalize
 from .reductions import amax, count, mean, norm, rms, total
+from .samples import every_nth, round_to_bf16
 from .trace import Opaque, Options, Slot, State, Weight, limit_rounding, optional
 from .value import RuleError, Value
 
@@ -48,6 +49,7 @@ __all__ = [
     "descend",
     "ema",
     "ema_of_square",
+    "every_nth",
     "exp",
     "floor",
     "from_group",
@@ -63,6 +65,7 @@ __all__ = [
     "optional",
     "orthogonalize",
     "rms",
+    "round_to_bf16",
     "scaled",
     "sign",
     "sqrt",

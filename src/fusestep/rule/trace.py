@@ -16,8 +16,10 @@ import torch
 from . import global_sums, ir
 from .calls import Kept, Result, Seed, WeightIndex
 from .ir import DType, Level, Node
+from .maths import where
 from .option_values import shape_of
 from .reductions import LEVELS
+from .samples import every_nth, round_to_bf16
 from .value import Operand, RuleError, Value, lift
 
 StateFormat = Literal["fp32", "scaled_fp16", "bf16", "int8", "int4"]
@@ -45,6 +47,8 @@ class Slot:
         flush: whether subnormal values are stored as zero. An idle average would otherwise stay subnormal
             for good, which many processors are slow at. The name of an epsilon does so only while that
             option is at least 1e-10, and so hides such values.
+        every: n keeps only the elements `w.flatten()[::n]`, and the others read as 0. Such a sample is
+            rounded to bf16 at each assignment, whatever the `state_format`, unless the weight is fp64.
     """
 
     kind: Literal["signed", "square"] = "signed"
@@ -53,6 +57,7 @@ class Slot:
     narrowest: StateFormat = "int4"
     keepdim: bool = False
     flush: bool | str = False
+    every: int = 1
 
     def __post_init__(self) -> None:
         choices = {"kind": ("signed", "square"), "per": tuple(LEVELS), "narrowest": get_args(StateFormat)}
@@ -61,6 +66,12 @@ class Slot:
                 raise ValueError(f"Slot {name}={getattr(self, name)!r} is not one of {allowed}")
         if not isinstance(self.init, numbers.Real | str):
             raise ValueError(f"Slot init={self.init!r} is neither a number nor the name of an option")
+        if (
+            type(self.every) is not int
+            or self.every < 1
+            or (self.every > 1 and (self.per != "element" or self.init))
+        ):
+            raise ValueError(f"Slot every={self.every!r} is a positive integer, for elements that start at 0")
 
 
 Start: TypeAlias = Callable[[tuple[int, ...], Mapping[str, Any]], torch.Tensor | None]
@@ -158,8 +169,14 @@ class State(_Attributes):
         if isinstance(self._slot(name), Opaque):
             kept: Value = self._kept.setdefault(name, Kept(name, self._real))
             return kept
-        return self._values.setdefault(
-            name, Value(slot_input(name, self._slot(name), self._real), self._real)
+        slot = self._slot(name)
+        stored = Value(slot_input(name, slot, self._real), self._real)
+        value = self._values.setdefault(name, stored)
+        # A format may leave anything between the samples.
+        return (
+            where(every_nth(slot.every), value, 0)
+            if slot.every > 1 and value._node is stored._node
+            else value
         )
 
     def __setattr__(self, name: str, value: Operand) -> None:
@@ -186,7 +203,10 @@ class State(_Attributes):
         wide = ir.cast(new, old.dtype)
         if wide.level != old.level:
             wide = ir.node("select", ir.const(True, "bool"), wide, wide, level=old.level)
-        self._values[name] = Value(wide, self._real)
+        value = Value(wide, self._real)
+        if (every := self._slot(name).every) > 1:
+            value = where(every_nth(every), round_to_bf16(value), 0)
+        self._values[name] = value
 
 
 def limit_rounding(state: State, name: str, limit: Value, beta: Operand | None = None) -> None:

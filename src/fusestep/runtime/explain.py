@@ -8,7 +8,7 @@ import torch
 
 from .. import backends
 from ..formats.floats import HALVES
-from ..formats.state import Blocked, Codec
+from ..formats.state import Blocked, Codec, Sampled
 from ..rule.ir import Level
 from ..rule.passes import Program
 from .launch.task import GRAD, WEIGHT, addressing
@@ -36,6 +36,8 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _format(codec: Codec) -> str:
+    if isinstance(codec, Sampled):
+        return f"bf16 sample of 1 in {codec.slot.every}"
     return codec.format if isinstance(codec, Blocked) else _name(codec.parts[0].dtype)
 
 
@@ -56,7 +58,8 @@ def _slow_path(opt: OptimizerView, param: Param, plan: Plan, program: Program) -
 
 def _state_notes(plan: Plan, wanted: str) -> list[str]:
     notes = []
-    if wanted != "fp32" and any(each.slot.per == "element" and _format(each) != wanted for each in plan.used):
+    whole = [each for each in plan.used if each.slot.per == "element" and each.slot.every == 1]
+    if wanted != "fp32" and any(_format(each) != wanted for each in whole):
         notes.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
     if plan.offloaded:
         notes.append("the state is offloaded to the CPU's memory")

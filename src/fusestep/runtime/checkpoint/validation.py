@@ -194,7 +194,7 @@ def _check_values(param: Param, plan: Plan, state: StateDict) -> None:
             values, *scales = [part.key for part in stored.parts] if isinstance(stored, Blocked) else [name]
             if codec.slot.kind == "square" and _has_negatives(state[values]):
                 raise ValueError(f"{where} negative values in {values!r}, a second moment")
-            if scales and _has_negatives(state[scales[0]]):
+            if scales and codec.slot.every == 1 and _has_negatives(state[scales[0]]):
                 raise ValueError(f"{where} negative values in {scales[0]!r}, the scales of blocks")
 
 

@@ -97,6 +97,7 @@ class Device:
         weights = [Weight(task, self._job(task, first)) for task, first in tasks]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
+        self._single_results = self._find_single_results([job for _, job in weights])
         self._calling = [each for each in weights if each.task.program.stops]
         self._callers = list(dict.fromkeys((task.param.group, task.program) for task, _ in self._calling))
         self._counting = [each for each in self._calling if each.task.program.counts]
@@ -133,6 +134,26 @@ class Device:
         )
         self._result_size += result_starts(program, job.extents)[-1]
         return job
+
+    def _find_single_results(self, jobs: list[Job]) -> Tensor | None:
+        """The indices of the results that are one number for a tensor, or None if all are."""
+        if not any(each.level for program in {job.program for job in jobs} for each in program.results):
+            return None
+        indices = [
+            job.results[1] + start
+            for job in jobs
+            for each, start in zip(job.program.results, result_starts(job.program, job.extents), strict=False)
+            if not each.level
+        ]
+        return upload(torch.tensor(indices, dtype=torch.int64, device="cpu"), self.device)
+
+    def tensor_results(self) -> Tensor:
+        """The jobs' results, without those for each row, column or matrix."""
+        if self._single_results is None:
+            return self.results
+        if capturing(self.device):
+            keep_for_replays(self._single_results)
+        return self.results[self._single_results]
 
     def _find_all_reduces(self, sharded: list[Weight]) -> dict[AllReduce, Tensor]:
         """Each all-reduce, with the indices of the results that it completes."""

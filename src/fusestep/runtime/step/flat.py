@@ -1,6 +1,7 @@
 """What an optimizer cannot do with flat pieces of the weights, as DeepSpeed and FSDP1 give it."""
 
 from ...rule import ir
+from ...rule.samples import stride_of
 from ..options import PER_WEIGHT_LIMIT
 from ..ranks.partners import Share
 from ..weights.definition import OptimizerView
@@ -20,7 +21,7 @@ def check_flat(opt: OptimizerView, share: Share) -> None:
     traces = [traced(planner.flags(group), "f32", 2) for group in range(len(opt.groups))]
     for trace in traces:
         # FSDP1 steps all ranks' pieces together, so sums over the whole optimizer are right there.
-        of_tensors = [x for x in ir.walk(trace.roots) if x.op in ("reduce", "call")]
+        of_tensors = [x for x in ir.walk(trace.roots) if x.op in ("reduce", "call") or stride_of(x)]
         if of_tensors or (trace.spans_weights and share.wrapper == "DeepSpeed"):
             way_out = "Use an elementwise optimizer such as AdamW, or FSDP2's fully_shard"
             raise refusal(f"{name}, with these options, needs norms or sums of whole weights", share, way_out)

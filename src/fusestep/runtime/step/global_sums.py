@@ -85,7 +85,7 @@ class Parts(NamedTuple):
 
     values: Tensor  # one row for each weight, and one column for each sum
     groups: Tensor  # each row's group
-    count: Tensor | int  # how many weights take part
+    weights: Tensor | int  # how many weights take part
 
 
 @dataclass
@@ -259,7 +259,7 @@ class Totals:
         ranks: Ranks,
     ) -> tuple[Tensor | None, NewSlots]:
         """Puts the totals into `numbers`. Returns whether any rank skips, and the slots' new values."""
-        sums, values, count = next(iter(needs.values())).sums, parts.values, parts.count
+        sums, values, count = next(iter(needs.values())).sums, parts.values, parts.weights
         if any(per == "group" for _, per in sums):
             own = parts.groups[:, None] == torch.arange(len(opt.groups), device=values.device)
             totals = _added(torch.where(own[:, :, None], values[:, None], 0))
@@ -295,7 +295,8 @@ class Totals:
         if not (wanted := {owner: slots for owner, slots in wanted.items() if slots}):
             return {}
         if (key := (first, device, *wanted.items())) not in self._writers:
-            tasks, outputs = [], []
+            tasks: list[Task] = []
+            outputs = []
             for owner, slots in wanted.items():
                 with torch.inference_mode(False):
                     new: dict[Name, Tensor] = {

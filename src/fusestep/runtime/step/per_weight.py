@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.job import result_starts
 from ...backends.reference import widest_float
 from ...backends.transfer import capturing, keep_for_replays, upload
+from ...rule.ir import Level
 from ..launch.launch import Launch
 from ..launch.task import Task
 from ..options import Settings
@@ -64,7 +64,7 @@ class PerWeight:
     def table(self, runs: Runs, *names: str) -> Table:
         """The results that the programs have under these names. Of two for one entry, the later counts."""
         home = self.device
-        results = [each.results for launch in runs for each in launch.devices]
+        results = [each.tensor_results() for launch in runs for each in launch.devices]
         zero = torch.zeros(1, dtype=widest_float(home), device=home)
         results = [zero, *(x.to(zero, non_blocking=home.type != "cpu") for x in results)]
         known = self._layouts.get(names)
@@ -84,13 +84,13 @@ class PerWeight:
             present = {param for param in params if id(param.tensor) in columns}
             for task in (launch.tasks[launch.places[p]] for each in launch.devices for p in each.params):
                 program = task.program
-                starts = result_starts(program, task.signature.extents)
+                results = [each for each in program.results if each.level == Level.TENSOR]
                 for row, name in enumerate(names):
                     if task.param in present and (result := program.named.get(name)):
                         column = columns[id(task.param.tensor)]
-                        places[row][column] = first + starts[program.results.index(result)]
+                        places[row][column] = first + results.index(result)
                         shares[row][column] = self.share(task, partial=result in program.last_results)
-                first += starts[-1]
+                first += len(results)
         with torch.inference_mode(False):
             tables = (
                 torch.tensor(places, dtype=torch.int64, device="cpu"),

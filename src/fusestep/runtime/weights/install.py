@@ -70,9 +70,9 @@ def install(opt: OptimizerView, tensor: Tensor, state: StateDict) -> None:
 
 def make_codes_readable(opt: OptimizerView, params: Sequence[Param]) -> None:
     """After unpickling, which leaves plain dictionaries."""
-    planner = Planner(opt)
+    planner, samples = Planner(opt), any(slot.every > 1 for slot in opt.definition.slots.values())
     for param in params:
         state = opt.state.get(param.tensor)
-        if state and opt.groups[param.group]["state_format"] in BLOCK_FORMATS:
+        if state and (samples or opt.groups[param.group]["state_format"] in BLOCK_FORMATS):
             coded = opt.state[param.tensor] = CodedState(state)
             coded.bind(param, planner.plan(param), opt.settings)

@@ -117,7 +117,9 @@ class Plan:
     def block_codecs(self) -> dict[str, list[Codec]]:
         """Each slot's block formats, but for those whose keys are other slots' names."""
         every = {
-            name: [formats.codec(name, own.slot, format, torch.float32) for format in BLOCK_FORMATS]
+            name: formats.sampled(name, own.slot)
+            if own.slot.every > 1
+            else [formats.codec(name, own.slot, format, torch.float32) for format in BLOCK_FORMATS]
             for name, own in self.codecs.items()
         }
         return {
@@ -199,6 +201,17 @@ def _kept_codec(name: str, slot: Slot, dtype: torch.dtype, usual: Codec) -> Code
     return Plain(name, slot, dtype) if same_kind else usual
 
 
+def _sample_codec(name: str, slot: Slot, wide: torch.dtype, shard: Shard | None) -> Codec:
+    """Only the samples where the weight can have blocks, and otherwise a tensor of its shape."""
+    if wide != torch.float32:
+        return Plain(name, slot, wide)
+    fits = shard and formats.format_for_shape("int8", shard.shape) == "int8"
+    compact = (
+        formats.sampled(name, slot) if shard and fits and not block_geometry(shard).cuts_a_block() else []
+    )
+    return compact[0] if compact else Plain(name, slot, torch.bfloat16)
+
+
 def _make_plan(
     flags: Flags,
     shard: Shard,
@@ -213,15 +226,19 @@ def _make_plan(
     wanted: StateFormat = "fp32" if dtype.is_complex else formats.format_for_shape(state_format, shard.shape)
     # The rule's rows are not the rows that hold the blocks. A call could bear that, but checkpoints of
     # whole groups of stacks have bf16.
-    unblocked = by_rows or (trace.calls and flags.view == "stack")
-    if wanted in BLOCK_FORMATS and unblocked and view == "stack" and len(shard.shape) > 2:
+    unblocked = (
+        (by_rows or (trace.calls and flags.view == "stack")) and view == "stack" and len(shard.shape) > 2
+    )
+    if wanted in BLOCK_FORMATS and unblocked:
         wanted = "bf16"
     if wanted in BLOCK_FORMATS and len(shard.shape) == 1 and block_geometry(shard).cuts_a_block():
         wanted = "bf16"
     codecs = {}
     for name, slot in flags.slots.items():
         wide = widest_float(device) if slot.per == "tensor" else torch.float32 if dtype in HALVES else dtype
-        if slot.per not in SHARED and (not isinstance(slot, Opaque) or name in dict(opaque)):
+        if slot.every > 1:
+            codecs[name] = _sample_codec(name, slot, wide, None if unblocked else shard)
+        elif slot.per not in SHARED and (not isinstance(slot, Opaque) or name in dict(opaque)):
             codecs[name] = formats.codec(name, slot, formats.format_for_slot(wanted, slot), wide)
     for name, held in shared:
         if name in codecs:

@@ -19,6 +19,7 @@ from ...rule.ir import PICKED, Buffer, Level
 from ...rule.maths import flush_to_zero, maximum, minimum, sqrt, where
 from ...rule.passes import CHECKED, Named, Program, split
 from ...rule.reductions import sum_of_squares
+from ...rule.samples import stride_of
 from ...rule.trace import Slot, Trace, setting, slot_input, weight_input
 from ...rule.value import RuleError, Value, convert
 from ..options import PER_WEIGHT_LIMIT
@@ -102,6 +103,8 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
     """Stores as zero what does not matter, and never a second moment that the rule may divide by."""
     if codec.slot.per != "element":
         return x
+    if codec.slot.every > 1:
+        return flush_to_zero(x, torch.finfo(torch.bfloat16).tiny, True)
     if codec.name in trace.unguarded and codec.least:
         return where(x > 0, maximum(x, codec.least), x)
     # A narrow format rounds an idle average all the way to zero by itself.
@@ -120,7 +123,10 @@ def _has_unlimited_noise(trace: Trace) -> bool:
     return any(
         not any(x.op == "input" and x.attr in squares for x in ir.walk([trace.state[name]]))
         for name, slot in slots.items()
-        if slot.kind == "signed" and slot.narrowest in BLOCK_FORMATS and name not in trace.betas
+        if slot.kind == "signed"
+        and slot.narrowest in BLOCK_FORMATS
+        and slot.every == 1
+        and name not in trace.betas
     )
 
 
@@ -163,6 +169,7 @@ def update_program(
     real = REALS[weight.dtype]
     old = {weight_input("weight", real): weight.decode()}
     old |= {slot_input(each.name, each.slot, real): each.decode() for each in codecs}
+    old |= {x: indexing.every_nth(n) for x in ir.walk(trace.roots) if (n := stride_of(x))}
     raw = g = named = finite = None
     if grad is not None:
         raw = convert(read_float("grad", grad), real)
