@@ -36,7 +36,7 @@ def tolerance(name):
 def test_names_lists_every_exported_optimizer():
     exported = {name for name in fusestep.__all__ if hasattr(getattr(fusestep, name), "slots")}
     assert set(fusestep.names()) == exported - {"Optimizer", "AdamWScheduleFree"}
-    assert len(fusestep.names()) == 43
+    assert len(fusestep.names()) == 44
     assert type(fusestep.create("AdamWScheduleFree", weights(SHAPES))) is fusestep.ScheduleFreeAdamW
 
 

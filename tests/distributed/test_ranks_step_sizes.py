@@ -47,12 +47,14 @@ def finding_d(mesh, name, how):
 @pytest.mark.parametrize("name", ["Prodigy", "DAdaptAdam", "ProdigyPlusScheduleFree"])
 def test_three_ranks_find_the_d_of_one_process(ranks, name, how):
     (ours, alone), *others = ranks.run(finding_d, "3", name, how)
-    assert ours == pytest.approx(alone, rel=1e-6) and ours > 5e-3
+    assert ours == pytest.approx(alone, rel=1e-6) and ours > (
+        1e-3 if "Free" in name else 5e-3
+    )  # its d has a limiter
     assert all(each == ours for each, _ in others)
 
 
-def summing(mesh):
-    twins = Twins(mesh, "Prodigy", [(shape, (Shard(0),)) for shape in SHAPES]).train(2)
+def summing(mesh, name="Prodigy"):
+    twins = Twins(mesh, name, [(shape, (Shard(0),)) for shape in SHAPES]).train(2)
     with collectives() as calls:
         twins.ours.step()
     assert calls == traffic(*planned(twins.ours))
@@ -60,7 +62,27 @@ def summing(mesh):
 
 
 def test_the_sums_cost_one_all_reduce(ranks):
-    assert ranks.run(summing, "3")[0] == [("all-reduce", 32)]
+    assert ranks.run(summing, "3")[0] == ranks.run(summing, "3", "DAdaptAdam")[0] == [("all-reduce", 32)]
+
+
+def sampling(mesh):
+    """Compact samples, split between rows and between blocks, and samples of a split that cuts blocks."""
+    weights = [((70, 100), (Shard(0),)), ((50, 96), (Shard(1),)), ((50, 100), (Shard(1),))]
+    twins = Twins(mesh, "ProdigyPlusScheduleFree", weights)
+    for _ in range(4):
+        towards_one(twins.params, twins.wholes)
+        for param in twins.params:
+            twins.ours.step_parameter(param)
+            param.grad = None
+        twins.ours.step()
+        twins.alone.step()
+    keys = ("d", "d_numerator", "d_denom")
+    return [[each.param_groups[0][key] for key in keys] for each in (twins.ours, twins.alone)]
+
+
+def test_ranks_sample_the_elements_that_one_process_does_also_weight_by_weight(ranks):
+    (ours, alone), *others = ranks.run(sampling, "3")
+    assert ours == pytest.approx(alone, rel=1e-5) and all(each == ours for each, _ in others)
 
 
 def averaging(mesh, how):

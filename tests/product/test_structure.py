@@ -164,7 +164,7 @@ def test_the_public_names_are_these():
     optimizers += " Prodigy DAdaptAdam TransformersAdafactor SGDScheduleFree RAdamScheduleFree"
     optimizers += " Adopt Adan AdaBelief LaProp StableAdamW NorMuon AdaMuon SOAP SparseAdam RowWiseAdagrad"
     optimizers += " GaLoreAdamW APOLLOAdamW"
-    optimizers += " SignSGD MuSGD Kron"
+    optimizers += " SignSGD MuSGD Kron ProdigyPlusScheduleFree"
     assert fusestep.names() == sorted(optimizers.split())
     others = {
         "Optimizer",
@@ -193,6 +193,7 @@ def test_the_public_names_are_these():
             "check_sparse",
             "updates_named_entries",
             "check_step",
+            "after_step",
             "slots_for",
             "flags_for",
             "rule_name",

@@ -66,7 +66,7 @@ class Indexing:
             return remainder(self.global_index(start + lane)) == 0
         # A block's elements are evenly spaced, so each costs one comparison and no division.
         offset = lane if self.aligned else lane * _fact("index_stride0")
-        return remainder(offset) + remainder(self.global_index(start) + (n - 1)) == n - 1
+        return remainder(offset) == (n - 1) - remainder(self.global_index(start) + (n - 1))
 
 
 class Rounding(Protocol):

@@ -149,7 +149,7 @@ def _averaged_step(
             where(agrees, move / maximum(mean(agrees), 1e-3), 0) if h.use_cautious else abs(move) * sign(u)
         )
     else:
-        y = where(c == 1, z, lerp(y, z, c)) - rate * reach * u
+        y = lerp(y, z, c) - rate * reach * u
     state.z = z - rate * u if h.weight_decay_by_lr else z - rate * u - decay
     return y if h.weight_decay_by_lr else y - reach * decay
 
@@ -242,7 +242,8 @@ class ProdigyPlusScheduleFree(
         "exp_avg_sq_row": Slot("square", per="row", keepdim=True),
         "exp_avg_sq_col": Slot("square", per="column", keepdim=True),
         **{name: Opaque(functools.partial(_zero_factor, i)) for i, name in enumerate(_OPAQUE_FACTORS)},
-        **dict.fromkeys(("s", "p0"), Slot(every=_STRIDE)),
+        "s": Slot(every=_STRIDE, flush=True),
+        "p0": Slot(every=_STRIDE),
         **dict.fromkeys((*_ESTIMATE[2:], "weight_sum"), Slot(per="group")),
         **dict.fromkeys(("d", "d_prev", "shared_d"), Slot(per="group", init="d0")),
         "effective_lr": Slot(per="group", init="lr"),

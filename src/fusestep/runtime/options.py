@@ -288,8 +288,9 @@ def _check_group_flags(group: Mapping[str, Any], own: Container[str]) -> None:
 def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
     one_of("weight_format", group["weight_format"], get_args(WeightFormat))
     one_of("state_format", group["state_format"], get_args(StateFormat))
-    if settings.apply_lr_multiplier is not False and not group["lr_multiplier"] >= 0:
-        raise ValueError(f"Invalid lr_multiplier: {group['lr_multiplier']}")
+    multiplier = group["lr_multiplier"]
+    if settings.apply_lr_multiplier is not False and (isinstance(multiplier, str) or not multiplier >= 0):
+        raise ValueError(f"Invalid lr_multiplier: {multiplier}")
     if group["differentiable"]:
         raise RuntimeError(
             "`fused` does not support `differentiable`, and fusestep is always fused. Use torch.optim"

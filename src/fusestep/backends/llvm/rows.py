@@ -95,7 +95,12 @@ class Rows(Kernel):
         """Computes what is constant within `level`, and afterwards stores the reductions to it."""
         scope = dict(outer)
         for node in self.pass_.nodes:
-            constant = node.level | level == level or node.level == Level.LANE_AXIS
+            # A vector of conditions stays in the loop: LLVM would pack it into bytes to carry it there.
+            of_lanes = node.level == Level.LANE_AXIS and node.dtype != "bool"
+            of_lanes = of_lanes and all(
+                x.op == "const" or (x, self.lanes(x.level)) in scope for x in node.args
+            )
+            constant = node.level | level == level or of_lanes
             if constant and node.op != "const" and (node, self.lanes(node.level)) not in scope:
                 self.define(scope, node, None)
                 if node in self.broadcast and node.dtype != "bool":

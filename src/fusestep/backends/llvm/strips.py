@@ -81,7 +81,8 @@ class Strips(Rows):
                     if x in available
                 }
             )
-            available.update(x for x in nodes if x.op != "load")  # a load is simply repeated
+            # A load is simply repeated, and so is a comparison, whose result is slow to store.
+            available.update(x for x in nodes if x.op != "load" and x.dtype != "bool")
 
     @contextlib.contextmanager
     def scales(self, buffer: Buffer, inward: bool) -> Iterator[str]:

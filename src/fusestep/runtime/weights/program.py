@@ -103,8 +103,8 @@ def _away_from_subnormals(trace: Trace, codec: Codec, x: Value) -> Value:
     """Stores as zero what does not matter, and never a second moment that the rule may divide by."""
     if codec.slot.per != "element":
         return x
-    if codec.slot.every > 1:
-        return flush_to_zero(x, torch.finfo(torch.bfloat16).tiny, True)
+    if codec.slot.every > 1 and codec.name in trace.flushes:
+        return flush_to_zero(x, torch.finfo(torch.bfloat16).tiny, trace.flushes[codec.name])
     if codec.name in trace.unguarded and codec.least:
         return where(x > 0, maximum(x, codec.least), x)
     # A narrow format rounds an idle average all the way to zero by itself.
