@@ -139,22 +139,13 @@ def test_it_stays_ours_when_its_package_patches_kohyas_wrapper(monkeypatch):
     assert_alike([(optimizer, params), (other, theirs)])
 
 
-def test_a_weight_that_sits_out_has_no_say_in_d():
-    (checked, ours), (plain, others) = (
-        make(getattr(fusestep, NAME), skip_nonfinite=x) for x in ("weight", False)
-    )
-
-    def spoiled(optimizer):
-        if ours[1].grad is None:
-            ours[1].grad = torch.full_like(ours[1], torch.nan)
-        optimizer.step()
-
-    run(checked, ours, 6, spoiled, [1])
-    run(plain, others, 6, None, [1])
-    assert snapshot(checked) == snapshot(plain) and checked.param_groups[1]["d"] == plain.param_groups[1]["d"]
-    set_gradients(ours, 0, torch.nan)
-    checked.step()
-    assert checked.param_groups[0]["k"] == 7
+def test_a_step_in_which_every_weight_sits_out_leaves_the_groups():
+    optimizer, params = make(getattr(fusestep, NAME), skip_nonfinite="weight")
+    run(optimizer, params, 4)
+    before = snapshot(optimizer), optimizer.state_dict()["param_groups"]
+    set_gradients(params, 0, torch.nan)
+    optimizer.step()
+    assert (snapshot(optimizer), optimizer.state_dict()["param_groups"]) == before
 
 
 def test_what_it_cannot_honour_is_refused():

@@ -184,7 +184,7 @@ def _whole(x: Any) -> Any:
 class ProdigyPlusScheduleFree(
     ScheduleFreeOptimizer,
     family="ProdigyPlusScheduleFree",
-    non_negative=("weight_decay", "schedulefree_c", "prodigy_steps"),
+    non_negative=("weight_decay", "d_coef", "schedulefree_c", "prodigy_steps"),
     finite=("d0", "d_coef"),
     peer_always_has=("d_limiter",),
 ):
@@ -330,7 +330,7 @@ class ProdigyPlusScheduleFree(
             u = state.exp_avg = ema(state.exp_avg, moves * d * x, h.betas[0])
             u = abs(u) * sign(x) if h.use_grams else u
             if not h.use_adopt:
-                limit_rounding(state, "exp_avg", root)
+                limit_rounding(state, "exp_avg", root, h.betas[0])
                 u = _divided(u, root, d, h)
             shrink = h.weight_decay * (rate if h.weight_decay_by_lr else moves)
             point, moved = w, descend(w, g, h, rate * _tamed(u, w, h), shrink=shrink)

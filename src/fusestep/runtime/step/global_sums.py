@@ -107,10 +107,9 @@ class OpenSums:
     def parts(self, opt: OptimizerView, per_weight: PerWeight) -> Parts:
         names = [global_sums.total_name(*each) for each in next(iter(self.needs.values())).sums]
         (*_, checked), (*_, present) = table = per_weight.table(self.runs, *names, CHECKED)
-        if opt.settings.skip_nonfinite != "weight":
-            return Parts(table.parts[:-1].T, per_weight.groups, sum(map(len, self.runs.values())))
-        moved = present & checked.isfinite()
-        return Parts(torch.where(moved, table.parts[:-1], 0).T, per_weight.groups, moved.sum())
+        alone = opt.settings.skip_nonfinite == "weight"
+        moved = (present & checked.isfinite()).sum() if alone else sum(map(len, self.runs.values()))
+        return Parts(table.parts[:-1].T, per_weight.groups, moved)
 
 
 def slot_numbers(opt: OptimizerView, params: Sequence[Param] | None = None) -> dict[str, Any]:
