@@ -149,9 +149,15 @@ class Twins:
             if local(param).numel():
                 error = (local(param) - piece(twin, param)).abs().mean() / movement
                 assert error < 1e-5, (case, error)
-            assert self.ours.state[param].keys() == self.alone.state[twin].keys()
-            for key, value in self.ours.state[param].items():
-                expected = self.alone.state[twin][key]
+            # A sample is compact only if the split cuts no block. test_ranks_step_sizes.py compares its sums.
+            samples = tuple(name for name, slot in self.ours.slots.items() if slot.every > 1)
+            ours, alone = (
+                {key: x for key, x in state.items() if key.partition("_sample")[0] not in samples}
+                for state in (self.ours.state[param], self.alone.state[twin])
+            )
+            assert ours.keys() == alone.keys()
+            for key, value in ours.items():
+                expected = alone[key]
                 assert value.shape == expected.shape, (case, key)
                 error = (local(value) - piece(expected, value)).abs()
                 assert (error <= 1e-5 * expected.abs().max()).all(), (case, key)

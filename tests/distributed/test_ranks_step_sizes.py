@@ -69,7 +69,9 @@ def sampling(mesh):
     """Compact samples, split between rows and between blocks, and samples of a split that cuts blocks."""
     weights = [((70, 100), (Shard(0),)), ((50, 96), (Shard(1),)), ((50, 100), (Shard(1),))]
     twins = Twins(mesh, "ProdigyPlusScheduleFree", weights)
-    for _ in range(4):
+    for step in range(4):
+        if step == 2:
+            twins.ours.load_state_dict(twins.alone.state_dict())
         towards_one(twins.params, twins.wholes)
         for param in twins.params:
             twins.ours.step_parameter(param)

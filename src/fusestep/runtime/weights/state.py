@@ -157,10 +157,11 @@ class StateConverter:
         """This rank's piece of a stored tensor, on whatever device it is."""
         return shard.unwrap(self._stored(state, part, shard))
 
-    def _of_whole_vector(self, old: Codec) -> "StateConverter | None":
-        """A converter for all of a vector, if it was saved in blocks that the ranks' pieces now cut."""
+    def _of_whole_weight(self, old: Codec) -> "StateConverter | None":
+        """A converter for all of a vector or a sample, if it was saved in blocks that the ranks now cut."""
         shard = self.plan.geometry.shard
-        if not (isinstance(old, Blocked) and len(shard.shape) == 1 and block_geometry(shard).cuts_a_block()):
+        has_other_form = len(shard.shape) == 1 or old.slot.every > 1
+        if not (isinstance(old, Blocked) and has_other_form and block_geometry(shard).cuts_a_block()):
             return None
         plan = dataclasses.replace(self.plan, geometry=block_geometry(Shard(shard.shape)))
         return StateConverter(self.param, plan, self.settings)
@@ -171,7 +172,7 @@ class StateConverter:
         if isinstance(old, Blocked):
             if old != new and (not geometry.shard.shape or old.slot.per != "element" or geometry.complex):
                 raise ValueError(f"{where} has {old.name!r} in blocks, which do not fit it")
-            if whole := self._of_whole_vector(old):
+            if whole := self._of_whole_weight(old):
                 return whole._shards(old)
             check_blocks(block_geometry(geometry.shard), self.param.label)
             return self._shards(old)
@@ -232,7 +233,7 @@ class StateConverter:
         return {part.key: shard.wrap(targets[part]) for part, shard in self._shards(new)}
 
     def convert(self, state: Mapping[str, Any], old: Codec, new: Codec, copy: bool) -> StateDict:
-        if whole := self._of_whole_vector(old):
+        if whole := self._of_whole_weight(old):
             values = whole.decode(state, old)
             state, old = {old.name: values}, Plain(old.name, old.slot, values.dtype)
         stored = self._stored_parts(old, new)
