@@ -50,6 +50,7 @@ def test_every_optimizer_equals_its_peer(name, variant):
     [
         ("Prodigy", {}),
         ("DAdaptAdam", {}),
+        ("ProdigyPlusScheduleFree", {}),
         ("AdamW", dict(caution=True, cautious_weight_decay=True, ema_decay=0.999, ema_warmup=True)),
     ],
 )

@@ -173,6 +173,13 @@ def test_stepping_in_backward_is_refused_with_the_reason():
         build("Prodigy", weights(SHAPES)).step_in_backward()
 
 
+def test_sums_for_the_next_step_take_no_pass_of_their_own():
+    def passes(name):
+        return int(build(name, weights([(5, 3)])).explain().splitlines()[2].split()[-4])
+
+    assert (passes("DAdaptAdam"), passes("Prodigy")) == (1, 2)
+
+
 def test_slicing_is_refused_with_the_way_out():
     with pytest.raises(ValueError, match=r"slice_p.*state_format"):
         fusestep.Prodigy(weights(SHAPES), slice_p=11)

@@ -37,6 +37,15 @@ def test_every_optimizer_agrees_with_the_reference(name, device):
     assert_agrees(name, shapes[::2] if name in MUONS else shapes, device, limit)
 
 
+def test_compact_samples_and_sums_for_the_next_step(device):
+    ours, other = (
+        trained("ProdigyPlusScheduleFree", [(42, 100)], where, backend, steps=3).param_groups[0]
+        for where, backend in ((device, "triton"), ("cpu", "reference"))
+    )
+    for key in ("d_numerator", "d_denom"):
+        assert float(ours[key]) == pytest.approx(other[key], rel=1e-5) != 0
+
+
 def test_caution_and_the_average(device):
     assert_agrees("AdamW", [(37,), (4, 272)], device, **EXTRAS)
 
