@@ -350,7 +350,7 @@ def test_the_variants_cover_every_option_of_the_peers_outside_torch():
             covered = {key for options in (USUAL[name], *VARIANTS[name]) for key in options}
             # delta and wd_ratio have a test of their own, below.
             others = {"params", "foreach", "capturable", "differentiable", "kwargs", "delta", "wd_ratio"}
-            # test_prodigy_plus.py has these, which concern groups, trainers and 16 bits.
+            # test_prodigy_plus.py has these three. The next two concern only the peer's 16-bit weights.
             others |= {"split_groups", "split_groups_mean", "fused_back_pass"}
             others |= {"factored_fp32", "stochastic_rounding"}
             assert inspect.signature(peer(name)).parameters.keys() - others <= covered, name
