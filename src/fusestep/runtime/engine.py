@@ -59,7 +59,7 @@ class Engine:
                 self.backward.check_step_ended("changing an option")
                 check_optimizer(opt._replace(settings=settings), self.params(opt))
             if (settings.ema_decay is None) != (self.settings.ema_decay is None):
-                self.check_own_weights("turning ema_decay off")
+                self.refuse_inside_ema_weights("turning ema_decay off")
                 # An average that is no longer updated would later be taken for a current one.
                 for param, key in itertools.product(self.params(opt), AVERAGE_SLOTS):
                     opt.state.get(param.tensor, {}).pop(key, None)
@@ -100,7 +100,7 @@ class Engine:
         if self.backward is not None:
             self.backward.check_between_steps(action)
 
-    def check_own_weights(self, action: str = "a step") -> None:
+    def refuse_inside_ema_weights(self, action: str = "a step") -> None:
         if self.shows_averages:
             raise RuntimeError(f"{action} cannot run inside ema_weights(), where the model holds the average")
 

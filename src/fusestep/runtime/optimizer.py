@@ -184,7 +184,7 @@ class Optimizer(Persistent):
             self.check_weight,
             self.check_sparse,
             self.updates_named_entries,
-            self._engine.check_own_weights if self._engine.shows_averages else self.check_step,
+            self._engine.refuse_inside_ema_weights if self._engine.shows_averages else self.check_step,
             self.after_step,
             self.micro_batch_rules,
             self.state_from_peer,
@@ -431,7 +431,7 @@ class Optimizer(Persistent):
         """
         if not name:
             raise ValueError("apply_rule() needs a name for the rule")
-        self._engine.check_own_weights(f"{name}()")
+        self._engine.refuse_inside_ema_weights(f"{name}()")
         chosen = {id(group): group for group in (self.param_groups if groups is None else groups)}
         if not chosen.keys() <= set(map(id, self.param_groups)):
             raise ValueError("apply_rule() takes groups from this optimizer's param_groups")

@@ -85,7 +85,7 @@ class Persistent(_torch.OptimizerBase):
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
         self._engine.check_between_steps("state_dict()")
-        self._engine.check_own_weights("state_dict()")
+        self._engine.refuse_inside_ema_weights("state_dict()")
         self._engine.end_single_steps(self._view())
         return super().state_dict()
 
@@ -127,7 +127,7 @@ class Persistent(_torch.OptimizerBase):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
-        self._engine.check_own_weights("load_state_dict()")
+        self._engine.refuse_inside_ema_weights("load_state_dict()")
         state_dict = dict(state_dict)
         if (request := distributed.current_request()) is not None:
             state_dict = distributed.received(state_dict, request)
@@ -172,7 +172,7 @@ class Persistent(_torch.OptimizerBase):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.check_between_steps("a copy of the optimizer")
-        self._engine.check_own_weights("a copy of the optimizer")
+        self._engine.refuse_inside_ema_weights("a copy of the optimizer")
         state = super().__getstate__() | {"_settings": self._engine.settings}
         if _must_guard(self, self.state):
             state["_pieces"] = pieces.Unpicklable()

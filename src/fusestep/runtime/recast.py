@@ -33,7 +33,7 @@ class Recast:
     """The constructor refuses what cannot be cast. Only `run` changes anything."""
 
     def __init__(self, optimizer: Optimizer, dtypes: Mapping[Tensor, torch.dtype]) -> None:
-        optimizer._engine.check_own_weights("decorate()")
+        optimizer._engine.refuse_inside_ema_weights("decorate()")
         opt = self._opt = optimizer._view()
         self._planner = Planner(opt)
         self._params = [param for param in optimizer._engine.params(opt) if not is_passive(param.tensor)]

@@ -50,4 +50,4 @@ def streaming_step(optimizer: Optimizer, mask: int = 0) -> Callable[[], None]:
         tensors.append(named)
         tasks.append(make_task(param, _stream(plan.program(grad.dtype)), plan.geometry, named))
     launch, arguments = bind_once(tasks, Inputs.of(tensors), opt.settings.backend)
-    return lambda: launch.run(arguments, settings={"mask": mask})
+    return lambda: launch.run(arguments, numbers={"mask": mask})

@@ -21,7 +21,7 @@ from ..weights.state import LOW_BITS, StateConverter, stored_codec, stored_codec
 from .distributed import Request, carriable
 from .layout import Translation
 from .pieces import whole
-from .validation import least_planner, missing_slots
+from .validation import zeroed_planner, missing_slots
 
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr", "max_lr_snapshot"}
 
@@ -57,7 +57,7 @@ def complete(
             group[HISTORY] = [
                 x for x in (recent.tolist() if torch.is_tensor(recent) else recent) if not math.isnan(x)
             ]
-    planner, least = Planner(opt), least_planner(opt)
+    planner, least = Planner(opt), zeroed_planner(opt)
     for param in params:
         state = saved["state"].get(param.index)
         state = dict(state) if isinstance(state, CodedState) else state

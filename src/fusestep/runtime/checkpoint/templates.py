@@ -25,7 +25,7 @@ from ..weights.install import conformed
 from ..weights.plan import Plan, Planner
 from .distributed import unflattened
 from .folders import room_for, stored_tree
-from .validation import least_planner, missing_slots
+from .validation import zeroed_planner, missing_slots
 
 # For each name that a state dict has given a weight: the optimizers that have such a weight, the latest last.
 Owners = Mapping[str, list[tuple[OptimizerView, Param]]]
@@ -71,7 +71,7 @@ def _converted(
     opt: OptimizerView, param: Param, plan: Plan, state: dict[str, Any], group: Mapping[str, Any]
 ) -> dict[str, Any]:
     state = opt.definition.state_from_peer(state, group)
-    if missing := missing_slots(plan, least_planner(opt).plan(param), state):
+    if missing := missing_slots(plan, zeroed_planner(opt).plan(param), state):
         raise ValueError(f"the folder's state for {param.label} lacks {missing}: it is another optimizer's")
     return conformed(opt, param, plan, state)
 

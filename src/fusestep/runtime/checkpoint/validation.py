@@ -41,7 +41,7 @@ def validate(
     for group in checkpoint.groups:
         _check_options(opt, translation, group, ours=checkpoint.version is not None)
     opt = opt._replace(groups=checkpoint.groups)
-    planner, least, drops_average = Planner(opt), least_planner(opt), False
+    planner, least, drops_average = Planner(opt), zeroed_planner(opt), False
     for param in params:
         state = checkpoint.state_of(param)
         needs_every_slot = checkpoint.has_every_slot and param.tensor.requires_grad
@@ -131,7 +131,7 @@ def holds_slots(plan: Plan, state: Mapping[str, Any]) -> bool:
     return not plan.own_keys.isdisjoint(state.keys())
 
 
-def least_planner(opt: OptimizerView) -> Planner:
+def zeroed_planner(opt: OptimizerView) -> Planner:
     """Plans with every number at zero. A run that has yet to raise its momentum has no slot for it."""
 
     def zeroed(value: Any) -> Any:

@@ -8,7 +8,7 @@ from ..params import Param
 from ..weights.definition import OptimizerView, StateDict
 from ..weights.plan import Planner
 from .layout import FORMAT_VERSION, Checkpoint
-from .validation import least_planner, missing_slots
+from .validation import zeroed_planner, missing_slots
 
 _OPTIONS_OF_VERSION_2 = ("caution", "cautious_weight_decay", "ema_decay", "ema_warmup")
 
@@ -19,7 +19,7 @@ def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
     If turning one flag off explains every missing slot, those slots start anew.
     """
     opt = opt._replace(groups=checkpoint.groups)
-    planner, least = Planner(opt), least_planner(opt)
+    planner, least = Planner(opt), zeroed_planner(opt)
 
     def state_of(param: Param) -> StateDict:
         if not (state := checkpoint.state_of(param)):
@@ -27,7 +27,7 @@ def _from_version_1(opt: OptimizerView, checkpoint: Checkpoint) -> Checkpoint:
         plan, group = planner.plan(param), opt.groups[param.group]
         missing = missing_slots(plan, least.plan(param), state)
         for flag in (name for name in opt.defaults if missing and group.get(name) is True):
-            without = least_planner(opt._replace(groups=[each | {flag: False} for each in opt.groups]))
+            without = zeroed_planner(opt._replace(groups=[each | {flag: False} for each in opt.groups]))
             if not missing_slots(plan, without.plan(param), state):
                 return state | dict.fromkeys(missing)
         return state

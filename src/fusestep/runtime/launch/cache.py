@@ -116,9 +116,9 @@ def run_once(
     geometry: Geometry,
     pieces: Mapping[Name, Tensor],
     backend: Backend,
-    settings: Mapping[str, Any],
+    numbers: Mapping[str, Any],
 ) -> None:
     """Runs a program with no reductions on this rank's pieces of some tensors."""
     task = make_task(param, program, geometry, pieces)
     launch, arguments = bind_once([task], Inputs.of([pieces]), backend)
-    launch.run(arguments, settings=settings)
+    launch.run(arguments, numbers=numbers)

@@ -18,7 +18,7 @@ from ..params import Groups, Param
 from ..ranks.all_reduces import AllReduce, all_reduces_of
 from . import counts
 from .calls import Context, GroupValues, context_of, read_group
-from .executor import Bucket, Executor, Weight, batches_of
+from .executor import Bucket, Executor, TaskAndJob, batches_of
 from .numbers import Numbers
 from .pointers import Arguments
 from .task import Task
@@ -45,7 +45,7 @@ class _Round:
     """Weights that go through their phases together. Their calls use the scratch from `start` to `end`."""
 
     def __init__(
-        self, weights: list[Weight], start: int, backend: str, device: torch.device, pauses: bool = True
+        self, weights: list[TaskAndJob], start: int, backend: str, device: torch.device, pauses: bool = True
     ) -> None:
         """`pauses` is whether anything happens between the phases. If not, all of them are one launch."""
         self.params = [each.task.param for each in weights]
@@ -55,7 +55,7 @@ class _Round:
             if task.program.stops:
                 job = job._replace(matrix=(job.matrix[0], self.end))
                 self.end += matrix_starts(task.program, job.extents)[-1]
-                calling.append(Weight(task, job))
+                calling.append(TaskAndJob(task, job))
             self._jobs.append(job)
         self._calling = [each.task.param for each in calling]
         self.executor = Executor(calling)
@@ -94,7 +94,7 @@ class Device:
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
         self._result_size = 0
-        weights = [Weight(task, self._job(task, first)) for task, first in tasks]
+        weights = [TaskAndJob(task, self._job(task, first)) for task, first in tasks]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
         self._single_results = self._find_single_results([job for _, job in weights])
@@ -113,7 +113,7 @@ class Device:
         rounds = [_Round(batch, self._main.end, backend, device) for batch in batches]
         # Largest first, so that running out of memory happens before any weight has moved.
         self._rounds = sorted(rounds, key=lambda each: -each.end)
-        self.reading_phases = self._main.reading_phases  # for each, the caller runs `read` and `communicate`
+        self.reading_phases = self._main.reading_phases  # each is followed by `communicate`
         self.atomic = self._main.launcher.atomic and not self._calling
 
     def _job(self, task: Task, first: int) -> Job:
@@ -155,7 +155,7 @@ class Device:
             keep_for_replays(self._single_results)
         return self.results[self._single_results]
 
-    def _find_all_reduces(self, sharded: list[Weight]) -> dict[AllReduce, Tensor]:
+    def _find_all_reduces(self, sharded: list[TaskAndJob]) -> dict[AllReduce, Tensor]:
         """Each all-reduce, with the indices of the results that it completes."""
         indices = defaultdict(list)
         for task, job in sharded:
@@ -165,15 +165,15 @@ class Device:
                 indices[all_reduce].append(torch.arange(start, start + job.size(result.level), device="cpu"))
         return {all_reduce: upload(torch.cat(parts), self.device) for all_reduce, parts in indices.items()}
 
-    def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
+    def refresh(self, groups: Groups, numbers: Mapping[str, Any]) -> None:
         """Reads the options. A bad one raises."""
-        self.numbers.refresh(groups, settings)
+        self.numbers.refresh(groups, numbers)
         if self._calling:
             self._group_values = {
                 (i, program): read_group(program, groups[i]) for i, program in self._callers
             }
         if self._counting:
-            self._seed = settings["seed"]
+            self._seed = numbers["seed"]
         if self.uses_host and capturing(self.device):
             raise RuntimeError(
                 "a step with offload_state waits for the device, so a CUDA graph cannot hold it. Step "
@@ -225,7 +225,7 @@ class Device:
                 contexts[param] = made[key]
         return contexts
 
-    def read(self, run: Run, phase: int) -> None:
+    def run_reading_phase(self, run: Run, phase: int) -> None:
         """Runs a phase of the main round that writes no weight and no state."""
         if phase < self.reading_phases:
             self._main.launcher.run(run.memory, phase)
@@ -238,7 +238,7 @@ class Device:
                 self.results.index_copy_(0, indices, each.ranks.all_reduce(partial, each.op))
         self._main.executor.run(run.buckets, phase)
 
-    def write(self, run: Run, log: list[Write]) -> None:
+    def run_remaining_phases(self, run: Run, log: list[Write]) -> None:
         """Runs the other rounds and the rest of the main one, and notes in `log` how far that gets."""
         memory = run.memory
         for each in self._rounds:

@@ -35,7 +35,7 @@ _BATCH_ON_CPU, _BATCH_ELSEWHERE = 1 << 20, 1 << 24
 _FEW_ROWS = 32
 
 
-class Weight(NamedTuple):
+class TaskAndJob(NamedTuple):
     """One weight's task, and the job that runs it."""
 
     task: Task
@@ -64,7 +64,7 @@ class Bucket:
     A sharded weight is a bucket of its own. New opaque state waits here until `commit`.
     """
 
-    def __init__(self, weights: list[Weight], context: Context, memory: Memory) -> None:
+    def __init__(self, weights: list[TaskAndJob], context: Context, memory: Memory) -> None:
         self._weights, self.context, self._memory = weights, context, memory
         self.task, self._job = weights[0]
         geometry = self.task.geometry
@@ -110,7 +110,7 @@ class Bucket:
                     stored.copy_(new if skip is None else torch.where(skip.to(stored.device), stored, new))
 
 
-_Batched = TypeVar("_Batched", Weight, Bucket)
+_Batched = TypeVar("_Batched", TaskAndJob, Bucket)
 
 
 def batches_of(items: Iterable[_Batched], device: torch.device) -> Iterator[list[_Batched]]:
@@ -170,7 +170,7 @@ def plan_exchange(
 class Executor:
     """Runs the calls of some weights, whose matrices follow one another in scratch."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
+    def __init__(self, weights: Sequence[TaskAndJob]) -> None:
         self._weights = [each for each in weights if all(each.task.geometry.shard.shape)]
         self._plan_exchange = functools.lru_cache(maxsize=64)(plan_exchange)
 

@@ -54,13 +54,13 @@ class Launch:
         self,
         arguments: Arguments,
         groups: Groups = (),
-        settings: Mapping[str, Any] | None = None,
+        numbers: Mapping[str, Any] | None = None,
         skip: Tensor | None = None,
         log: list[Write] | None = None,
     ) -> None:
         """A bad option is found before the first write. A true `skip` writes nothing."""
         for device in self.devices:
-            device.refresh(groups, settings or {})
+            device.refresh(groups, numbers or {})
         if known_to_skip(skip) or (self._counts and skip is not None and skip):  # the second waits
             return
         try:
@@ -75,13 +75,13 @@ class Launch:
                 wait_for(awaited)
 
     def results_of(
-        self, params: Sequence[Param], arguments: Arguments, groups: Groups, settings: Mapping[str, Any]
+        self, params: Sequence[Param], arguments: Arguments, groups: Groups, numbers: Mapping[str, Any]
     ) -> Tensor:
         """Runs it. The results of all devices are on the first, with zeros for all but `params`."""
         if len(params) < len(self.params):
             for device in self.devices:
                 device.results.zero_()
-        self.run(arguments, groups, settings)
+        self.run(arguments, groups, numbers)
         home = self.devices[0].device
         return torch.cat([each.results.to(home, non_blocking=home.type != "cpu") for each in self.devices])
 
@@ -89,8 +89,8 @@ class Launch:
         runs = [(device, device.begin(arguments, skip)) for device in self.devices]
         for phase in range(self._reading_phases):
             for device, run in runs:
-                device.read(run, phase)
+                device.run_reading_phase(run, phase)
             for device, run in runs:
                 device.communicate(run, phase)
         for device, run in runs:
-            device.write(run, log)
+            device.run_remaining_phases(run, log)

@@ -28,13 +28,13 @@ class Numbers:
         self._residues = Mirror(len(wanted), self.tensor.dtype, device) if narrow else None
         self.residues = None if self._residues is None else self._residues.tensor
 
-    def refresh(self, groups: Groups, settings: Mapping[str, Any]) -> None:
-        """`settings` are the runtime's own numbers. One that differs between groups is a dict."""
+    def refresh(self, groups: Groups, numbers: Mapping[str, Any]) -> None:
+        """`numbers` are the runtime's own numbers. One that differs between groups is a dict."""
         values = array("d")
         on_device: list[tuple[int, Tensor]] = []
         for group, buffer in self._wanted:
             is_option = buffer.role == "option"
-            value = (groups[group] if is_option else settings)[buffer.name]
+            value = (groups[group] if is_option else numbers)[buffer.name]
             if type(value) is dict and not is_option:
                 value = value[group]
             for index in buffer.indices:

@@ -160,9 +160,9 @@ class Pointers:
             checks.suspect(_at(cleared.record), _at(addresses), _at(verdict))
             suspect = bool(verdict[0])
         if suspect:
-            self._cleared = self._clear(chosen, addresses)
+            self._cleared = self._verify_no_overlap(chosen, addresses)
 
-    def _clear(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
+    def _verify_no_overlap(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
         regions = [
             overlap.Region(addresses[place], addresses[place] + span, spec, written, place)
             for i in chosen

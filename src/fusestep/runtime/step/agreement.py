@@ -67,12 +67,10 @@ class Agreement:
         self._params = params
         self._digests: list[int] | None = None  # of class and parameters, once the ranks have agreed
         self._own: set[Param] = set()  # this rank's experts
-        self._replicas: list[
-            Param
-        ] = []  # the weights that some ranks should hold alike, until that is verified
+        self._replicas: list[Param] = []  # weights that ranks should hold alike, until that is verified
         self.every_step = False
         self.sharded = False
-        self.groups: list[collectives.RankGroup] = []
+        self.rank_groups: list[collectives.RankGroup] = []
 
     def check(self, opt: OptimizerView, present: Sequence[Param]) -> None:
         """Raises on every rank if they differ. `present` are the weights that have gradients."""
@@ -83,9 +81,9 @@ class Agreement:
         if self._digests is None:
             self._check_everything(opt, present)
 
-    def before_counting_replicas_once(self) -> None:
+    def check_replicas_are_equal(self) -> None:
         """Before a norm, a sum or an all-gather whose result would be wrong if the replicas were experts."""
-        if self._replicas and check_replicas(self._replicas, self.groups):
+        if self._replicas and check_replicas(self._replicas, self.rank_groups):
             self._replicas = []
 
     def before_mixing(self, present: Sequence[Param]) -> None:
@@ -95,9 +93,9 @@ class Agreement:
             self.check_again(present)
 
     def check_again(self, present: Sequence[Param]) -> None:
-        if not (self.every_step and self.groups and self._digests):
+        if not (self.every_step and self.rank_groups and self._digests):
             return
-        if not capturing(torch.device(self.groups[0].device_type)):  # a CUDA graph cannot wait
+        if not capturing(torch.device(self.rank_groups[0].device_type)):  # a CUDA graph cannot wait
             self._compare([*self._digests, collectives.digest(self._shared(present)), 0])
 
     def _shared(self, present: Sequence[Param]) -> list[int]:
@@ -131,7 +129,7 @@ class Agreement:
             self._digests = []
             return
         usable = [mesh for mesh in meshes if mesh is not None and mesh.get_coordinate() is not None]
-        self.groups = collectives.rank_groups(usable)
+        self.rank_groups = collectives.rank_groups(usable)
         parameters = [
             (m.group, tuple(m.tensor.shape), m.tensor.dtype, *_placements(m.tensor)) for m in self._params
         ]
@@ -146,7 +144,9 @@ class Agreement:
         self._compare(digests, shuffled)
         self.every_step = may_mix_weights(opt, self._params)
         self._digests = digests[:2]
-        in_job = {rank for each in self.groups for rank in dist.get_process_group_ranks(each.process_group)}
+        in_job = {
+            rank for each in self.rank_groups for rank in dist.get_process_group_ranks(each.process_group)
+        }
         self._replicas = [param for param in self._params if self._is_replica(opt, param, in_job)]
 
     def _is_replica(self, opt: OptimizerView, param: Param, in_job: set[int]) -> bool:
@@ -159,7 +159,7 @@ class Agreement:
         )
 
     def _compare(self, digests: list[int], shuffled: bool = False) -> None:
-        least, largest = collectives.bounds([*digests, shuffled], self.groups)
+        least, largest = collectives.bounds([*digests, shuffled], self.rank_groups)
         if largest[-1]:
             raise ValueError("a mesh lists its ranks in another order than its process groups do. Sort them")
         if differing := [name for name, a, b in zip(_SUBJECTS, least, largest, strict=False) if a != b]:

@@ -124,7 +124,7 @@ class Gradients:
     def clip_(self, opt: OptimizerView, max_norm: float, order: float) -> Tensor:
         """Returns the norm from before."""
         params, grads = self._writable(opt)
-        self._agreement.before_counting_replicas_once()
+        self._agreement.check_replicas_are_equal()
         total = self.power_sum(params, grads, order)
         norm = total if order == math.inf else total ** (1 / order)
         self._scale_(params, grads, (max_norm / (norm + 1e-6)).clamp(max=1))
@@ -168,7 +168,7 @@ class Gradients:
         A rank that has no gradients takes part too.
         """
         total = self._own_sum(params, grads, order)
-        for ranks in (*self._agreement.groups, *self.partners):
+        for ranks in (*self._agreement.rank_groups, *self.partners):
             total = ranks.all_reduce(total, "max" if order == math.inf else "sum")
         return total
 
@@ -176,7 +176,7 @@ class Gradients:
         if not params:
             self._last = {}
             return torch.zeros((), dtype=torch.float64, device="cpu")
-        groups = self._agreement.groups
+        groups = self._agreement.rank_groups
         if order != 2:
             grads = [g.detach().abs() if g.is_complex() else g for g in grads]
         kind = order if order in (1, 2, math.inf) else None
@@ -219,7 +219,7 @@ class Gradients:
         if params:
             launch, arguments = self._bind("scale", _scale_program, params, list(map(_values, grads)))
             torch.autograd.graph.increment_version(grads)
-            launch.run(arguments, settings={"factor": factor}, skip=factor == 1)
+            launch.run(arguments, numbers={"factor": factor}, skip=factor == 1)
 
     def _bind(
         self,

@@ -57,7 +57,7 @@ class PerWeight:
         The total is the mean over all ranks of each part times the number of its tensor's pieces. So replicas
         count once, and every rank gets the same answer even from gradients that should be equal and are not.
         """
-        param, ranks = task.param, math.prod(each.size for each in self._agreement.groups)
+        param, ranks = task.param, math.prod(each.size for each in self._agreement.rank_groups)
         shard = task.geometry.shard if task.sharded else shard_of(param.tensor, param.label)
         return (shard.pieces if partial else 1) * self.expert_counts[param.group] / ranks
 
@@ -117,7 +117,7 @@ class PerWeight:
         """The totals as each rank of `expert_mesh` sees them, in one more dimension."""
         rows = parts.new_zeros(1 if self._expert_mesh is None else self._expert_mesh.size(), *parts.shape)
         rows[self._own_row] = parts
-        for ranks in self._agreement.groups:
+        for ranks in self._agreement.rank_groups:
             rows = ranks.all_reduce(rows, "sum")
         if len(rows) == 1:
             return rows

@@ -49,9 +49,7 @@ def check_replicas(params: Sequence[Param], groups: Sequence[RankGroup]) -> bool
         bounds = ranks.all_reduce(bounds, "max")
     if not bounds.isfinite().all():
         return False
-    spread = (bounds[:2] + bounds[2:]).amax(
-        0
-    )  # the largest value less the least, for each weight and gradient
+    spread = (bounds[:2] + bounds[2:]).amax(0)  # the largest less the least, for each weight and gradient
     for index, is_gradient in (spread > _TOLERANCE * bounds[1]).nonzero().tolist()[:1]:
         raise ValueError(
             f"{'the gradient of ' * is_gradient}{params[index].label} differs between ranks, where this step "

@@ -19,7 +19,7 @@ from .gradients import dense, entries_of
 _MARKED = 0  # the capacity of a task that visits every row
 
 
-class Usable(NamedTuple):
+class KernelInputs(NamedTuple):
     tensors: dict[Name, Tensor]
     geometry: Geometry
     marked: bool = False
@@ -56,23 +56,23 @@ class SparseRows:
                 rows = entries_of(opt, param, grad).summed(opt.settings.backend, capacity)
                 inputs.indices[i], inputs.grads[i] = rows
 
-    def usable(
+    def kernel_inputs(
         self, opt: OptimizerView, param: Param, plan: Plan, grad: Tensor | None, state: StateDict
-    ) -> Usable:
+    ) -> KernelInputs:
         """The weight, and the gradient in a form that a kernel can read."""
         tensors = {WEIGHT: param.tensor}
         if grad is None:
-            return Usable(tensors, plan.geometry)
+            return KernelInputs(tensors, plan.geometry)
         if not self._applies(opt, param, grad):
             grad = dense(opt, param, grad)
             check_gradient(param.tensor, grad, param.label)
-            return Usable({**tensors, GRAD: grad}, plan.geometry)
+            return KernelInputs({**tensors, GRAD: grad}, plan.geometry)
         entries, backend = entries_of(opt, param, grad), opt.settings.backend
         check_kind(entries.values, label_of(GRAD, param))
         if plan.why_every_row(entries.sparse_dim, param.tensor, state):
             self._note(param, _MARKED)
-            return Usable({**tensors, GRAD: entries.dense(backend)}, plan.geometry, marked=True)
+            return KernelInputs({**tensors, GRAD: entries.dense(backend)}, plan.geometry, marked=True)
         numbers, values = entries.summed(backend, self._capacities.get(param, 0))
         self._note(param, len(values))
         geometry = replace(plan.geometry, picked=(len(values), values.shape[1]))
-        return Usable({**tensors, GRAD: values, INDEX: numbers}, geometry)
+        return KernelInputs({**tensors, GRAD: values, INDEX: numbers}, geometry)

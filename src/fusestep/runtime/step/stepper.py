@@ -75,11 +75,12 @@ class Stepper:
         grads = self.gradients.split_like_weights(params, grads)
         if params and not moved and self._only_allocates(opt, params, grads):
             self._prepare(self._updater(opt, STEP_ONLY), opt, params, grads, {}).install_state_only()
-            self._finish(opt, [], number, _Verdict(), None)
+            self._write_and_record(opt, [], number, _Verdict(), None)
             return
         opt.definition.check_step()
 
-        # 3. Plan. The averages of weights without a gradient move on too, in a second update.
+        # 3. Plan. The averages of weights without a gradient move on too, in a second update. The updates
+        # hold this very dict of `numbers`, to which stage 4 adds.
         clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling) | slot_numbers(opt)
         updater = self._updater(opt, _step_variant(settings, scaling))
         update = self._prepare(updater, opt, params, grads, numbers) if params else None
@@ -95,7 +96,7 @@ class Stepper:
         # gradients takes part too, because the others wait for its share.
         counts_replicas_once = clips or settings.track_norms or settings.skip_spikes is not None
         if counts_replicas_once or needs or settings.shard_state is not None:
-            self.agreement.before_counting_replicas_once()
+            self.agreement.check_replicas_are_equal()
         verdict = self._take_norm(opt, update, scaling, numbers)
         skip, sums = verdict.skip, None
         if needs:
@@ -110,10 +111,10 @@ class Stepper:
 
         # 5. Launch, and record.
         try:
-            self._finish(opt, updates, number, verdict, skip, sums)
+            self._write_and_record(opt, updates, number, verdict, skip, sums)
         except BaseException:
             if updates and updates[0].written:  # the weights have moved, so the rest must follow
-                self._finish(opt, updates, number, verdict, skip, sums)
+                self._write_and_record(opt, updates, number, verdict, skip, sums)
             raise
         if skip is not None or settings.track_norms or settings.skip_nonfinite:
             report(self.outcome, opt, self.gradients, update, scaling)
@@ -121,14 +122,14 @@ class Stepper:
     @property
     def ranks(self) -> Ranks:
         """Those that share the sums. DTensors show their own split, whatever a group's `fsdp_in_use` says."""
-        partners = self.share.partners if self.share.wrapper or not self.agreement.groups else ()
-        return Ranks.of(self.agreement.groups, partners)
+        partners = self.share.partners if self.share.wrapper or not self.agreement.rank_groups else ()
+        return Ranks.of(self.agreement.rank_groups, partners)
 
     def close_sums(self, opt: OptimizerView, sums: OpenSums, skip: Tensor | None = None) -> None:
         """Renews the slots of the groups and of the optimizer. A second call does not renew them again."""
         if sums.needs:
             if sums.new_slots is None:
-                self.agreement.before_counting_replicas_once()
+                self.agreement.check_replicas_are_equal()
                 parts = sums.parts(opt, self.gradients.per_weight)
                 _, sums.new_slots = self._totals.add_up(opt, sums.needs, parts, {}, skip, self.ranks)
             set_slots(opt, sums.new_slots)
@@ -152,7 +153,9 @@ class Stepper:
         norm = scaling.unscaled(squares.sqrt())
         overflow = _either(~of_all.isfinite(), scaling.skip) if checks else scaling.skip
         verdict = _Verdict(norm if update else None, overflow)
-        if settings.skip_spikes is None or not (update or self.gradients.partners or self.agreement.groups):
+        if settings.skip_spikes is None or not (
+            update or self.gradients.partners or self.agreement.rank_groups
+        ):
             return verdict
         spike, history = find_spike(opt.groups[0], norm, settings.skip_spikes, of_all.isfinite())
         return verdict._replace(spike=spike, history=history)
@@ -162,10 +165,12 @@ class Stepper:
         if opt.settings.track_norms:
             self.step(opt, scaling)  # it writes nothing
         else:
-            self._finish(opt, [], self.outcome.number + 1, _Verdict(overflow=scaling.skip), scaling.skip)
+            self._write_and_record(
+                opt, [], self.outcome.number + 1, _Verdict(overflow=scaling.skip), scaling.skip
+            )
             report(self.outcome, opt, self.gradients, None, scaling)
 
-    def _finish(
+    def _write_and_record(
         self,
         opt: OptimizerView,
         updates: list[Update],

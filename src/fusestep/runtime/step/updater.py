@@ -23,7 +23,7 @@ from ..weights.install import install, ready_for_a_step, replaced_bytes
 from ..weights.plan import Planner
 from ..weights.program import Action, Variant
 from ..weights.slow_paths import SlowPaths, slow_path
-from ..weights.state import shared_dtypes
+from ..weights.state import shared_memory_dtypes
 from .global_sums import GlobalSums
 from .sparse_rows import SparseRows
 from .update import Update
@@ -98,8 +98,8 @@ class Updater:
     ) -> Task:
         """Also replaces the gradient and the state at place `i` of `inputs` by ones that fit the task."""
         held, group = inputs.states[i] or {}, opt.groups[param.group]
-        plan = planner.plan(param, shared_dtypes(held))
-        tensors, geometry, marked = self._sparse.usable(opt, param, plan, grad, held)
+        plan = planner.plan(param, shared_memory_dtypes(held))
+        tensors, geometry, marked = self._sparse.kernel_inputs(opt, param, plan, grad, held)
         inputs.grads[i], inputs.indices[i] = tensors.get(GRAD), tensors.get(INDEX)
         state = inputs.states[i] = ready_for_a_step(opt, param, plan, held)
         counts.forget(state.get("step"))  # another program may have counted since

@@ -79,7 +79,7 @@ def stored_codec(plan: Plan, codec: Codec, state: Mapping[str, Any]) -> Codec | 
     )
 
 
-def shared_dtypes(state: Mapping[str, Any]) -> SharedDtypes:
+def shared_memory_dtypes(state: Mapping[str, Any]) -> SharedDtypes:
     tensors = [(key, x) for key, x in state.items() if type(x) is Tensor and x.layout == torch.strided]
     return tuple([(key, x.dtype) for key, x in tensors if x.is_cpu and x.is_shared()])
 

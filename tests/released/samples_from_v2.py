@@ -1,6 +1,6 @@
-"""Runs saved in format version 2, in each way that users save one.
+"""Runs saved in format version 2 or later, in each way that users save one.
 
-`python samples_v2.py DIRECTORY` writes them. Like those in `v1/`, the files in `v2/` are never written again.
+`python samples_from_v2.py DIRECTORY` writes them. A released version's files are never written again.
 """
 
 import pickle
