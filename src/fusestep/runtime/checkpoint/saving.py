@@ -21,7 +21,7 @@ from ..weights.state import LOW_BITS, StateConverter, stored_codec, stored_codec
 from .distributed import Request, carriable
 from .layout import Translation
 from .pieces import whole
-from .validation import zeroed_planner, missing_slots
+from .validation import missing_slots, zeroed_planner
 
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr", "max_lr_snapshot"}
 

@@ -25,7 +25,7 @@ from ..weights.install import conformed
 from ..weights.plan import Plan, Planner
 from .distributed import unflattened
 from .folders import room_for, stored_tree
-from .validation import zeroed_planner, missing_slots
+from .validation import missing_slots, zeroed_planner
 
 # For each name that a state dict has given a weight: the optimizers that have such a weight, the latest last.
 Owners = Mapping[str, list[tuple[OptimizerView, Param]]]

@@ -8,7 +8,7 @@ from ..params import Param
 from ..weights.definition import OptimizerView, StateDict
 from ..weights.plan import Planner
 from .layout import FORMAT_VERSION, Checkpoint
-from .validation import zeroed_planner, missing_slots
+from .validation import missing_slots, zeroed_planner
 
 _OPTIONS_OF_VERSION_2 = ("caution", "cautious_weight_decay", "ema_decay", "ema_warmup")
 
