@@ -415,7 +415,7 @@ def saved_tensors(node: object) -> Iterator[Tensor]:
 
 
 def shows_saved_tensors() -> bool:
-    """False before torch 2.8, where `saved_tensors` finds nothing."""
+    """False in older versions, such as 2.8, where `saved_tensors` finds nothing."""
     return hasattr(_imported(_AUTOGRAD["saved"], _BACKWARD), "data")
 
 
