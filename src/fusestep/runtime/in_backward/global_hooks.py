@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ... import _torch
-from ..params import Groups
+from ..params import Groups, Param
 from . import stale_reads
 
 drivers: dict[int, weakref.ref[Any]] = {}  # each `Driver` that is in use, by its id
@@ -36,7 +36,7 @@ def _alive() -> list[Any]:
 def _around_backward(roots: Any, has_inputs: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not _torch.in_backward():  # a reentrant checkpoint's pass is part of the one around it
-            moved = {}
+            moved: dict[int, Param] = {}
             for driver in _alive():
                 stack.enter_context(driver.backward_pass(roots, has_inputs))
                 moved.update(driver.progress.moved)
