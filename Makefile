@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test
+.PHONY: demo test quick
 
 demo: .venv/.demo
 	$(BIN)/python -m fusestep demo
 
+# mypy uses one core, so it runs beside the tests.
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/mypy & types=$$!; $(PYTEST); tests=$$?; wait $$types && exit $$tests
+
+quick: .venv/.dev
+	$(PYTEST) -m "not slow"
 
 # torch goes first, so that no other package picks its version.
 .venv/.torch:

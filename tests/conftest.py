@@ -5,9 +5,23 @@ import sys
 import pytest
 import torch
 
+import fusestep
+
 # Test processes share the cores, and idle OpenMP threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+
+# The quick run has one optimizer of each kind, in the tests that go through all of them.
+IN_THE_QUICK_RUN = {"AdamW", "SGD", "Lamb", "Adafactor", "Muon", "Prodigy"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    others = set(fusestep.names()) - IN_THE_QUICK_RUN
+    for item in items:
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        if "ranks" in item.fixturenames or (isinstance(name, str) and name in others):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -45,6 +45,7 @@ def assert_same(name, found, expected):
         assert torch.equal(found[expected == 0].signbit(), expected[expected == 0].signbit())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", EXACT | APPROXIMATE)
 def test_elements_get_torchs_results(name, dtype, backend, skip_without):
@@ -57,6 +58,7 @@ def test_elements_get_torchs_results(name, dtype, backend, skip_without):
     assert_same(name, w, in_torch(function, x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT | APPROXIMATE)
 def test_options_get_torchs_results(name, backend):
     function = (EXACT | APPROXIMATE)[name]

@@ -74,6 +74,7 @@ def pair(name, dtype, **options):
     return runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
 def test_a_layout_changes_no_bit_in_any_format(dtype, weight_format, state_format, threads):
     threads(3)

@@ -47,8 +47,8 @@ def test_one_thread_alone_steals_all_the_others_work(name, thief, threads, monke
     threads(4)
     together = run(name)
 
-    def only_the_thief(begin, end, grain, worker, argument):
-        worker(min(thief, end - 1), end, argument)
+    def only_the_thief(count, address):
+        pool._worker()(min(thief, count - 1), count, address)
 
-    monkeypatch.setattr(pool, "_parallel_for", lambda: only_the_thief)
+    monkeypatch.setattr(pool, "_on_threads", lambda: only_the_thief)
     assert run(name) == together

@@ -28,6 +28,7 @@ def test_they_run_across_the_stack_and_equal_the_peer(name, shapes):
         assert movement_error(*([x] for x in each)) < 1e-5, each[0].shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_rules(seed):
     shapes = [[(17, 3, 3), (2500, 2, 4)], [(5, 7, 1, 1), (19, 2, 1, 5)], [(50, 7), (6000, 3)]][seed % 3]

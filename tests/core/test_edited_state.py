@@ -72,6 +72,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", THEN)
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_counts_as_in_torch(edit, state_format, then):

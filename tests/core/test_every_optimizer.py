@@ -130,6 +130,7 @@ def guarded(layout, values):
     return buffer, LAYOUTS[layout](buffer).copy_(values)
 
 
+@pytest.mark.slow
 def test_any_mix_of_layouts_gives_the_dense_result_and_touches_nothing_else(name):
     order = list(LAYOUTS)
     # Weight, gradient and state: all alike, and then all different.

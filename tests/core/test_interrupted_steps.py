@@ -136,6 +136,7 @@ def go_on(optimizer):
     return everything(optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [first_step, moved_tensors, new_weight_and_flag, second_rule, sums_and_a_resting_average]
 )
@@ -161,6 +162,7 @@ def test_an_update_happens_whole_or_not_at_all(start):
     assert outcomes[False] > 100 and outcomes[True] > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "backend"), [("Muon", "llvm"), ("SGD", "reference")])
 def test_where_that_is_impossible_the_error_says_what_has_moved(name, backend):
     def start():
@@ -189,6 +191,7 @@ def test_where_that_is_impossible_the_error_says_what_has_moved(name, backend):
     assert halves > 10
 
 
+@pytest.mark.slow
 def test_a_step_in_backward_moves_each_weight_once_whatever_stops_it():
     def start():
         params = weights([(4,), (5,), (6,)])

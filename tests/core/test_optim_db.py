@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 # Everything in the table that we leave out, and why.
@@ -26,6 +27,7 @@ ERRORS_LEFT_OUT = {
 }
 
 
+@pytest.mark.slow
 def test_configurations_and_errors():
     here = Path(__file__).parent
     path = os.pathsep.join([str(here.parent), *sys.path])

@@ -78,6 +78,7 @@ def programs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "weight_format", "state_format"), FORMATS)
 def test_picked_rows_get_the_dense_steps_bits_in_every_format(

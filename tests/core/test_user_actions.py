@@ -250,6 +250,7 @@ class Users(RuleBasedStateMachine):
                     theirs.copy_(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_ours_and_its_peer_agree_after_every_action(name, examples=8):
     options = dict(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

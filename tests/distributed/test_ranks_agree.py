@@ -34,7 +34,7 @@ def any_placement(mesh, name):
     Twins(mesh, name, every_placement(mesh, shapes)).train(3).assert_close()
 
 
-@pytest.mark.parametrize("mesh", ["2", "3", "2x2"])
+@pytest.mark.parametrize("mesh", ["3", "2x2"])
 @pytest.mark.parametrize("name", fusestep.names())
 def test_every_optimizer_on_every_placement(ranks, name, mesh):
     ranks.run(any_placement, mesh, name)

@@ -42,6 +42,7 @@ def test_the_lowest_memory_set_up(capsys):
     assert 4 < float(re.search(r"([\d.]+) bytes a parameter", output)[1]) <= 4.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [["--step-in-backward", "--state-format", "int8"], ["--lora", "--lr", "1e-2"]]
 )

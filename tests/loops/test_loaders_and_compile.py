@@ -36,6 +36,7 @@ def train_from(*loaders):
     return snapshot(optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 def test_workers_started_before_and_after_the_first_step(threads, method, persistent):
@@ -90,6 +91,7 @@ def train_compiled(what, in_backward, lr):
     return list(model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("in_backward", "tensor_lr"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("what", ["model", "step"])
 def test_compiled_code_trains_as_eager_and_compiles_once(what, in_backward, tensor_lr):
@@ -99,6 +101,7 @@ def test_compiled_code_trains_as_eager_and_compiles_once(what, in_backward, tens
     assert movement_error(compiled, eager, list(mlp().parameters())) < 1e-5
 
 
+@pytest.mark.slow
 def test_compiled_autograd_steps_in_backward():
     results = []
     for compiled in (True, False):

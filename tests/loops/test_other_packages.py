@@ -153,6 +153,7 @@ def state_bytes(optimizer):
     return sum(size(x) for state in optimizer.state.values() for x in state.values() if torch.is_tensor(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", [False, True], ids=["defaults", "changed"])
 @pytest.mark.parametrize("path", PATHS)
 def test_it_trains_as_the_original(path, changed, capsys):
@@ -183,6 +184,7 @@ def test_without_quantizers_a_low_bit_class_has_the_originals_maths(path):
     assert movement_error(ours, theirs, weights(shapes)) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_a_run_goes_over_to_ours_and_back(path):
     options = CHANGED[REPLACED[path].ours]

@@ -12,6 +12,7 @@ from fusestep.runtime.in_backward import driver, progress, stale_reads
 SEEDS = range(300)
 
 
+@pytest.mark.slow
 def test_loops_agree_or_are_refused_for_a_documented_reason():
     outcomes = collections.Counter(map(check, SEEDS))
     assert outcomes.pop(None) > 0.55 * len(SEEDS)
@@ -19,6 +20,7 @@ def test_loops_agree_or_are_refused_for_a_documented_reason():
     assert len(outcomes) >= 6 and [reason for reason in outcomes if reason not in manual] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [

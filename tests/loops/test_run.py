@@ -24,6 +24,7 @@ def python(*arguments, status=0, cwd=None, **variables):
     return process
 
 
+@pytest.mark.slow
 def test_the_stock_trainer_and_trls_resume_torchs_checkpoints_under_accelerate_launch(tmp_path):
     from accelerate.state import AcceleratorState
 
@@ -39,6 +40,7 @@ def test_the_stock_trainer_and_trls_resume_torchs_checkpoints_under_accelerate_l
         assert movement_error(found, wanted, start) < 1e-4, name
 
 
+@pytest.mark.slow
 def test_the_process_that_lightning_starts_gets_ours_too(tmp_path):
     said = python(*RUN, "--state-format", "int8", PROGRAMS / "with_lightning.py", tmp_path).stderr
     (keys, first), (other_keys, second) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
@@ -46,6 +48,7 @@ def test_the_process_that_lightning_starts_gets_ours_too(tmp_path):
     assert said.count(REPLACED) == 1 and "state_format=int8" in said and NOTHING not in said
 
 
+@pytest.mark.slow
 def test_fsdp2_under_torchrun_resumes_torchs_folder_in_another_format(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     python(*torchrun, PROGRAMS / "with_fsdp.py", tmp_path, "", "torch")
@@ -69,6 +72,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.slow
 def test_a_module_gets_its_arguments_flags_and_exit_status_and_its_own_sitecustomize(tmp_path):
     (tmp_path / "program.py").write_text(PLAIN)
     (site := tmp_path / "site").mkdir()
@@ -91,6 +95,7 @@ for cls in (prodigyopt.Prodigy, schedulefree.AdamWScheduleFree, torch.optim.Adam
 """
 
 
+@pytest.mark.slow
 def test_packages_are_patched_as_the_program_imports_them_and_none_for_our_sake(tmp_path):
     pytest.importorskip("prodigyopt"), pytest.importorskip("schedulefree")
     (tmp_path / "program.py").write_text(LATE_IMPORTS)
@@ -110,6 +115,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "status", "warnings"),
     [("import warnings; warnings.simplefilter('ignore')", 0, 1), ("1 / 0", 1, 0), (SPAWNING, 0, 0)],
@@ -136,6 +142,7 @@ def test_a_bad_command_line_is_named(arguments, message, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_option_gives_any_option_of_every_class(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "import torch\n"

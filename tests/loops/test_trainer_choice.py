@@ -34,6 +34,7 @@ ON_A_CPU = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ON_A_CPU)
 def test_a_name_trains_as_it_does_in_the_stock_trainer(make, optim, monkeypatch):  # noqa: F811
     monkeypatch.setattr(

@@ -47,7 +47,8 @@ def test_a_product_beyond_its_tolerance_fails_the_comparison(factor, record, cap
 
 def test_a_fallback_fails_the_comparison(record, monkeypatch):
     monkeypatch.setattr(pool._torch, "c_function", lambda name: None)
-    monkeypatch.setattr(pool, "_parallel_for", pool._parallel_for.__wrapped__)
+    monkeypatch.setattr(pool._torch, "openmp_function", lambda name: None)
+    monkeypatch.setattr(pool, "_on_threads", pool._on_threads.__wrapped__)
     with pytest.raises(UserWarning, match="several threads"):
         bits.main(["compare", record])
 

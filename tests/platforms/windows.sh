@@ -24,4 +24,4 @@ other_python() { # Python cannot start under Wine with a file as a standard stre
         wine "$folder/python/python.exe" "$@" 2>&1 | cat
 }
 check_and_compare
-other_python -m fusestep run --state-format int8 tests/platforms/unchanged.py
+other_python -m fusestep run --state-format int8 tests/platforms/plain_torch.py

@@ -20,6 +20,7 @@ def contents(saved):
     return list(map(raw, saved["weights"])), [{k: (x.dtype, raw(x)) for k, x in s.items()} for s in states]
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on_with_the_same_bits(tmp_path):
     run = start()
     torch.save(advance(*run, range(3)), tmp_path / "in.pt")

@@ -77,6 +77,7 @@ SPIKED = [(name, {}) for name in fusestep.names() if name not in MUONS] + [("Ada
 UNDIVIDED = ("SGD", "SGDP", "Lars")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spike", [1e3, 1e6])
 @pytest.mark.parametrize(("name", "options"), SPIKED)
 def test_a_spike_gives_no_weight_of_its_block_a_step_of_thrice_the_usual(name, options, spike):

@@ -83,6 +83,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(  # torch's unflattening raises for an option that only the new optimizer has
     ("way", "change"), [(x, y) for x in WAYS for y in CHANGES if (x, y) != ("flattened", "no flag")]

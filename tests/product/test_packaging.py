@@ -7,6 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import shutil, sys, torch, fusestep
@@ -25,6 +27,7 @@ def run(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_a_git_url_installs_and_steps(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))

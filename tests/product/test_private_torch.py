@@ -34,6 +34,7 @@ print(w.unique().tolist(), *(each.message for each in caught))
 """
 
 
+@pytest.mark.slow
 def test_the_import_and_the_plain_step_survive():
     result = subprocess.run([sys.executable, "-c", WITHOUT_ANY], capture_output=True, text=True)
     assert result.stdout.startswith("[0.5] fusestep checks tensors in Python"), result.stderr

@@ -111,9 +111,7 @@ class Engine:
             if self._driver is not None and self._driver.active:
                 self._driver.finish(opt, self.stepper(opt), self.scaling)
             elif self._stepped_alone:  # their averages have moved on already
-                once = opt.groups[0].get(
-                    "fused_back_pass"
-                )  # a peer's promise to ignore what is left in .grad
+                once = opt.groups[0].get("fused_back_pass")  # a promise to ignore what is left in .grad
                 moved = {key for key, weight in self._stepped_alone.items() if once or weight.grad is None}
                 self.stepper(opt).step(opt, self.scaling, moved)
                 self._stepped_alone = {}

@@ -20,7 +20,7 @@ from ..params import Groups
 class Numbers:
     def __init__(self, wanted: Sequence[tuple[int, Buffer]], device: torch.device) -> None:
         """`wanted` lists the vector's entries, each with the index of its parameter group."""
-        self._wanted = wanted
+        self._wanted = [(group, x.role == "option", x.name, x.indices) for group, x in wanted]
         self._mirror = Mirror(len(wanted), widest_float(device), device)
         self.tensor = self._mirror.tensor
         # Without float64, a second vector holds what fp32 rounds off each number.
@@ -32,24 +32,26 @@ class Numbers:
         """`numbers` are the runtime's own numbers. One that differs between groups is a dict."""
         values = array("d")
         on_device: list[tuple[int, Tensor]] = []
-        for group, buffer in self._wanted:
-            is_option = buffer.role == "option"
-            value = (groups[group] if is_option else numbers)[buffer.name]
-            if type(value) is dict and not is_option:
-                value = value[group]
-            for index in buffer.indices:
-                value = value[index]
-            if type(value) is not float and isinstance(value, Tensor):
-                if value.numel() != 1:
-                    raise ValueError(f"Tensor {buffer.name} must be 1-element")
-                value = value.detach()
-                if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
-                    on_device.append((len(values), value))
-                    values.append(math.nan)  # no option is NaN, so a later float is sure to be sent
-                    continue
-            values.append(value := float(value))
-            if is_option and not math.isfinite(value) and (math.isnan(value) or buffer.name in ALWAYS_FINITE):
-                raise ValueError(f"Invalid {buffer.name} in group {group}: {value}")
+        for group, is_option, name, indices in self._wanted:
+            value = (groups[group] if is_option else numbers)[name]
+            if type(value) is not float:
+                if type(value) is dict and not is_option:
+                    value = value[group]
+                for index in indices:
+                    value = value[index]
+            if type(value) is not float:
+                if isinstance(value, Tensor):
+                    if value.numel() != 1:
+                        raise ValueError(f"Tensor {name} must be 1-element")
+                    value = value.detach()
+                    if not (value.is_cpu or self.tensor.is_cpu):  # reading it would wait for the device
+                        on_device.append((len(values), value))
+                        values.append(math.nan)  # no option is NaN, so a later float is sure to be sent
+                        continue
+                value = float(value)
+            values.append(value)
+            if is_option and not math.isfinite(value) and (math.isnan(value) or name in ALWAYS_FINITE):
+                raise ValueError(f"Invalid {name} in group {group}: {value}")
         self._mirror.send(values)
         if self._residues is not None:
             self._residues.send(residues_of(values))

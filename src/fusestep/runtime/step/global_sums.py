@@ -274,10 +274,15 @@ class Totals:
                 message = group.all_reduce(message, "sum")
             totals, skip = message[:-2].view(totals.shape), None if skip is None else message[-1] > 0
             stays = (message[-2] == 0) | (message[-1] > 0)
-        for (i, per), column in zip(sums, totals.T, strict=True):
-            column = column if per == "group" else _added(column)[None]
-            each = column.tolist() if column.is_cpu else column.unbind()
-            numbers[global_sums.total_name(i, per)] = dict(enumerate(each)) if per == "group" else each[0]
+        # One group's row holds the optimizer's totals already.
+        both = totals, totals[0] if len(totals) == 1 else _added(totals)
+        by_group, overall = (x.tolist() if x.is_cpu else x for x in both)
+        for column, (i, per) in enumerate(sums):
+            numbers[global_sums.total_name(i, per)] = (
+                {group: row[column] for group, row in enumerate(by_group)}
+                if per == "group"
+                else overall[column]
+            )
         with_verdict = numbers | slot_numbers(opt) | {"stays": 0 if stays is None else stays}
         return skip, self._new_slots(opt, needs, totals.device, with_verdict)
 

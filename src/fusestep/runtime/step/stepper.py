@@ -1,5 +1,6 @@
 """The step."""
 
+import functools
 from collections.abc import Collection, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,9 @@ class _Verdict(NamedTuple):
         return self.overflow if self.spike is None else _either(self.spike, self.overflow)
 
 
+_NO_VERDICT = _Verdict()
+
+
 class Stepper:
     """Steps one list of weights. When the groups' weights change, another takes its place."""
 
@@ -75,13 +79,13 @@ class Stepper:
         grads = self.gradients.split_like_weights(params, grads)
         if params and not moved and self._only_allocates(opt, params, grads):
             self._prepare(self._updater(opt, STEP_ONLY), opt, params, grads, {}).install_state_only()
-            self._write_and_record(opt, [], number, _Verdict(), None)
+            self._write_and_record(opt, [], number, _NO_VERDICT, None)
             return
         opt.definition.check_step()
 
         # 3. Plan. The averages of weights without a gradient move on too, in a second update. The updates
         # hold this very dict of `numbers`, to which stage 4 adds.
-        clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling) | slot_numbers(opt)
+        clips, numbers = settings.max_grad_norm is not None, _numbers(settings, scaling)
         updater = self._updater(opt, _step_variant(settings, scaling))
         update = self._prepare(updater, opt, params, grads, numbers) if params else None
         updates = [update] if update else []
@@ -90,7 +94,9 @@ class Stepper:
         needs = self.outcome.sums.needs | (update.needs if update else {})
         if not (needs or update) and self.ranks.groups:
             needs = idle_needs(opt, 0)
-        check_groups_agree(opt, needs)
+        if needs:
+            check_groups_agree(opt, needs)
+            numbers |= slot_numbers(opt)
 
         # 4. Take the gradients' norm, and the sums over all weights that the update reads. A rank without
         # gradients takes part too, because the others wait for its share.
@@ -141,7 +147,7 @@ class Stepper:
         """If the options need it. It also goes into `numbers`, for the kernels' clipping."""
         settings = opt.settings
         if not (settings.takes_the_norm or scaling.check):
-            return _Verdict(overflow=scaling.skip)
+            return _NO_VERDICT if scaling.skip is None else _Verdict(overflow=scaling.skip)
         checks = scaling.check
         params, grads = (update.params, update.inputs.grads) if update else ([], [])
         if settings.skip_nonfinite == "weight":  # a weight that stays put must not spoil the others' clipping
@@ -210,18 +216,20 @@ class Stepper:
         if name:
             variant = Variant(Action.OTHER_RULE, variant.unscale, noise_name=name, nearest=nearest)
         updater, numbers = self._updater(opt, variant, rule), _numbers(opt.settings, scaling)
-        update = self._prepare(updater, opt, params, grads, numbers | slot_numbers(opt, params))
-        if any(each.first for each in update.needs.values()):
-            raise needs_all_gradients(opt)
-        if not update.needs.keys() <= self.outcome.sums.needs.keys():
-            check_groups_agree(opt, self.outcome.sums.needs | update.needs)
+        update = self._prepare(updater, opt, params, grads, numbers)
+        if name or update.needs:
+            numbers |= slot_numbers(opt, params)
+            if any(each.first for each in update.needs.values()):
+                raise needs_all_gradients(opt)
+            if not update.needs.keys() <= self.outcome.sums.needs.keys():
+                check_groups_agree(opt, self.outcome.sums.needs | update.needs)
         return update
 
     def _updater(self, opt: OptimizerView, variant: Variant, rule: Rule | None = None) -> Updater:
         key = rule or opt.definition.rule, variant
-        if key not in self._updaters:
-            self._updaters[key] = Updater(*key, opt.settings.backend, len(self.param_list.params))
-        return self._updaters[key]
+        if (updater := self._updaters.get(key)) is None:
+            updater = self._updaters[key] = Updater(*key, opt.settings.backend, len(self.param_list.params))
+        return updater
 
     def _prepare(
         self,
@@ -256,12 +264,13 @@ class Stepper:
 
 
 def _step_variant(settings: Settings, scaling: Scaling) -> Variant:
-    return Variant(
-        unscale=scaling.inverse is not None,
-        clip=settings.max_grad_norm is not None,
-        check_alone=settings.skip_nonfinite == "weight",
-        track=bool(settings.track_norms),
-    )
+    unscale, clip = scaling.inverse is not None, settings.max_grad_norm is not None
+    return _variant(unscale, clip, settings.skip_nonfinite == "weight", settings.track_norms)
+
+
+@functools.cache
+def _variant(unscale: bool, clip: bool, check_alone: bool, track: bool) -> Variant:
+    return Variant(unscale=unscale, clip=clip, check_alone=check_alone, track=bool(track))
 
 
 def _either(flag: Tensor, other: Tensor | None) -> Tensor:
