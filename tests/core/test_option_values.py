@@ -162,6 +162,14 @@ def test_rebuilding_from_the_defaults_and_an_lr_only_in_groups_work_where_the_pe
         train(ready(fusestep.create(name, [{"params": params, "lr": 0.1}])), params, 1)
 
 
+def test_adamw_is_rebuilt_from_its_defaults_but_never_with_coupled_decay():
+    params = weights([(3, 5)])
+    defaults = fusestep.AdamW(params, weight_decay=0.3).defaults
+    assert fusestep.AdamW(params, **defaults).defaults == defaults
+    with pytest.raises(ValueError, match="use Adam"):
+        fusestep.AdamW(params, decoupled_weight_decay=False)
+
+
 def test_a_group_with_no_lr_at_all_is_refused():
     with pytest.raises(ValueError, match="learning rate"):
         fusestep.SGDP(weights([(2,)]))

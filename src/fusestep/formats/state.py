@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -28,6 +28,8 @@ from ..rule.trace import Slot, StateFormat
 from ..rule.value import Value, arithmetic, bitwise, convert
 from .floats import float_buffer, read, read_float, write, write_float
 from .noise import Rounding
+
+StepTest = Callable[[Value], Value]  # from a block's step between codes, a condition for each element
 
 STATE_FORMATS: tuple[StateFormat, ...] = get_args(StateFormat)  # widest first
 BLOCK_FORMATS: tuple[StateFormat, ...] = ("scaled_fp16", "int8", "int4")
@@ -63,8 +65,8 @@ class Codec(ABC):
     def decode(self) -> Value: ...
 
     @abstractmethod
-    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
-        """The stores for `x`. Where a block's step between codes exceeds `limit`, it rounds towards zero."""
+    def encode(self, x: Value, noise: Rounding, too_coarse: StepTest | None = None) -> Stores:
+        """The stores for `x`. Where the step between codes is `too_coarse`, it rounds towards zero."""
 
     @property
     def least(self) -> float:
@@ -89,7 +91,7 @@ class Plain(Codec):
     def decode(self) -> Value:
         return read_float("state", self.dtype, self.name, LEVELS[self.slot.per])
 
-    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
+    def encode(self, x: Value, noise: Rounding, too_coarse: StepTest | None = None) -> Stores:
         # Stochastic rounding takes an idle average all the way to zero. A sample is rounded already.
         if self.dtype == torch.bfloat16 and self.slot.every == 1:
             x = convert(x, "f32")
@@ -108,7 +110,7 @@ class Count(Plain):
     def decode(self) -> Value:
         return convert(read(self.parts[0].buffer), "f64")
 
-    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
+    def encode(self, x: Value, noise: Rounding, too_coarse: StepTest | None = None) -> Stores:
         return (write(self.parts[0].buffer, x),)
 
 
@@ -144,8 +146,8 @@ class Blocked(Codec):
     def decode(self) -> Value:
         return self.from_codes(*(read(part.buffer) for part in self.parts))
 
-    def encode(self, x: Value, noise: Rounding, limit: Value | None = None) -> Stores:
-        codes = self.to_codes(convert(x, "f32"), noise, limit)
+    def encode(self, x: Value, noise: Rounding, too_coarse: StepTest | None = None) -> Stores:
+        codes = self.to_codes(convert(x, "f32"), noise, too_coarse)
         return tuple(write(part.buffer, code) for part, code in zip(self.parts, codes, strict=True))
 
     @abstractmethod
@@ -153,7 +155,7 @@ class Blocked(Codec):
         """Takes one value for each of the `parts`."""
 
     @abstractmethod
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, ...]: ...
+    def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, ...]: ...
 
 
 class ScaledHalf(Blocked):
@@ -162,7 +164,7 @@ class ScaledHalf(Blocked):
     def from_codes(self, code: Value, scale: Value) -> Value:
         return FP16.decode(code) * BF16.decode(scale)
 
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, Value]:
         exponent = _clamp((block_max(bits_of(x) & MAGNITUDE) >> 23) - 14, 25, 240)
         scaled = x * from_bits((254 - exponent) << 23)
         if self.slot.kind == "square":
@@ -184,16 +186,16 @@ class Linear(Blocked):
     def from_codes(self, code: Value, scale: Value) -> Value:
         return convert(code - self._zero, "f32") * BF16.decode(scale)
 
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, Value]:
         step = from_bits(block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
         # The scale is rounded up, so that no code overflows, and is at least 2**-102, so that its
         # reciprocal is finite.
         scale = _clamp((bits_of(step) >> 16) + 1, 25 << 7, 0x7FC0)
         fixed_point = convert(x * (65536 / BF16.decode(scale)), "i32")
         offset = noise.bits(self.name, 16)
-        if limit is not None:
+        if too_coarse is not None:
             # To round towards zero, add the high half: nearly 0xFFFF if negative, and nearly 0 if not.
-            offset = where(BF16.decode(scale) > limit, fixed_point >> 16, offset)
+            offset = where(too_coarse(BF16.decode(scale)), fixed_point >> 16, offset)
         return bitwise("sar", fixed_point + offset, 16) + self._zero, scale
 
 
@@ -238,7 +240,7 @@ class Logarithmic(Blocked):
             bits = (code << (is_long + 19)) + base
         return from_bits(where(code == 0, 0, bits))
 
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, Value]:
+    def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, Value]:
         # The limit keeps a NaN of any sign and payload a NaN.
         bits = arithmetic("min", bits_of(x) & MAGNITUDE, 0x7FC0_0000)
         rounded = (bits + noise.bits(self.name, self._dropped)) >> self._dropped
@@ -268,7 +270,7 @@ class Sampled(Blocked):
             x = where(self._in_run(i), from_bits(code << 16), x)
         return x
 
-    def to_codes(self, x: Value, noise: Rounding, limit: Value | None) -> tuple[Value, ...]:
+    def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, ...]:
         code = bits_of(x) >> 16  # a sample is rounded already
         return tuple(block_max(where(self._in_run(i), code, 0)) for i in range(len(self.parts)))
 

@@ -128,10 +128,13 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        decoupled_weight_decay: bool = True,  # taken so that `AdamW(params, **optimizer.defaults)` works
         bias_correction: bool = True,
         corrected_weight_decay: bool = False,
         **options: Unpack[CommonOptions],
     ) -> None:
+        if not decoupled_weight_decay:
+            raise ValueError("AdamW's weight decay is always decoupled. For decay in the gradient, use Adam")
         super().__init__(
             params,
             lr,

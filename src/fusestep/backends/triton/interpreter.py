@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from . import intrinsics
 from .compiler import define
 from .text import Source
 
 _lock = threading.Lock()  # the interpreter patches `tl` while it runs
+
+if not hasattr(InterpreterBuilder, "get_int1_ty"):  # without it, Triton 3.2 cannot interpret `False`
+    InterpreterBuilder.get_int1_ty = lambda self: tl.int1
 
 
 def _fold(combiner: Any) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import torch
 
 from ...formats.floats import HALVES, REALS, read, read_float
 from ...formats.noise import Indexing, Nearest, Noise
-from ...formats.state import BLOCK_FORMATS, Codec, Linear, Logarithmic, Plain
+from ...formats.state import BLOCK_FORMATS, Codec, Linear, Logarithmic, Plain, StepTest
 from ...formats.weights import WeightCodec
 from ...rule import ir
 from ...rule.global_sums import total_name
@@ -130,14 +130,22 @@ def _has_unlimited_noise(trace: Trace) -> bool:
     )
 
 
-def _share_of_limit(beta: ir.Node | None, inputs: Mapping[ir.Node, ir.Node]) -> Value | int:
-    """Roundings add up over 1 / (1 - beta) steps, so a beta above 0.9 lowers their limit.
+def _too_coarse(
+    trace: Trace, codec: Codec, inputs: Mapping[ir.Node, ir.Node], real: ir.DType, short_range: bool
+) -> StepTest | None:
+    """Where a step between codes exceeds the rule's limit for this slot's rounding, if it has one.
 
-    Below a tenth, a slow average of steady gradients would be rounded towards zero at every step.
+    Roundings add up over 1 / (1 - beta) steps, so in int8 a beta above 0.9 lowers the limit. Below a tenth
+    of it, a slow average of steady gradients would be rounded towards zero at every step.
     """
-    if beta is None:
-        return 1
-    return minimum(maximum(10 * (1 - Value(ir.substitute([beta], inputs)[0])), 0.1), 1)
+    if codec.name not in trace.limits or not isinstance(codec, Linear):
+        return None
+    limit = Value(ir.substitute([trace.limits[codec.name]], inputs)[0], real)
+    if short_range or codec.name not in trace.betas or codec.format != "int8":
+        return lambda step: step > limit
+    beta = Value(ir.substitute([trace.betas[codec.name]], inputs)[0])
+    factor = convert(1 / minimum(maximum(10 * (1 - beta), 0.1), 1), "f32")
+    return lambda step: step * factor > limit  # one product for each block, not each element
 
 
 def _average(codecs: tuple[Codec, ...], old: Value, new: Value) -> ir.Stores:
@@ -206,11 +214,8 @@ def update_program(
     for each in codecs:
         unchanged = slot_input(each.name, each.slot, real)
         if trace.state.get(each.name, unchanged) is not unchanged:
-            limit = trace.limits.get(each.name)
-            bound = None if limit is None else Value(ir.substitute([limit], inputs)[0], real)
-            if bound is not None and isinstance(each, Linear) and each.format == "int8" and not short_range:
-                bound = bound * _share_of_limit(trace.betas.get(each.name), inputs)
-            stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, bound)
+            too_coarse = _too_coarse(trace, each, inputs, real, short_range)
+            stores += each.encode(_away_from_subnormals(trace, each, new[each.name]), noise, too_coarse)
     if trace.weight is not weight_input("weight", real):
         stores += weight.encode_nearest(moved) if variant.nearest else weight.encode(moved, noise)
     if named is not None:
