@@ -143,7 +143,7 @@ class AdamW(Adam):
             weight_decay,
             amsgrad,
             maximize=maximize,
-            decoupled_weight_decay=True,
+            decoupled_weight_decay=decoupled_weight_decay,
             bias_correction=bias_correction,
             corrected_weight_decay=corrected_weight_decay,
             **options,

@@ -274,9 +274,10 @@ class Totals:
                 message = group.all_reduce(message, "sum")
             totals, skip = message[:-2].view(totals.shape), None if skip is None else message[-1] > 0
             stays = (message[-2] == 0) | (message[-1] > 0)
-        # One group's row holds the optimizer's totals already.
-        both = totals, totals[0] if len(totals) == 1 else _added(totals)
-        by_group, overall = (x.tolist() if x.is_cpu else x for x in both)
+        by_group = totals.tolist() if totals.is_cpu else totals
+        overall = by_group[0]
+        if len(by_group) > 1:
+            overall = _added(totals).tolist() if totals.is_cpu else _added(totals)
         for column, (i, per) in enumerate(sums):
             numbers[global_sums.total_name(i, per)] = (
                 {group: row[column] for group, row in enumerate(by_group)}

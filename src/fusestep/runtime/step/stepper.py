@@ -1,6 +1,7 @@
 """The step."""
 
 import functools
+import math
 from collections.abc import Collection, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -157,7 +158,8 @@ class Stepper:
             checks |= bool(settings.skip_nonfinite or settings.skip_spikes)
         numbers["grad_square_sum"], numbers["clip_epsilon"] = squares, opt.definition.clip_epsilon
         norm = scaling.unscaled(squares.sqrt())
-        overflow = _either(~of_all.isfinite(), scaling.skip) if checks else scaling.skip
+        # A sum of squares is not negative, and `isfinite` is four operations.
+        overflow = _either(~(of_all < math.inf), scaling.skip) if checks else scaling.skip
         verdict = _Verdict(norm if update else None, overflow)
         if settings.skip_spikes is None or not (
             update or self.gradients.partners or self.agreement.rank_groups
