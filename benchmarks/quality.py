@@ -27,6 +27,7 @@ WIDTH, DEPTH, CONTEXT, BATCH = 64, 2, 32, 16
 # Rates at which each one learns, and options that put its state to use. At their usual rate of 1, Prodigy
 # and DAdaptAdam are chaotic here: the noise floor is 3%, which would hide any format's error.
 OPTIONS = {
+    "APOLLOAdamW": dict(lr=5e-4),
     "ASGD": dict(lr=0.1),
     "AdEMAMix": dict(lr=1e-3, weight_decay=0.1),
     "AdaBelief": dict(lr=5e-4, weight_decay=0.1),
@@ -43,6 +44,7 @@ OPTIONS = {
     "BertAdam": dict(lr=2e-4),
     "CAME": dict(lr=2e-4),
     "DAdaptAdam": dict(lr=0.1),
+    "GaLoreAdamW": dict(lr=2e-3),
     "Kron": dict(lr=5e-4),
     "LaProp": dict(lr=5e-4),
     "Lamb": dict(lr=5e-3),
@@ -117,6 +119,8 @@ def build(name, setting, seed):
     if setting.weights == "torch":
         return model, getattr(torch.optim, name)(model.parameters(), **OPTIONS[name])
     params = fusestep.muon_groups(model) if name.endswith(("Muon", "MuSGD")) else model.parameters()
+    if name in ("APOLLOAdamW", "GaLoreAdamW"):
+        params = fusestep.low_rank_groups(model, rank=16)
     formats = {} if setting.weights == "fp32" else {"weight_format": setting.weights}
     return model, fusestep.create(
         name, params, state_format=setting.state, seed=seed, **formats, **OPTIONS[name]
