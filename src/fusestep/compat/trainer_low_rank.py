@@ -6,18 +6,16 @@ from typing import Any
 from torch import nn
 from transformers.trainer_utils import check_target_module_exists
 
-from ..optimizers.low_rank import APOLLOAdamW, GaLoreAdamW
+from ..optimizers.low_rank import APOLLOAdamW, GaLoreAdamW, LowRankAdamW
 from ..optimizers.routing import low_rank_groups
 
 Group = dict[str, Any]
-_GALORE_KEYS = ("rank", "update_proj_gap", "scale", "proj_type")
-_GROUP_KEYS = {GaLoreAdamW: _GALORE_KEYS, APOLLOAdamW: (*_GALORE_KEYS, "proj", "scale_type")}
 _RANK = 128  # the stock Trainer's
 
 
 def group_keys(cls: type) -> tuple[str, ...]:
     """The options that go to a class's low-rank group, and not to its constructor; if any."""
-    return next((keys for base, keys in _GROUP_KEYS.items() if issubclass(cls, base)), ())
+    return ("rank", *cls._rank_defaults) if issubclass(cls, LowRankAdamW) else ()
 
 
 def is_layerwise(args: Any) -> bool:

@@ -50,6 +50,12 @@ def _resting(beta: Value, h: Options) -> Value:
     return where(h.lr > 0, beta, 1)
 
 
+def on_its_mesh(dtensor: Any) -> Any:
+    """Offloaded state is on the CPU, where a GPU's collectives cannot reach it."""
+    kind = dtensor.device_mesh.device_type
+    return dtensor if dtensor.device.type == kind else dtensor.to(kind)
+
+
 def _flattened(x: Any) -> Any:
     """torch flattens a DTensor only if its rows are split evenly. Any other is gathered first."""
     placements = getattr(x, "placements", ())
@@ -58,10 +64,7 @@ def _flattened(x: Any) -> Any:
     if x.ndim > 1 and not (by_rows and x.shape[0] % pieces == 0):
         from torch.distributed.tensor import Replicate
 
-        # Offloaded state is on the CPU, where a GPU's collectives cannot reach it.
-        kind = x.device_mesh.device_type
-        carried = x if x.device.type == kind else x.to(kind)
-        x = carried.redistribute(placements=[Replicate()] * len(placements)).to(x.device)
+        x = on_its_mesh(x).redistribute(placements=[Replicate()] * len(placements)).to(x.device)
     return x.flatten()
 
 

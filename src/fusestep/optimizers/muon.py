@@ -34,6 +34,11 @@ Coefficients = tuple[float, float, float] | Sequence[tuple[float, float, float]]
 Method = Literal["plain", "gram"]
 
 
+def check_ns_steps(group: Mapping[str, Any]) -> None:
+    if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
+        raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
+
+
 class MuonLike(Optimizer):
     """An optimizer that orthogonalises the updates of matrices, and leaves other weights to AdamW."""
 
@@ -48,8 +53,7 @@ class MuonLike(Optimizer):
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
-        if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
-            raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
+        check_ns_steps(group)
         self.iteration(group)
         is_stack(group["matrix_view"], ())
         if group.get("split_rows") is not None and not isinstance(self, Muon):

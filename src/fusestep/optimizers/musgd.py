@@ -24,7 +24,7 @@ from ..rule import (
     maximum,
     sqrt,
 )
-from .muon import Method
+from .muon import Method, check_ns_steps
 
 _VELOCITY = Slot("signed", flush=True)
 
@@ -148,8 +148,7 @@ class MuSGD(
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
-        if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
-            raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
+        check_ns_steps(group)
         _iteration(group)
         is_stack(group.get("matrix_view", "flatten"), ())
 

@@ -40,6 +40,7 @@ from ..rule import (
     where,
 )
 from .adam import rectification
+from .distance import on_its_mesh
 from .schedule_free import ScheduleFreeOptimizer
 from .signatures import Betas
 
@@ -174,11 +175,7 @@ def _estimate_distance(point: Value, g: Value, moves: Value | int, state: State,
 
 
 def _whole(x: Any) -> Any:
-    """A DTensor gathered. Offloaded state is on the CPU, where a GPU's collectives cannot reach it."""
-    if not hasattr(x, "full_tensor"):
-        return x
-    kind = x.device_mesh.device_type
-    return (x if x.device.type == kind else x.to(kind)).full_tensor()
+    return on_its_mesh(x).full_tensor() if hasattr(x, "full_tensor") else x
 
 
 class ProdigyPlusScheduleFree(

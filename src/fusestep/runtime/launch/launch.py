@@ -74,6 +74,10 @@ class Launch:
             for awaited in self._awaited:
                 wait_for(awaited)
 
+    def tasks_by_device(self) -> list[Task]:
+        """In the order of their results."""
+        return [self.tasks[self.places[p]] for device in self.devices for p in device.params]
+
     def results_of(
         self, params: Sequence[Param], arguments: Arguments, groups: Groups, numbers: Mapping[str, Any]
     ) -> Tensor:

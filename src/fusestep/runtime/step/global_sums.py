@@ -209,7 +209,7 @@ class GlobalSums:
         """
         if self._layout is None or self._layout[0] is not launch:
             places, shares, first = [], [], 0
-            tasks = [launch.tasks[launch.places[p]] for device in launch.devices for p in device.params]
+            tasks = launch.tasks_by_device()
             for task in tasks:
                 program = task.program
                 starts = result_starts(program, task.signature.extents)

@@ -194,8 +194,7 @@ class Gradients:
 
     def _shares_of(self, launch: Launch, like: Tensor) -> Tensor:
         if self._shares is None or self._shares[0] is not launch:
-            tasks = (launch.tasks[launch.places[p]] for device in launch.devices for p in device.params)
-            shares = list(map(self.per_weight.share, tasks))
+            shares = list(map(self.per_weight.share, launch.tasks_by_device()))
             self._shares = launch, upload(torch.tensor(shares, dtype=like.dtype, device="cpu"), like.device)
         if capturing(like.device):
             keep_for_replays(self._shares[1])

@@ -82,7 +82,7 @@ class PerWeight:
         first = 1
         for launch, params in runs.items():
             present = {param for param in params if id(param.tensor) in columns}
-            for task in (launch.tasks[launch.places[p]] for each in launch.devices for p in each.params):
+            for task in launch.tasks_by_device():
                 program = task.program
                 results = [each for each in program.results if each.level == Level.TENSOR]
                 for row, name in enumerate(names):
