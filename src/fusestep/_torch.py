@@ -137,11 +137,12 @@ def openmp_function(name: str) -> Any:
 
 
 class TensorLayout(NamedTuple):
-    """Where native code finds three things, in 64-bit words."""
+    """Where native code finds four things, in 64-bit words."""
 
     type: int  # in a Python object
     handle: int  # in a tensor's Python object: the pointer to its C++ object, as C functions take it
     keys: int  # in that C++ object: the dispatch keys, which tell sparse, negated and other special tensors
+    storage: int  # likewise: the pointer to its storage, which is only prefetched
 
 
 _MOST_WORDS = 24  # the C++ object has at least this many
@@ -166,7 +167,10 @@ def tensor_layout() -> TensorLayout | None:
     kind = search(own_words, [(id(x), id(type(x))) for x in probes])
     handle = search(own_words, [(id(x), x._cdata) for x in probes])
     keys = search(_MOST_WORDS, [(x._cdata, dispatch_keys(x).raw_repr()) for x in probes])
-    return None if kind is None or handle is None or keys is None else TensorLayout(kind, handle, keys)
+    storage = search(_MOST_WORDS, [(x._cdata, getattr(x.untyped_storage(), "_cdata", 0)) for x in probes])
+    if kind is None or handle is None or keys is None:
+        return None
+    return TensorLayout(kind, handle, keys, storage or 0)
 
 
 def has_bf16_instructions() -> bool:

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -17,6 +18,11 @@ _MODULES = {"torch": "batched"}  # a module named `torch` would hide the real on
 _COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
 _failures: dict[torch.device, str] = {}  # for each device, why "auto" no longer uses Triton
+
+
+@functools.cache
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_MODULES.get(backend, backend)}")
 
 
 @functools.cache
@@ -87,7 +93,7 @@ def choose_validated(wanted: Backend, jobs: Sequence[Job], device: torch.device)
     backend, _ = choose(wanted, device)
     if backend != "triton":
         return backend
-    failure = importlib.import_module(f"{__name__}.triton").validate(jobs, device)
+    failure = _module(backend).validate(jobs, device)
     if failure is None:
         return backend
     cause = f"Triton's kernels failed on {device} ({type(failure).__name__}: {str(failure).strip()})"
@@ -106,7 +112,5 @@ def choose_validated(wanted: Backend, jobs: Sequence[Job], device: torch.device)
 
 def prepare(backend: str, jobs: Sequence[Job], device: torch.device) -> Launcher:
     """Compiles what the jobs need. A backend is imported only when it is first used."""
-    launcher: Launcher = importlib.import_module(f"{__name__}.{_MODULES.get(backend, backend)}").Launcher(
-        jobs, device
-    )
+    launcher: Launcher = _module(backend).Launcher(jobs, device)
     return launcher

@@ -6,10 +6,11 @@ A row's first word, its *gate*, is the index of an address. The job is skipped w
 """
 
 import functools
+import operator
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ..rule.ir import AXES, Buffer, Level
 from ..rule.passes import Pass, Program, Reduction
@@ -28,6 +29,7 @@ from .job import (
 EXTENTS = ("batches", "rows", "columns")
 TILES = ("tile_batches", "tile_rows", "tile_columns")
 _HEAD = ("gate", *EXTENTS, *TILES)
+_MEMORIES = ("tensors", "numbers", "results", "matrix", "scratch")
 _CACHE_LINE = 64
 _NUMBER_BYTES = ITEM_BYTES["f64"]
 
@@ -84,7 +86,7 @@ def columns(program: Program, ndim: int) -> Columns:
 class _Place(NamedTuple):
     """Where a buffer is, counted from a job's own start in one kind of memory."""
 
-    memory: Literal["tensors", "numbers", "results", "matrix", "scratch"]
+    memory: str  # one of `_MEMORIES`
     tensor: int = 0
     byte: int = 0
 
@@ -93,9 +95,16 @@ def _aligned(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
+class _Layout(NamedTuple):
+    """A job's buffers, as an index and a byte offset for each, in the order of their columns."""
+
+    words: list[int]  # counted from the job's own starts
+    starts: Callable[[tuple[int, ...]], Any]  # picks each word's start from a pair for each of `_MEMORIES`
+    scratch_bytes: int
+
+
 @functools.lru_cache(maxsize=4096)
-def _places(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> tuple[list[_Place], int]:
-    """The buffers' places in the order of their columns, and the bytes of scratch that they take."""
+def _layout(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> _Layout:
     matrices = zip(program.matrices, matrix_starts(program, extents), strict=False)
     places = {each: _Place("matrix", 0, start) for each, start in matrices}
     places |= {each: _Place("tensors", i) for i, each in enumerate(program.tensors)}
@@ -122,7 +131,10 @@ def _places(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> tupl
                 size = count * size_at(partial.level, extents) * ITEM_BYTES[partial.storage]
                 start += _aligned(size, _CACHE_LINE)
         end = max(end, start)
-    return [places[buffer] for buffer in columns(program, 0).buffers], end
+    ordered = [places[buffer] for buffer in columns(program, 0).buffers]
+    picks = [2 * _MEMORIES.index(place.memory) + i for place in ordered for i in (0, 1)]
+    words = [word for place in ordered for word in (place.tensor, place.byte)]
+    return _Layout(words, operator.itemgetter(*picks or [slice(0)]), end)
 
 
 class Table:
@@ -139,20 +151,19 @@ class Table:
 
     def add(self, job: Job, tile: Tile, tiles: tuple[Tile, ...]) -> int:
         """Appends a job's row, which records `tile`, and returns its start. `tiles` has each pass's tile."""
-        places, scratch_bytes = _places(job.program, job.extents, tiles)
-        gate = 1 + len(self._shared) + job.first - self._start
-        starts = {
-            "tensors": (gate, 0),
-            "numbers": (self._shared[job.numbers[0]], job.numbers[1] * _NUMBER_BYTES),
-            "results": (self._shared[job.results[0]], job.results[1] * _NUMBER_BYTES),
-            "matrix": (self._shared[job.matrix[0]], job.matrix[1]),
-            "scratch": (0, self.scratch_bytes),
-        }
-        row = [gate, *job.extents, *tile, *(job.facts[name] for name in columns(job.program, job.ndim).facts)]
-        for memory, tensor, byte in places:
-            index, offset = starts[memory]
-            row += index + tensor, offset + byte
-        self.scratch_bytes += scratch_bytes
+        program, extents, facts, ndim, first, numbers, results, matrix, _ = job
+        layout, shared = _layout(program, extents, tiles), self._shared
+        gate = 1 + len(shared) + first - self._start
+        starts = (
+            *(gate, 0),
+            *(shared[numbers[0]], numbers[1] * _NUMBER_BYTES),
+            *(shared[results[0]], results[1] * _NUMBER_BYTES),
+            *(shared[matrix[0]], matrix[1]),
+            *(0, self.scratch_bytes),
+        )
+        head = gate, *extents, *tile, *map(facts.__getitem__, columns(program, ndim).facts)
+        row = [*head, *map(operator.add, layout.words, layout.starts(starts))]
+        self.scratch_bytes += layout.scratch_bytes
         self.words.fromlist(row)
         return len(self.words) - len(row)
 

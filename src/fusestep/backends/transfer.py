@@ -68,7 +68,8 @@ class Mirror:
                 self.tensor.copy_(_pinned(_view(words)), non_blocking=True)
                 self._reserve()
             else:
-                self.tensor.copy_(_view(words).to(self.tensor.dtype))
+                host = _view(words)
+                self.tensor.copy_(host if host.dtype == self.tensor.dtype else host.to(self.tensor.dtype))
             self._sent = content
 
     def _reserve(self) -> None:

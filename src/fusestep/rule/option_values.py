@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PYTHON_TYPES = (type(None), bool, int, float, str)
+PYTHON_TYPES = frozenset((type(None), bool, int, float, str))
 
 
 def plain(option: Any) -> Any:
     """The same value in Python's own types. Tensors, and objects that are no option, stay as they are."""
-    if type(option) in _PYTHON_TYPES or isinstance(option, Tensor):
+    if type(option) in PYTHON_TYPES or isinstance(option, Tensor):
         return option
     if type(option) in (tuple, list):
         return type(option)(map(plain, option))
@@ -26,6 +26,8 @@ def plain(option: Any) -> Any:
 
 def stand_in(option: Any) -> Any:
     """A plain value that selects the same code, and holds no tensor."""
+    if type(option) in PYTHON_TYPES:
+        return option
     option = plain(option)
     if isinstance(option, tuple | list) or (isinstance(option, Tensor) and option.ndim == 1 < len(option)):
         return tuple(map(stand_in, option))
@@ -39,8 +41,8 @@ def stand_in(option: Any) -> Any:
 
 def shape_of(option: Any, tested: bool) -> Hashable:
     """The part of an option that selects code: a flag's value, or whether a tested number is zero."""
-    if type(option) is float:  # the usual case, at every step
-        return (float, bool(option)) if tested else float
+    if (kind := type(option)) in PYTHON_TYPES:  # the usual case, at every step
+        return option if kind not in (float, int) else (float, bool(option)) if tested else float
     option = option if type(option) is tuple else stand_in(option)
     if option is None or isinstance(option, bool | str):
         return option

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from .. import _torch
 from ..rule.global_sums import SHARED
-from ..rule.option_values import plain
+from ..rule.option_values import PYTHON_TYPES, plain
 from ..rule.trace import MASKS, Options, Rule, Slot, State, StateFormat, Weight
 from ..rule.value import Value
 from .attributes import Reading, Setting
@@ -359,12 +359,14 @@ class Optimizer(Persistent):
         """Adds a group, as torch does, after checking its options."""
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # for torch's error
-        for name in (param_group.keys() & self.defaults.keys()) - {FAMILY_KEY}:
+        own = (param_group.keys() & self.defaults.keys()) - {FAMILY_KEY}
+        for name in own:
             param_group[name] = text_as_number(param_group[name])
-        self._check_options(self.defaults | param_group)
-        check_multiplier_is_claimed(self.defaults | param_group, self._engine.settings)
+        whole = self.defaults | param_group
+        self._check_options(whole, own)
+        check_multiplier_is_claimed(whole, self._engine.settings)
         settings = [name for name in self._engine.settings.names if name not in param_group]
-        shared = self.__shared_state(self.defaults | param_group)
+        shared = self.__shared_state(whole)
         super().add_param_group(param_group)
         self._engine.wrappers.note_group(param_group["params"])
         param_group.update(shared)
@@ -374,6 +376,8 @@ class Optimizer(Persistent):
     def __shared_state(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The values of the slots that the groups hold, for a new group."""
         starts = {name: slot.init for name, slot in self.slots.items() if slot.per in SHARED}
+        if not starts:
+            return {}
         for name in starts.keys() & {*self.defaults, "params", "param_names"}:
             raise ValueError(f"a slot of the optimizer cannot be named {name!r}: the groups have that key")
         return {
@@ -383,9 +387,13 @@ class Optimizer(Persistent):
             for name, x in starts.items()
         }
 
-    def _check_options(self, group: Mapping[str, Any]) -> None:
-        group = {name: x if name in ("params", "param_names") else plain(x) for name, x in group.items()}
-        for name in getattr(self, "defaults", group):  # a group's other keys are the user's own
+    def _check_options(self, group: Mapping[str, Any], new: Iterable[str] | None = None) -> None:
+        """`new` names the options that are not the defaults' own values, which have been checked."""
+        group = {
+            name: x if type(x) in PYTHON_TYPES or name in ("params", "param_names") else plain(x)
+            for name, x in group.items()
+        }
+        for name in getattr(self, "defaults", group) if new is None else new:  # other keys are the user's own
             check_number(name, group.get(name), self.__finite)
         check_flags(group, GROUP_DEFAULTS | _declared_defaults(cast(Hashable, type(self))))
         check_common_options(group, self._engine.settings)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..formats.weights import WeightFormat
-from ..rule.option_values import plain
+from ..rule.option_values import PYTHON_TYPES, plain
 from ..rule.trace import MASKS, StateFormat
 
 if TYPE_CHECKING:
@@ -67,7 +67,9 @@ HISTORY = "fusestep_grad_norms"  # the key under which the first group has the r
 YIELDING_OPTIONS = frozenset((*_GROUP_FLAGS, *_AVERAGING, PER_WEIGHT_LIMIT, "skip_spikes", "track_norms"))
 # torch.optim's usual options, for which infinity can only ruin the weights. A class may name more.
 ALWAYS_FINITE = frozenset(("lr", "lr_multiplier", "weight_decay", "momentum", "dampening", "eps"))
+_NO_TEXT = PYTHON_TYPES - {str}
 _NUMBER_AS_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WEIGHT_FORMATS, _STATE_FORMATS, _BACKENDS = map(get_args, (WeightFormat, StateFormat, Backend))
 GROUP_DEFAULTS = {
     "weight_format": "master32",
     "state_format": "fp32",
@@ -87,7 +89,7 @@ def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
 
 def text_as_number(value: Any) -> Any:
     """YAML reads `1e-8` as text. This turns such text into its number, also inside a list."""
-    if value is None or type(value) in (bool, int, float):
+    if type(value) in _NO_TEXT:
         return value
     found = plain(value)
     if isinstance(found, str) and _NUMBER_AS_TEXT.fullmatch(found):
@@ -99,7 +101,7 @@ def text_as_number(value: Any) -> Any:
 
 def check_number(name: str, value: object, finite: Container[str] = ALWAYS_FINITE) -> None:
     """Refuses NaN, infinity in an option that is `finite`, and text that spells a number or a flag."""
-    if value is None or type(value) in (bool, int):
+    if value is None or type(value) is bool or type(value) is int:
         return
     if isinstance(value, float):
         if not math.isfinite(value) and (math.isnan(value) or name in finite):
@@ -146,7 +148,7 @@ class Settings:
     own_options: frozenset[str] | None = None  # the class's among `YIELDING_OPTIONS`; None in old pickles
 
     def __post_init__(self) -> None:
-        one_of("backend", self.backend, get_args(Backend))
+        one_of("backend", self.backend, _BACKENDS)
         one_of("skip_nonfinite", self.skip_nonfinite, (False, True, "weight"))
         _check_limit("skip_spikes", self.skip_spikes, "a number of standard deviations, such as 6")
         for name in ("ema_warmup", "track_norms"):
@@ -195,24 +197,20 @@ class Settings:
     @property
     def names(self) -> tuple[str, ...]:
         """The keywords that set these, as far as the class has left them to us."""
-        return tuple([name for name in _SETTING_NAMES if name not in (self.own_options or ())])
+        own = self.own_options
+        return tuple([name for name in _SETTING_NAMES if name not in own]) if own else _SETTING_NAMES
 
 
 _SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings) if field.name != "own_options")
 _ANY_SETTING = frozenset(_SETTING_NAMES)
+_KEYWORDS = {*GROUP_DEFAULTS, *_SETTING_NAMES, *YIELDING_OPTIONS, VERSION_KEY, FAMILY_KEY}
 
 
 def split_options(
     owner: str, own: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings]:
     """A constructor's own defaults and common options, as all the groups' defaults and the settings."""
-    for name in options.keys() - {
-        *GROUP_DEFAULTS,
-        *_SETTING_NAMES,
-        *YIELDING_OPTIONS,
-        VERSION_KEY,
-        FAMILY_KEY,
-    }:
+    for name in options.keys() - _KEYWORDS:
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     if own.get("lr_multiplier", 1) != 1:
         raise ValueError(
@@ -286,8 +284,8 @@ def _check_group_flags(group: Mapping[str, Any], own: Container[str]) -> None:
 
 
 def check_common_options(group: Mapping[str, Any], settings: Settings) -> None:
-    one_of("weight_format", group["weight_format"], get_args(WeightFormat))
-    one_of("state_format", group["state_format"], get_args(StateFormat))
+    one_of("weight_format", group["weight_format"], _WEIGHT_FORMATS)
+    one_of("state_format", group["state_format"], _STATE_FORMATS)
     multiplier = group["lr_multiplier"]
     if settings.apply_lr_multiplier is not False and (isinstance(multiplier, str) or not multiplier >= 0):
         raise ValueError(f"Invalid lr_multiplier: {multiplier}")

@@ -65,7 +65,7 @@ class ParamList:
             grads = [
                 None if id(x) in left_out else grad for x, grad in zip(self._tensors, grads, strict=True)
             ]
-        present = [grad is not None for grad in grads]
+        present = list(map(operator.is_not, grads, itertools.repeat(None)))
         if all(present):
             return self.params, grads
         return list(itertools.compress(self.params, present)), list(itertools.compress(grads, present))

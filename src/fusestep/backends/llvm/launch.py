@@ -53,6 +53,7 @@ class _Work:
         self.tiles = tuple(self.tile if each.level == Level.ELEMENT else _UNTILED for each in program.passes)
         self.count = math.prod(tile_counts(extents, Level.ELEMENT, self.tile))
         self.cost = 1 + math.prod(extents) // self.count  # of one tile
+        self.shareable = max(0, math.prod(extents) - _HANDOVER_COST)
         size = math.prod(map(min, self.tile, extents))
         self.staging = sum(size * ITEM_BYTES[each.storage] + layouts.CACHE_LINE for each in variant.reordered)
         self._segments: dict[int | None, list[_Segment]] = {}
@@ -91,7 +92,7 @@ class Launcher:
         self._staging = max((work.staging for work in self._work), default=0)
         self._zeros = array("q", [0]) * len(jobs)
         self._counters = self._zeros[:]
-        shared = sum(max(0, math.prod(job.extents) - _HANDOVER_COST) for job in jobs)
+        shared = sum([work.shareable for work in self._work])
         self._useful_threads = max(1, shared // _ELEMENTS_PER_THREAD)
         self._queues: dict[tuple[int | None, int], pool.Queues] = {}
 
@@ -110,6 +111,8 @@ class Launcher:
 
     def _owners(self, wave: list[int], threads: int) -> dict[int, list[int]]:
         """The thread of each tile. Each gets one stretch of the wave, and keeps it through all passes."""
+        if threads == 1:
+            return {i: [0] * self._work[i].count for i in wave}
         total, before, owners = sum(self._work[i].count * self._work[i].cost for i in wave), 0, {}
         for i in wave:
             count, cost = self._work[i].count, self._work[i].cost
@@ -120,6 +123,10 @@ class Launcher:
     def _order(self, phase: int | None, threads: int) -> pool.Queues:
         """Runs a wave's passes back to back, in alternating directions, so each starts on cached data."""
         queues = [array("q") for _ in range(threads)]
+        rows, counters, word = (
+            *map(pool.address_of, (self._table.words, self._counters)),
+            self._zeros.itemsize,
+        )
         for wave in self._waves(threads):
             segments, owners = {i: self._work[i].segments(phase) for i in wave}, self._owners(wave, threads)
             done = dict.fromkeys(wave, 0)
@@ -128,8 +135,7 @@ class Launcher:
                 now = {i: its[depth] for i, its in segments.items() if depth < len(its)}
                 backwards ^= any(segment.tiles > 1 for segment in now.values())
                 for i, (first, end, tiles) in now.items():
-                    row = pool.address_of(self._table.words, self._rows[i])
-                    counter = pool.address_of(self._counters, i)
+                    row, counter = rows + self._rows[i] * word, counters + i * word
                     for tile in reversed(range(tiles)) if backwards else range(tiles):
                         queues[owners[i][tile]].extend((row, tile, counter, done[i], first, end))
                     done[i] += tiles

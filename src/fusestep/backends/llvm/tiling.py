@@ -1,5 +1,6 @@
 """Picks a job's code and its tiles. Neither depends on the number of threads, so a sum's bits do not."""
 
+import functools
 import math
 
 from ...rule.ir import BLOCK_SIZE, Level
@@ -17,11 +18,12 @@ _COLUMN_TILE = (128, 4096)
 _STACK_TILE = 1 << 14  # an element of a tiny matrix takes several times as long as another
 # The copies stay in the L1 cache, unless lines are long: a transposition needs a block's worth of them.
 _REORDERED_TILE, _LARGEST_REORDERED_TILE = 4608, 1 << 19
+_plain_variant = functools.cache(Variant)
 
 
 def variant_of(job: Job, target: Target) -> Variant:
     if job.program.flat and not job.ndim:  # a shortcut for the usual case: a first step has thousands
-        return Variant(target)
+        return _plain_variant(target)
     program, sizes = job.program, [job.facts[f"size{dim}"] for dim in range(job.ndim)]
     reordered = frozenset(
         buffer

@@ -148,7 +148,7 @@ def missing_slots(plan: Plan, least: Plan, state: Mapping[str, Any]) -> list[str
     """The slots that both plans use, and that the state has in no format, not even as None."""
     needed = plan.trace.state.keys() & least.trace.state.keys() - {"step"}
     needed |= plan.trace.kept.keys() & least.trace.kept.keys() & plan.codecs.keys()
-    if plan.counts_steps:
+    if plan.flags.counts_steps:
         needed.add("step")
     return sorted(name for name in needed - state.keys() if not stored_codec(plan, plan.codecs[name], state))
 

@@ -97,19 +97,23 @@ class Device:
         weights = [TaskAndJob(task, self._job(task, first)) for task, first in tasks]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
-        self._single_results = self._find_single_results([job for _, job in weights])
+        jobs = [job for _, job in weights]
+        self._single_results = self._find_single_results(jobs) if self._result_size else None
         self._calling = [each for each in weights if each.task.program.stops]
+        self.calls = bool(self._calling)
         self._callers = list(dict.fromkeys((task.param.group, task.program) for task, _ in self._calling))
         self._counting = [each for each in self._calling if each.task.program.counts]
         self._group_values: dict[tuple[int, Program], GroupValues] = {}
         self._seed = 0
-        self._all_reduces = self._find_all_reduces([each for each in weights if each.task.sharded])
+        sharded = [each for each in weights if each.task.sharded]
+        self._all_reduces = self._find_all_reduces(sharded) if sharded else {}
         self.communicates = bool(self._all_reduces) or any(each.task.sharded for each in self._calling)
 
-        backend = backends.choose_validated(wanted, [job for _, job in weights], device)
-        main = [each for each in weights if each.task.sharded or not each.task.program.stops]
+        backend = backends.choose_validated(wanted, jobs, device)
+        whole = [each for each in self._calling if not each.task.sharded]
+        main = [x for x in weights if x.task.sharded or not x.task.program.stops] if whole else weights
         self._main = _Round(main, 0, backend, device, pauses=self.communicates)
-        batches = batches_of([each for each in self._calling if not each.task.sharded], device)
+        batches = batches_of(whole, device) if whole else ()
         rounds = [_Round(batch, self._main.end, backend, device) for batch in batches]
         # Largest first, so that running out of memory happens before any weight has moved.
         self._rounds = sorted(rounds, key=lambda each: -each.end)
@@ -127,12 +131,13 @@ class Device:
             {**task.geometry.facts, **signature.facts, "parameter": task.param.index},
             signature.ndim,
             first,
-            numbers=(self._shared, self._number_starts[group, program]),
-            results=(self._shared + 1, self._result_size),
-            matrix=(self._shared + 2, 0),  # its round sets the offset
-            offloaded=bool(signature.offloaded),
+            (self._shared, self._number_starts[group, program]),
+            (self._shared + 1, self._result_size),
+            (self._shared + 2, 0),  # its round sets the offset
+            bool(signature.offloaded),
         )
-        self._result_size += result_starts(program, job.extents)[-1]
+        if program.results:
+            self._result_size += result_starts(program, job.extents)[-1]
         return job
 
     def _find_single_results(self, jobs: list[Job]) -> Tensor | None:

@@ -1,5 +1,6 @@
 """A launch: tasks that run together, phase by phase on all of their devices."""
 
+import contextlib
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,15 +30,16 @@ class Launch:
         self.params = [task.param for task in tasks]
         self.places = {param: i for i, param in enumerate(self.params)}
         self.everything = array("q", range(len(tasks)))
-        self.sharded = [task for task in tasks if task.sharded]
-        self.indirect = any(task.outer_specs is not None for task in tasks)
-        self.writes_weights = any(task.signature.writes_weight for task in tasks)
-        self.pointers = Pointers(tasks, SHARED_TENSORS * len({task.signature.device for task in tasks}))
+        indirect = [task for task in tasks if task.outer_specs is not None]
+        self.indirect, self.sharded = bool(indirect), [task for task in indirect if task.sharded]
+        signatures = {task.signature for task in tasks}
+        self.writes_weights = any(each.writes_weight for each in signatures)
+        self.pointers = Pointers(tasks, SHARED_TENSORS * len({each.device for each in signatures}))
         by_device = defaultdict(list)
         for task, first in zip(tasks, self.pointers.firsts, strict=True):
             by_device[task.signature.device].append((task, first))
         # An inference tensor could not be written once inference mode has ended.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
             self.devices = [
                 Device(device, its, self.pointers.count + SHARED_TENSORS * i, backend)
                 for i, (device, its) in enumerate(by_device.items())
@@ -46,7 +48,7 @@ class Launch:
         # Whether all that it writes is written by one native call.
         self.atomic = len(self.devices) == 1 and self.devices[0].atomic
         self._reading_phases = max(device.reading_phases for device in self.devices)
-        self._calls = any(task.program.stops for task in tasks)
+        self._calls = any(device.calls for device in self.devices)
         self._counts = any(device.counts for device in self.devices)
         self._awaited = [each.device for each in self.devices if each.uses_host]
 

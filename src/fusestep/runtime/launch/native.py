@@ -31,6 +31,7 @@ _SOURCES = {"weight": 0, "grad": 1, "state": 2, "index": 3}
 _CODES = ("dtype", "device_index")  # the device's type is among the dispatch keys
 _GETTERS = (*_CODES, "dim", "sizes", "strides", "storage_size", "storage_offset", "data_ptr")
 _TASKS_AHEAD = 8
+_STORAGE_BYTES = 64  # of a StorageImpl, which hold its address and size
 _PYTHON = {
     "PyList_GetItem": "declare i64* @PyList_GetItem(i64*, i64)",
     "PyList_SetItem": "declare i32 @PyList_SetItem(i64*, i64, i64*)",
@@ -105,30 +106,47 @@ def _each_operand(f: "Function", start: str, stop: str) -> Iterator[tuple[str, s
             carried[0] = "i64*", f.at("i64", operand, _word(f, operand, 0))
 
 
-def _write_find(f: "Function", layout: _torch.TensorLayout) -> None:
-    """Looks up an operand's Python object. If its type is right, keeps it and prefetches its TensorImpl."""
-    source = _field(f, "%operand", "source")
+def _prefetch(f: "Function", pointer: str, size: int) -> None:
+    start = f.let(f"bitcast i64* {pointer} to i8*")
+    for byte in (*range(0, size, 64), size - 1):
+        f.prefetch(f.at("i8", start, byte))
+
+
+def _find(f: "Function", task: str, operand: str, slot: str) -> None:
+    """Stores an operand's Python object, or null, and prefetches it."""
+    source = _field(f, operand, "source")
     inputs = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {source})")
-    kept = f.local("i64*")
-    f.store("i64*", kept, f.let(f"call i64* @PyList_GetItem(i64* {inputs}, i64 %task)"))
+    f.store("i64*", slot, f.let(f"call i64* @PyList_GetItem(i64* {inputs}, i64 {task})"))
     with f.when(f.let(f"icmp eq i64 {source}, {_SOURCES['state']}")):
-        state, key = f.load("i64*", kept), _pointer(f, _field(f, "%operand", "key"))
-        f.store("i64*", kept, f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {key})"))
-    found = f.load("i64*", kept)
-    f.return_unless(f.let(f"icmp ne i64* {found}, null"))
-    f.return_unless(f.let(f"icmp eq i64 {_word(f, found, layout.type)}, {_field(f, '%operand', 'type')}"))
-    inner = f.let(f"inttoptr i64 {_word(f, found, layout.handle)} to i8*")
-    for byte in range(0, 8 * layout.keys + 64, 64):
-        f.prefetch(f.at("i8", inner, byte))
-    f.do(f"call void @Py_IncRef(i64* {found})")
-    f.let(f"call i32 @PyList_SetItem(i64* %tensors, i64 %place, i64* {found})")
-    f.store("i64*", "%found", found)
+        state, key = f.load("i64*", slot), _pointer(f, _field(f, operand, "key"))
+        f.store("i64*", slot, f.let(f"call i64* @PyDict_GetItem(i64* {state}, i64* {key})"))
+    _prefetch(f, f.load("i64*", slot), Tensor.__basicsize__)
 
 
-def _write_collect(f: "Function") -> None:
+def _keep(f: "Function", layout: _torch.TensorLayout, operand: str, place: str, slot: str) -> None:
+    """Keeps an object of the right type and prefetches its TensorImpl. Another becomes null."""
+    found = f.load("i64*", slot)
+    f.store("i64*", slot, "null")
+    with f.when(f.let(f"icmp ne i64* {found}, null")):
+        kind = _word(f, found, layout.type)
+        with f.when(f.let(f"icmp eq i64 {kind}, {_field(f, operand, 'type')}")):
+            _prefetch(f, _pointer(f, _word(f, found, layout.handle)), 8 * (layout.keys + 1))
+            f.do(f"call void @Py_IncRef(i64* {found})")
+            f.let(f"call i32 @PyList_SetItem(i64* %tensors, i64 {place}, i64* {found})")
+            f.store("i64*", slot, found)
+
+
+def _prefetch_storage(f: "Function", layout: _torch.TensorLayout, slot: str) -> None:
+    found = f.load("i64*", slot)
+    with f.when(f.let(f"icmp ne i64* {found}, null")):
+        inner = _pointer(f, _word(f, found, layout.handle))
+        _prefetch(f, _pointer(f, _word(f, inner, layout.storage)), _STORAGE_BYTES)
+
+
+def _write_collect(f: "Function", layout: _torch.TensorLayout) -> None:
     """Fills in the tensors and addresses of the chosen tasks, and marks the tasks that have a misfit.
 
-    Cache misses take most of the time, so it prefetches several tasks' tensors before it checks them.
+    Cache misses take most of the time, so it follows each pointer for several tasks before the next one.
     """
     states = f.let(f"call i64* @PyList_GetItem(i64* %inputs, i64 {_SOURCES['state']})")
     with f.loop(0, "%count") as i:
@@ -142,10 +160,11 @@ def _write_collect(f: "Function") -> None:
         stop = f.index("smin", f.index("add", start, _TASKS_AHEAD), "%count")
         objects = f.let("bitcast i64* %addresses to i64**")  # they hold the objects between the loops
         with _each_operand(f, start, stop) as (i, operand, place):
-            found = f.at("i64*", objects, place)
-            f.store("i64*", found, "null")
-            lists = "i64* %inputs, i64* %tensors"
-            f.do(f"call void @find(i64* {operand}, i64 {i}, i64 {place}, {lists}, i64** {found})")
+            _find(f, i, operand, f.at("i64*", objects, place))
+        with _each_operand(f, start, stop) as (_, operand, place):
+            _keep(f, layout, operand, place, f.at("i64*", objects, place))
+        with _each_operand(f, start, stop) as (_, _, place):
+            _prefetch_storage(f, layout, f.at("i64*", objects, place))
         with _each_operand(f, start, stop) as (i, operand, place):
             tensor, address = f.load("i64*", f.at("i64*", objects, place)), f.at("i64", "%addresses", place)
             f.store("i64", address, str(ABSENT))
@@ -180,20 +199,18 @@ def _write_suspect(f: "Function") -> None:
 def module_text(layout: _torch.TensorLayout) -> str:
     from ...backends.llvm.text import Function
 
-    find = Function("@find(i64* %operand, i64 %task, i64 %place, i64* %inputs, i64* %tensors, i64** %found)")
     address = Function("@address(i64* %object, i64* %operand, i64* %address)")
     collect = Function(
         "@collect(i64 %count, i64* %chosen, i64* %tasks, i64* %addresses, i8* %misfits, "
         "i64* %inputs, i64* %tensors)"
     )
     suspect = Function("@suspect(i64* %record, i64* %addresses, i64* %verdict)")
-    _write_find(find, layout)
     _write_address(address, layout)
-    _write_collect(collect)
+    _write_collect(collect, layout)
     _write_suspect(suspect)
     declarations = [f"declare i32 @aoti_torch_get_{getter}(i64*, i64*)" for getter in _GETTERS]
-    declarations += find.declarations | collect.declarations
-    functions = [each.text() for each in (find, address, collect, suspect)]
+    declarations += collect.declarations
+    functions = [each.text() for each in (address, collect, suspect)]
     return "\n".join([*functions, *declarations, *_PYTHON.values(), "attributes #0 = { nounwind }"])
 
 

@@ -4,6 +4,7 @@ import operator
 from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -78,10 +79,11 @@ class Pointers:
         self._records, self._spans, self._written = array("q"), array("q"), array("q")
         self.firsts: list[int] = []
         for task in tasks:
-            self.firsts.append(len(self._spans))
-            self._records.extend((_at(task.signature.record), len(self._spans)))
-            self._spans += task.signature.spans
-            self._written += task.signature.written
+            signature, first = task.signature, len(self._spans)
+            self.firsts.append(first)
+            self._records.fromlist([_at(signature.record), first])
+            self._spans += signature.spans
+            self._written += signature.written
         # For each task whose kernels address offloaded state, the places of that state.
         self._pinned = {
             i: [first + place for place in task.signature.offloaded if task.signature.spans[place]]
@@ -90,7 +92,7 @@ class Pointers:
         }
         self.count = len(self._spans)
         self._absent = array("q", [ABSENT]) * (self.count + spare)
-        self._cleared = self._remember(self._absent, [], [])
+        self._cleared: _Cleared | None = None
 
     def collect(self, chosen: "array[int]", inputs: Inputs) -> tuple[Arguments, list[int]]:
         """The arguments of the chosen tasks, and the places among those of any that no longer fit.
@@ -153,8 +155,8 @@ class Pointers:
     def check_overlap(self, chosen: "array[int]", addresses: "array[int]") -> None:
         """Raises if the result would depend on the order of writes."""
         cleared, checks = self._cleared, native()
-        if checks is None:
-            suspect = addresses != cleared.addresses
+        if cleared is None or checks is None:
+            suspect = cleared is None or addresses != cleared.addresses
         else:
             verdict = array("q", [0])
             checks.suspect(_at(cleared.record), _at(addresses), _at(verdict))
@@ -163,6 +165,11 @@ class Pointers:
             self._cleared = self._verify_no_overlap(chosen, addresses)
 
     def _verify_no_overlap(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
+        live, spans, writes = (self._of(chosen, each) for each in (addresses, self._spans, self._written))
+        starts, ends = list(compress(live, spans)), list(compress(map(operator.add, live, spans), spans))
+        if all(map(operator.le, sorted(ends), sorted(starts)[1:])):  # no two meet, as is usual
+            stretches = (sorted(compress(each, compress(writes, spans))) for each in (starts, ends))
+            return self._remember(addresses, *stretches)
         regions = [
             overlap.Region(addresses[place], addresses[place] + span, spec, written, place)
             for i in chosen
@@ -175,6 +182,15 @@ class Pointers:
         for pair in overlap.collisions(regions):
             self._refuse(*pair)
         return self._remember(addresses, *overlap.written_stretches(regions))
+
+    def _of(self, chosen: "array[int]", words: "array[int]") -> "array[int]":
+        """The chosen tasks' entries."""
+        if len(chosen) == len(self._tasks):
+            return words[: self.count]
+        found = array("q")
+        for i in chosen:
+            found += words[self.firsts[i] : self.firsts[i] + len(self._tasks[i].signature.spans)]
+        return found
 
     def _remember(self, addresses: "array[int]", starts: list[int], ends: list[int]) -> _Cleared:
         depth = len(ends).bit_length()

@@ -114,6 +114,9 @@ class Task(NamedTuple):
     # this rank's rows. It describes the outer tensors, so that a change of those is noticed too.
     outer_specs: dict[Name, object] | None = None
 
+    def of(self, param: Param) -> "Task":
+        return Task(param, self.program, self.geometry, self.signature, self.outer_specs)
+
     @property
     def sharded(self) -> bool:
         return self.outer_specs is not None and self.geometry.shard.mesh is not None

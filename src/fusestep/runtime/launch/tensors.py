@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...formats.floats import REALS
-from ..ranks.shards import is_dtensor, local
+from ..ranks.shards import PLAIN_TYPES, is_dtensor, local
 from ..ranks.wrappers import inside, is_wrapper
 
 _ADDRESSABLE = ("cpu", "cuda")
@@ -15,8 +15,9 @@ _ADDRESSABLE = ("cpu", "cuda")
 
 def kind_fault(tensor: Tensor) -> str | None:
     """Why kernels cannot take the tensor, or None. A meta tensor passes, so that it can be planned for."""
-    piece = inside(local(tensor))
-    if is_wrapper(piece) or torch.nn.parameter.is_lazy(piece):
+    plain = type(tensor) in PLAIN_TYPES
+    piece = tensor if plain else inside(local(tensor))
+    if not plain and (is_wrapper(piece) or torch.nn.parameter.is_lazy(piece)):
         return f"is a {type(piece).__name__}; fusestep updates plain tensors, wrappers of one, and DTensors"
     if piece.layout != torch.strided or piece.is_nested:
         return f"is {'nested' if piece.is_nested else piece.layout}; fusestep needs a dense tensor"

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Shape = tuple[int, ...]
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_dtensor(tensor: object) -> bool:
-    if type(tensor) in (Tensor, torch.nn.Parameter):
+    if type(tensor) in PLAIN_TYPES:
         return False
     # The module is slow to import, and no DTensor exists before it is.
     module = sys.modules.get("torch.distributed.tensor")
@@ -157,6 +158,9 @@ class Shard:
         return self.select(on_its_mesh(tensor).full_tensor())
 
 
+_whole = functools.lru_cache(maxsize=4096)(Shard)
+
+
 def _splits(tensor: Any, label: str) -> tuple[Split, ...]:
     mesh, splits = tensor.device_mesh, []
     for axis, placement in enumerate(tensor.placements):
@@ -181,7 +185,7 @@ def shard_of(tensor: Any, label: str, mesh: DeviceMesh | None = None, min_bytes:
             raise ValueError(f"{label} is a DTensor, whose state is split with it already. Drop shard_state")
         shard = Shard(shape, tensor.device_mesh, _splits(tensor, label), "dtensor")
     elif mesh is None:
-        return Shard(shape)
+        return _whole(shape)
     elif shape and tensor.nbytes >= min_bytes:
         shard = Shard(shape, mesh, (Split(0),), "rows")
     else:

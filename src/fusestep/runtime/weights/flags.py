@@ -8,8 +8,8 @@ from typing import Any
 
 from ...rule.global_sums import SHARED
 from ...rule.ir import DType
-from ...rule.option_values import plain, shape_of, stand_in
-from ...rule.trace import MASKS, Rule, Trace, trace
+from ...rule.option_values import PYTHON_TYPES, plain, shape_of, stand_in
+from ...rule.trace import MASKS, Opaque, Rule, Trace, trace
 from ..options import OFFLOAD, PER_WEIGHT_LIMIT, Settings
 from ..ranks.geometry import View
 from ..ranks.shards import Shape
@@ -79,6 +79,7 @@ class Flags:
             for name in self.slots.keys() & average.SLOTS.keys():
                 raise ValueError(f"a slot cannot be named {name!r} with ema_decay: fusestep uses that name")
             self.slots |= average.SLOTS
+        self.opaque = {name: slot for name, slot in self.slots.items() if isinstance(slot, Opaque)}
         read = dict.fromkeys(reading.names, _ZERO_OR_NOT) | dict.fromkeys(exact.names, _EXACT)
         self.read_for_slots = {name: x for name, x in read.items() if name not in ("params", "param_names")}
         self.view = group.get("matrix_view", definition.matrix_view)
@@ -88,6 +89,7 @@ class Flags:
         # Caches hold on to this, so it must not hold the user's tensors.
         others = {"params", "param_names", *shared}
         self.options = {name: stand_in(x) for name, x in group.items() if name not in others}
+        self.masks = [name for name in MASKS if self.options.get(name) and name not in self.own_options]
         shapes = tuple([(name, shape_of(x, True)) for name, x in self.options.items()])
         slots = tuple(self.slots.items())
         self._key = (
@@ -100,6 +102,7 @@ class Flags:
             self.maximize,
             shapes,
             tuple(self.fixed.items()),
+            tuple(sorted(self.read_for_slots.items())),
         )
         self._hash = hash(self._key)
 
@@ -120,7 +123,7 @@ def traced(flags: Flags, real: DType, ndim: int) -> Trace:
 
 def check_masks_are_served(name: str, flags: Flags, trace: Trace) -> None:
     for mask, lacking in zip(MASKS, ("update to mask", "decoupled weight decay to mask"), strict=True):
-        if flags.options.get(mask) and mask not in flags.own_options and mask not in trace.options:
+        if mask in flags.masks and mask not in trace.options:
             raise ValueError(
                 f"{name} does not take {mask}=True: with these options, its rule has no {lacking}. "
                 "A rule offers one through fusestep.rule.descend"
@@ -130,7 +133,7 @@ def check_masks_are_served(name: str, flags: Flags, trace: Trace) -> None:
 def _is_constant(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_constant, value))
-    return value is None or type(value) in (bool, int, float, str)
+    return type(value) in PYTHON_TYPES
 
 
 def _what_matters(value: Any, tested: int) -> Hashable:
@@ -142,14 +145,18 @@ def _what_matters(value: Any, tested: int) -> Hashable:
 class ReadFlags:
     """The flags of one group that some plans rest on, to tell quickly whether they still hold."""
 
-    def __init__(self, group: Group, tested: Mapping[str, int] = _RUNTIME_FLAGS) -> None:
-        self._tested = tested  # for each option, how much of a number matters
+    def __init__(self, group: Group, read: list[Mapping[str, int]], earlier: "ReadFlags | None") -> None:
+        """`read` has options, each with how much of its number matters. The `earlier` flags still hold."""
+        self._tested: dict[str, int] = dict(earlier._tested if earlier else _RUNTIME_FLAGS)
+        for options in read:
+            for name, tested in options.items():
+                if tested > self._tested.get(name, -1):
+                    self._tested[name] = tested
         self._seen: list[tuple[str, object, Hashable]] = []
-        for name in tested:
+        for name, tested in self._tested.items():
             value = group.get(name)
-            self._seen.append(
-                (name, value if _is_constant(value) else _CHANGEABLE, _what_matters(value, tested[name]))
-            )
+            constant = value if type(value) in PYTHON_TYPES or _is_constant(value) else _CHANGEABLE
+            self._seen.append((name, constant, None if value is None else _what_matters(value, tested)))
 
     def hold_for(self, group: Group) -> bool:
         for name, constant, shape in self._seen:
@@ -157,10 +164,3 @@ class ReadFlags:
             if value is not constant and _what_matters(value, self._tested[name]) != shape:
                 return False
         return True
-
-    def widened(self, group: Group, options: Mapping[str, int]) -> "ReadFlags":
-        """With some more options, each with how much of a number matters."""
-        if all(self._tested.get(name, -1) >= tested for name, tested in options.items()):
-            return self
-        both = {name: max(tested, self._tested.get(name, 0)) for name, tested in options.items()}
-        return ReadFlags(group, {**self._tested, **both})

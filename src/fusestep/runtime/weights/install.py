@@ -13,6 +13,7 @@ from .average import with_fitting_count
 from .coded_state import CodedState
 from .definition import OptimizerView, StateDict
 from .master import awaits_the_weight, take_in_low_bits
+from .memory import zeros
 from .plan import Plan, Planner
 from .state import StateConverter
 
@@ -29,7 +30,11 @@ def conformed(
     group = opt.groups[param.group]
     state = opt.definition.state_from_peer(dict(state), group) if state else state
     state = with_fitting_count(state) if plan.averages else state
-    result = StateConverter(param, plan, opt.settings, after_copy).conform(state, group, copy)
+    usual = plan.zeros is not None and not torch.is_inference_mode_enabled() and param.tensor.is_contiguous()
+    if usual and not state:
+        result = {key: zeros(shape, None, dtype, plan.device) for key, shape, dtype in plan.zeros or ()}
+    else:
+        result = StateConverter(param, plan, opt.settings, after_copy).conform(state, group, copy)
     if plan.in_blocks:
         result = CodedState(result)
         result.bind(param, plan, opt.settings)
@@ -38,7 +43,7 @@ def conformed(
 
 def ready_for_a_step(opt: OptimizerView, param: Param, plan: Plan, state: Mapping[str, Any]) -> StateDict:
     """`conformed`, once the weight has taken in the low bits that a checkpoint had for it."""
-    if awaits_the_weight(param.tensor, state):
+    if state and awaits_the_weight(param.tensor, state):
         with torch.inference_mode(False):  # state made in it could not be written afterwards
             state = take_in_low_bits(StateConverter(param, plan, opt.settings), state)
     return conformed(opt, param, plan, state)

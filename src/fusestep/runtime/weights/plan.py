@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -40,17 +41,16 @@ OpaqueShapes = tuple[tuple[str, Shape], ...]
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    flags: Flags
     trace: Trace
     weight: WeightCodec
     codecs: Mapping[str, Codec]  # of every declared slot
     used: tuple[Codec, ...]  # of the slots in use
     averages: tuple[Codec, ...]  # those of them that hold the weight's average
-    counts_steps: bool
-    maximize: bool
-    clips_alone: bool
     geometry: Geometry
     device: torch.device  # the weight's, where the step runs
     state_device: torch.device
+    tasks: dict[Hashable, Any] = field(default_factory=dict)  # for `step/updater.py` to lend to new weights
     _programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def program(
@@ -59,8 +59,9 @@ class Plan:
         indexing = indexing or self.geometry.indexing
         key = grad, variant, indexing
         if key not in self._programs:
-            own = self.trace, self.weight, self.used, self.averages, indexing, self.maximize
-            self._programs[key] = update_program(*own, grad, variant._replace(clip_alone=self.clips_alone))
+            own = self.trace, self.weight, self.used, self.averages, indexing, self.flags.maximize
+            variant = variant._replace(clip_alone=self.flags.clips_alone)
+            self._programs[key] = update_program(*own, grad, variant)
         return self._programs[key]
 
     def fitted(self, program: Program, backend: Backend) -> Program:
@@ -167,6 +168,14 @@ class Plan:
         slots = [each for tensors in self.slot_tensors.values() for each in tensors]
         return slots if self.low_bits is None else [*slots, self.low_bits]
 
+    @functools.cached_property
+    def zeros(self) -> list[tuple[str, Shape, torch.dtype]] | None:
+        """The key, shape and dtype of each tensor, if new state is plain zeros on the weight's device."""
+        special = any(isinstance(each.slot, Opaque) or each.slot.init for each in self.used)
+        if special or self.offloaded or self.geometry.shard.mesh is not None:
+            return None
+        return [(part.key, shard.shape, part.dtype) for part, shard in self.state]
+
     @property
     def state_bytes(self) -> int:
         """On this rank."""
@@ -179,12 +188,11 @@ def _needs_matrices(trace: Trace) -> bool:
 
 
 def _opaque_shapes(flags: Flags, shape: Shape, group: Group) -> OpaqueShapes:
-    if not (slots := [(name, slot) for name, slot in flags.slots.items() if isinstance(slot, Opaque)]):
+    if not flags.opaque:
         return ()
+    matrix = matrix_shape(shape, flags.view_of(shape))
     with torch.device("meta"):
-        starts = [
-            (name, slot.start(matrix_shape(shape, flags.view_of(shape)), group)) for name, slot in slots
-        ]
+        starts = [(name, slot.start(matrix, group)) for name, slot in flags.opaque.items()]
     return tuple((name, tuple(x.shape)) for name, x in starts if x is not None and x.numel())
 
 
@@ -218,8 +226,8 @@ def _make_plan(
     dtype: torch.dtype,
     device: torch.device,
     shared: SharedDtypes,
-    opaque: OpaqueShapes,
     state_format: StateFormat,
+    opaque: OpaqueShapes,
 ) -> Plan:
     trace = traced(flags, REALS[dtype], len(shard.shape))
     by_rows, view = _needs_matrices(trace), flags.view_of(shard.shape)
@@ -262,14 +270,12 @@ def _make_plan(
     if not by_rows and any(isinstance(each, Blocked) for each in used):
         geometry = replace(block_geometry(shard), rule_view=view, opaque=opaque)
     return Plan(
+        flags,
         trace,
         weight,
         codecs,
         (*used, *averages),
         averages,
-        flags.counts_steps,
-        flags.maximize,
-        flags.clips_alone,
         geometry,
         device,
         state_device=torch.device("cpu") if flags.offloads and device.type != "meta" else device,
@@ -292,7 +298,6 @@ class Planner:
         self._opt = opt
         self._rule = rule or opt.definition.rule
         self._flags: dict[Hashable, Flags] = {}
-        self._opaque: dict[tuple[int, Shape], OpaqueShapes] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     def flags(self, group: int, shape: Shape = ANY_MATRIX) -> Flags:
@@ -318,21 +323,18 @@ class Planner:
     def plan(self, param: Param, shared: SharedDtypes = ()) -> Plan:
         tensor, settings, definition = param.tensor, self._opt.settings, self._opt.definition
         check_kind(tensor, param.label)
-        flags, group = self.flags_of(param), self._opt.groups[param.group]
         shard = shard_of(tensor, param.label, settings.shard_state, settings.shard_min_bytes)
+        group = self._opt.groups[param.group]
         definition.check_weight(tensor, group, param.label)
-        if (param.group, shard.shape) not in self._opaque:
-            self._opaque[param.group, shard.shape] = _opaque_shapes(flags, shard.shape, group)
-        opaque, state_format = (
-            self._opaque[param.group, shard.shape],
-            definition.state_format_of(tensor, group),
-        )
+        state_format = definition.state_format_of(tensor, group)
         if state_format in BLOCK_FORMATS and tensor.ndim == 1 and _torch.is_piece_of_flat_shard(tensor):
             state_format = "bf16"  # FSDP1 saves only state that has its weight's shape, and so no scales
-        key = flags, shard, tensor.dtype, local(tensor).device, shared, opaque, state_format
+        key = param.group, shard, tensor.dtype, local(tensor).device, shared, state_format
         if (plan := self._plans.get(key)) is None:
-            plan = _shared_plan(*key) if shard.mesh is None else _make_plan(*key)
-            if flags.rule == definition.rule:
+            flags = self.flags(param.group, shard.shape)
+            make = _shared_plan if shard.mesh is None else _make_plan
+            plan = make(flags, *key[1:], _opaque_shapes(flags, shard.shape, group))
+            if flags.masks and flags.rule == definition.rule:
                 check_masks_are_served(definition.name, flags, plan.trace)
             if tensor.is_complex() and (plan.geometry.by_rows or plan.trace.calls):
                 raise RuntimeError(
