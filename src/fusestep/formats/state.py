@@ -184,7 +184,7 @@ class Linear(Blocked):
         return 0 if self.format == "int8" else 8
 
     def from_codes(self, code: Value, scale: Value) -> Value:
-        return convert(code - self._zero, "f32") * BF16.decode(scale)
+        return convert(code - self._zero if self._zero else code, "f32") * BF16.decode(scale)
 
     def to_codes(self, x: Value, noise: Rounding, too_coarse: StepTest | None) -> tuple[Value, Value]:
         step = from_bits(block_max(bits_of(x) & MAGNITUDE)) * ((1 + 2**-20) / self._largest)
@@ -196,7 +196,8 @@ class Linear(Blocked):
         if too_coarse is not None:
             # To round towards zero, add the high half: nearly 0xFFFF if negative, and nearly 0 if not.
             offset = where(too_coarse(BF16.decode(scale)), fixed_point >> 16, offset)
-        return bitwise("sar", fixed_point + offset, 16) + self._zero, scale
+        code = bitwise("sar", fixed_point + offset, 16)
+        return code + self._zero if self._zero else code, scale
 
 
 @dataclass(frozen=True)

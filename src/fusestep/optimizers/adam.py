@@ -91,8 +91,8 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
             limit_rounding(state, "exp_avg", _NOISE * debias(beta1, state) * sqrt(v / debias(beta2, state)))
         if not h.bias_correction:
-            return descend(w, g, h, h.lr * m / (sqrt(v) + h.eps), shrink=shrink)
-        return descend(w, g, h, adam_update(m, v, state, h.lr, h.betas, h.eps), shrink=shrink)
+            return descend(w, g, h, h.lr * m / (sqrt(v) + h.eps), shrink=shrink, along=m)
+        return descend(w, g, h, adam_update(m, v, state, h.lr, h.betas, h.eps), shrink=shrink, along=m)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)

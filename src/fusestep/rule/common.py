@@ -43,9 +43,12 @@ def adam_update(m: Value, v: Value, state: State, lr: Value, betas: tuple[Value,
     return lr / debias(betas[0], state) * m / (sqrt(v) / sqrt(debias(betas[1], state)) + eps)
 
 
-def cautious(update: Value, g: Value) -> Value:
-    """Drops the entries that disagree with the gradient, and scales up the rest (Liang et al., 2024)."""
-    agrees = update * g > 0
+def cautious(update: Value, g: Value, along: Value | None = None) -> Value:
+    """Drops the entries that disagree with the gradient, and scales up the rest (Liang et al., 2024).
+
+    `along` is a simpler value with the update's signs, such as the momentum. Counting then reads less memory.
+    """
+    agrees = (update if along is None else along) * g > 0
     return where(agrees, update / maximum(mean(agrees), 1e-3), 0)
 
 
@@ -67,15 +70,16 @@ def descend(
     *more: Value,
     shrink: Value | None = None,
     subtract: bool = False,
+    along: Value | None = None,
 ) -> Value:
     """The new weight, (1 − shrink)·w − update, after the options `caution` and `cautious_weight_decay`.
 
     An update may come in several parts, which are subtracted one by one. `subtract` takes shrink·w away
-    instead of multiplying, which rounds otherwise, as some peers do.
+    instead of multiplying, which rounds otherwise, as some libraries do. `along` is as in `cautious`.
     """
     whole, parts = sum(more, update), [update, *more]
     if is_on(h, "caution"):
-        whole = cautious(whole, g)
+        whole = cautious(whole, g, along)
         parts = [whole]
     if shrink is not None:
         _, shrink = masked(w, None, h, whole, shrink)

@@ -5,13 +5,14 @@ A row's tail, which fills no whole vector, is copied through vectors on the stac
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from ...rule.ir import BLOCK_SIZE, IDENTITY, PICKED, Buffer, Level, Node, Stores, squared_f32
 from ...rule.passes import Reduction
 from ..job import ITEM_BYTES, is_strided, stored_bytes
 from ..table import partial_buffer
-from . import fp16, permutes, storage
+from . import fp16, permutes, storage, x86
 from .kernel import Kernel, Scope
 from .layouts import CACHE_LINE
 from .text import STORED, TYPES, Function, elements, literal, vector
@@ -156,7 +157,8 @@ class Rows(Kernel):
             self.body(dict(scope), sums, None)
 
     def prefetch(self) -> None:
-        f, distance = self.f, self.variant.target.prefetch(busy=self.pass_.uses_blocks)
+        f, sums = self.f, bool(self.program.results)
+        distance = self.variant.target.prefetch(self.pass_.uses_blocks, sums)
         if self.width == 1:
             return
         for buffer in filter(is_strided, self.pass_.loads):
@@ -270,7 +272,10 @@ class Rows(Kernel):
                     f"vector.reduce.smax.v{BLOCK_SIZE}i32", "i32", (vector("i32", BLOCK_SIZE), lanes)
                 )
             case _:
-                value = f.operation(node, [self.get(scope, arg, width) for arg in node.args], width)
+                get, target = functools.partial(self.get, scope, width=width), self.variant.target
+                shorter = width == BLOCK_SIZE and target.vectors != "other"
+                found = x86.block_operation(f, node, get, target) if shorter else None
+                value = found or f.operation(node, list(map(get, node.args)), width)
         scope[node, width] = value
 
     def pointer(self, buffer: Buffer) -> str:

@@ -13,8 +13,7 @@ def _with_constant(f: Function, op: str, x: str, constant: int, width: int) -> s
 
 
 def _split(f: Function, x: str, width: int, pieces: int) -> list[str]:
-    size = width // pieces
-    return [f.shuffle("i32", width, x, "undef", range(i, i + size)) for i in range(0, width, size)]
+    return f.pieces("i32", width, x, width // pieces)
 
 
 def _widened(f: Function, buffer: Buffer, x: str, width: int) -> str:

@@ -59,7 +59,7 @@ class Strips(Rows):
         f, pass_ = self.f, self.pass_
         self.depths = ir.depths(pass_.nodes, "block_max")
         self.varying = [x for x in pass_.nodes if x.op != "const" and (x, self.lanes(x.level)) not in scope]
-        self.part = _BLOCKS if self.variant.target.vectors == "avx512" else _BLOCKS // 2
+        self.part = 16 if self.variant.target.vectors == "avx512" else 8
         self.maxima = {
             x: f.stack_array("i32", _BLOCKS * self.part) for x in self.varying if x.op == "block_max"
         }
@@ -153,16 +153,17 @@ class Strips(Rows):
             self.f.put("f64", self.sums, i, total, SUM_WIDTH)
 
     def block_maxima(self, array: str) -> str:
-        """Reduces each block's vector to one lane of the result, by joining neighbouring lanes in rounds."""
+        """Reduces each block's vector to one lane of the result, by joining two vectors' lanes in rounds."""
         f, width = self.f, self.part
         vectors = [f.take("i32", array, i, width) for i in range(_BLOCKS)]
-
-        def joined(a: str, b: str) -> str:
-            even, odd = (f.shuffle("i32", width, a, b, range(i, 2 * width, 2)) for i in (0, 1))
-            return f.combine("max", "i32", width, even, odd)
-
-        while len(vectors) * width > _BLOCKS:
-            vectors = list(map(joined, vectors[::2], vectors[1::2]))
-        if width == _BLOCKS:
-            return vectors[0]
-        return f.shuffle("i32", width, vectors[0], vectors[1], range(_BLOCKS))
+        # The first two rounds stay within runs of 4 lanes, where x86 shuffles in one instruction.
+        runs = range(0, width, 4)
+        within = [[side + run + i + j for run in runs for side in (0, width) for j in (0, 2)] for i in (0, 1)]
+        across = [[run + i + j for run in range(0, 2 * width, 8) for j in range(4)] for i in (0, 4)]
+        for round_ in range(width.bit_length() - 1):
+            picks = within if round_ < 2 else across
+            vectors = [
+                f.combine("max", "i32", width, *(f.shuffle("i32", width, a, b, lanes) for lanes in picks))
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return f.join("i32", width, vectors)

@@ -26,11 +26,14 @@ class Target(NamedTuple):
     def permutes_bytes(self) -> bool:
         return "+avx512vbmi" in self.features.split(",")
 
-    def prefetch(self, busy: bool) -> int:
+    def prefetch(self, busy: bool, sums: bool) -> int:
         """How many elements ahead to prefetch, or 0. A `busy` loop is bound by its arithmetic.
 
         Prefetching gained on Zen 5, gained a little on Zen 3 in loops that are not busy, and lost on Zen 1.
+        A program that takes `sums` has quick passes that only read, which gained 6% on Ice Lake from more.
         """
+        if sums and not busy and self.vectors == "avx512" and not self.cpu.startswith("znver"):
+            return 1024
         if busy and self.cpu == "znver5":  # up to 6% faster than the usual distance
             return 512
         pays = self.vectors == "avx512" or (self.vectors == "avx2" and not busy and self.cpu != "znver1")

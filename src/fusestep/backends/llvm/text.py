@@ -197,6 +197,19 @@ class Function:
             f"shufflevector {kind} {x}, {kind} {y}, <{len(lanes)} x i32> {elements('i32', lanes)}"
         )
 
+    def join(self, scalar: str, width: int, vectors: Sequence[str]) -> str:
+        """One vector of a power of two of them."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors, width = (
+                [self.shuffle(scalar, width, *each, range(2 * width)) for each in pairs],
+                2 * width,
+            )
+        return vectors[0]
+
+    def pieces(self, scalar: str, width: int, x: str, size: int) -> list[str]:
+        return [self.shuffle(scalar, width, x, "undef", range(i, i + size)) for i in range(0, width, size)]
+
     def splat(self, scalar: str, x: str, width: int) -> str:
         if width == 1:
             return x
