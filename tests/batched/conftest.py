@@ -15,7 +15,7 @@ sys.path += [str(Path(__file__).parents[1] / name) for name in ("core", "precisi
 @pytest.fixture
 def tile(monkeypatch):
     """Sets the size of a tile, so that small tensors are cut as large ones are."""
-    return lambda size: monkeypatch.setattr(tiles, "CPU_TILE", size)
+    return lambda size: monkeypatch.setattr(tiles, "DEVICE_TILE", size)
 
 
 @pytest.fixture

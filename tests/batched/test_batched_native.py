@@ -30,9 +30,11 @@ def test_muons_matrix_uses_the_devices_cast():
     assert not counts("Muon", torch.float32)["bitwise_right_shift"]
 
 
-def test_adamws_flush_compares_nothing():
-    found = counts("AdamW", torch.float32)
-    assert found["hardshrink"] == 2 and not found["lt"]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adamw_compares_no_elements_in_the_default_formats(dtype):
+    found = counts("AdamW", dtype)
+    assert found["addcdiv"] == 1 and not (found["lt"] or found["eq"])
+    assert found["where"] == 1  # of one number for each tensor
 
 
 @pytest.mark.parametrize(

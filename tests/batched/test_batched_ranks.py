@@ -74,7 +74,7 @@ def random_rounding(mesh, widest):
     twins.set_gradients(0)
     twins.alone.step()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "CPU_TILE", 128)
+        patch.setattr(tiles, "DEVICE_TILE", 128)
         replace_everywhere(patch, "widest_float", lambda device: widest)
         with NothingWide() if widest == torch.float32 else torch.no_grad():
             twins.ours.step()

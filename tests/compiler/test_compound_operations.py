@@ -89,6 +89,8 @@ def test_an_operation_has_torchs_result_at_its_edges(case, dtype, backend, skip_
     values = torch.cat([sizes, -sizes, torch.tensor([math.nan], dtype=dtype)])
     w, g = torch.cartesian_prod(values, values).T.contiguous()
     found, expected = step(ours, w, g, backend), theirs(w, g)
+    if case.startswith("flush") and backend == "torch":  # it keeps subnormal values, as torch.optim does
+        expected = g
     if case in ("maximum", "minimum"):  # which of two zeros is the larger is left open
         found, expected = found + 0.0, expected + 0.0
     assert_same_bits(found, expected)

@@ -20,7 +20,7 @@ def reduced(x, op):
 @pytest.mark.parametrize("op", ["sum", "max"])
 @pytest.mark.parametrize("source", ["state", "a sum", "a constant"])
 def test_a_reduction_over_no_axis_is_its_value(source, op, backend, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_TILE", 4096)
+    monkeypatch.setattr(tiles, "DEVICE_TILE", 4096)
     widest = reference.widest_float(CPU)
     weight, state = Buffer("weight", "", "f32", Level.ELEMENT), Buffer("state", "x", "f32", Level.TENSOR)
     total = reduced(ir.load(weight), "sum")

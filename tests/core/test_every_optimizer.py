@@ -94,7 +94,9 @@ def test_clipping_equals_torchs_and_writes_no_gradient(name, backend):
         set_gradients(theirs, step, scale)
         optimizer.step()
         assert [raw(p.grad) for p in ours] == [raw(p.grad) for p in theirs]
-        norm = torch.nn.utils.clip_grad_norm_(theirs, 20.0)
+        # In float64, since GaLore's SVD magnifies the last bit of an fp32 norm, which differs by processor.
+        norm = torch.nn.utils.get_total_norm([p.grad.double() for p in theirs])
+        torch.nn.utils.clip_grads_with_norm_(theirs, 20.0, norm)
         other.step()
         assert optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=1e-6)
     assert movement_error(ours, theirs, weights(SHAPES)) < tolerance(name)

@@ -83,6 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "maximum": torch.maximum,
     "minimum": torch.minimum,
     "expm1": torch.expm1,
+    "subtract_quotient": functools.partial(torch.addcdiv, value=-1),  # it rounds as two calls would
     "finite": functools.partial(torch.nan_to_num, nan=0.0, posinf=0.0, neginf=0.0),
     "canonical_nan": functools.partial(torch.nan_to_num, nan=math.nan, posinf=math.inf, neginf=-math.inf),
 }
@@ -97,17 +98,6 @@ def _constant(value: float, dtype: torch.dtype) -> Operand:
     if dtype == torch.float32:
         value = ctypes.c_float(value).value  # torch refuses a number that would overflow
     return Operand(Constant(repr(value), value), dtype, 0)
-
-
-def _just_below(limit: float, dtype: torch.dtype) -> float:
-    """The largest float of this dtype below a positive `limit`. `hardshrink` also zeroes its threshold."""
-    real, integer = (
-        (ctypes.c_float, ctypes.c_int32) if dtype.itemsize == 4 else (ctypes.c_double, ctypes.c_int64)
-    )
-    number = real(limit)
-    bits = integer.from_buffer(number)
-    bits.value -= 1
-    return number.value
 
 
 class Emitter:
@@ -213,7 +203,9 @@ class Emitter:
             case "load":
                 return self._load(node)
             case "cast":
-                return self._convert(args[0], dtype)
+                source = node.args[0]
+                as_stored = source.op == "load" and source.attr.storage in ("i8", "u8", "i16")
+                return self._convert(self._memory(source.attr) if as_stored else args[0], dtype)
             case "bitcast":
                 x = self._call(copy, args[0]) if isinstance(args[0].place, Constant) else args[0]
                 return x._replace(dtype=dtype)
@@ -224,11 +216,6 @@ class Emitter:
                 code = self._truncated(node.args[0], torch.int16)
                 half = code._replace(dtype=torch.bfloat16 if node.op == "from_bf16" else torch.float16)
                 return self._convert(half, dtype)
-            case "hardshrink":
-                below = _just_below(node.attr, dtype)
-                if math.isnan(below):  # the limit has been rounded to zero
-                    return args[0]
-                return self._call(functools.partial(torch.hardshrink, lambd=below), *args)
             case "shl" if (
                 node.dtype == "i32" and node.args[0] in self._low_bits and node.args[1].op == "const"
             ):

@@ -13,13 +13,14 @@ from ..job import shape_at
 from .emitter import BYTE_AXIS, DIMS
 
 Extents = tuple[int, ...]  # batches, rows, columns
-# On a CPU a tile's temporaries should fit the last cache. Elsewhere a call should outlast its launch.
-CPU_TILE, DEVICE_TILE = 2**19, 2**22
+# On a CPU, two threads' temporaries should fit their L2 caches. Elsewhere a call should outlast its launch.
+CPU_TILE, DEVICE_TILE = 2**17, 2**22
 
 
 def tile_size(device: torch.device) -> int:
     """The most elements in a tile."""
-    return CPU_TILE if device.type == "cpu" else DEVICE_TILE
+    pairs = max(1, torch.get_num_threads() // 2)
+    return min(CPU_TILE * pairs, DEVICE_TILE) if device.type == "cpu" else DEVICE_TILE
 
 
 class Bucket(NamedTuple):

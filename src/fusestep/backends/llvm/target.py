@@ -26,7 +26,7 @@ class Target(NamedTuple):
     def permutes_bytes(self) -> bool:
         return "+avx512vbmi" in self.features.split(",")
 
-    def prefetch(self, busy: bool, sums: bool) -> int:
+    def prefetch(self, busy: bool, sums: bool = False) -> int:
         """How many elements ahead to prefetch, or 0. A `busy` loop is bound by its arithmetic.
 
         Prefetching gained on Zen 5, gained a little on Zen 3 in loops that are not busy, and lost on Zen 1.
