@@ -42,29 +42,33 @@ def experts(count=2000, each=16, steps=150):
     return first, run(rng.sample(range(count), each) for _ in range(steps))
 
 
-def start_up():
-    def three_steps(cls):
-        params = [torch.nn.Parameter(torch.ones(shape)) for shape in SMALL_NETWORK]
+def short_life(shapes, steps, rounds):
+    """Seconds to build an optimizer and take some steps."""
+
+    def life(cls):
+        params = [torch.nn.Parameter(torch.ones(shape)) for shape in shapes]
         for p in params:
             p.grad = torch.ones_like(p)
 
         def run():
             optimizer = cls(params)
-            for _ in range(3):
+            for _ in range(steps):
                 optimizer.step()
 
         return run
 
-    return list(map(statistics.median, measure.take_turns(list(map(three_steps, CLASSES)), CPU, 31)))
+    return list(map(statistics.median, measure.take_turns(list(map(life, CLASSES)), CPU, rounds)))
 
 
 if __name__ == "__main__":
     torch.optim.AdamW([torch.ones(1)])  # torch imports its compiler with the first optimizer of any kind
     first, later = experts()
     rows = {
-        "16 random weights of 2,000, the first 150 steps": first,
+        "16 random weights of 2,000, the first 150 steps, with compilation": first,
+        "The same with a second optimizer, which compiles nothing": experts()[0],
         "150 more, once each weight has been seen": later,
-        "Build an optimizer of six tensors, and take three steps": start_up(),
+        "Build an optimizer of six tensors, and take three steps": short_life(SMALL_NETWORK, 3, 31),
+        "Build an optimizer of 10,000 tensors, and take one step": short_life([(16, 16)] * 10_000, 1, 7),
     }
     print(machine.describe()["processor"])
     table = [(name, 1e3 * ours, 1e3 * peer, peer / ours) for name, (ours, peer) in rows.items()]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 from unittest import mock
 
 import pytest
@@ -117,3 +118,32 @@ def test_a_weight_with_no_gradient_gets_no_new_state():
         train(optimizer, params, 1, first=1)
         results.append(params)
     assert movement_error(*results, weights([(2,)] * 3)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, dict(track_norms=True, max_grad_norm=1.0)], ids=str)
+def test_weights_of_one_shape_may_differ_in_anything_else_at_their_first_step(options):
+    """A new weight borrows the tasks of an earlier one, also of another optimizer."""
+
+    def run(cls, **options):
+        params = weights([(6, 6)] * 6)
+        params[3] = torch.nn.Parameter(params[3].detach().T)
+        optimizer = cls(params, lr=0.1, **options)
+        for step in range(2):
+            set_gradients(params, step, 0.01)
+            params[1].grad = params[1].grad.T
+            params[2].grad = params[2].grad[:1].expand(6, 6)
+            params[4].grad = torch.view_as_complex(torch.stack([params[4].grad] * 2, -1)).conj().imag
+            optimizer.step()
+        return params
+
+    expected = run(torch.optim.AdamW)
+    for _ in range(2):
+        torch.testing.assert_close(run(fusestep.AdamW, **options), expected)
+
+
+def test_a_plan_that_optimizers_share_keeps_no_weight_alive():
+    params = weights([(3, 11)] * 2)
+    train(fusestep.Prodigy(params, track_norms=True), params, 1)
+    alive = [weakref.ref(p) for p in params]
+    del params
+    assert not any(each() is not None for each in alive)

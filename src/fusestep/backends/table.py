@@ -134,7 +134,7 @@ def _layout(program: Program, extents: Extents, tiles: tuple[Tile, ...]) -> _Lay
     ordered = [places[buffer] for buffer in columns(program, 0).buffers]
     picks = [2 * _MEMORIES.index(place.memory) + i for place in ordered for i in (0, 1)]
     words = [word for place in ordered for word in (place.tensor, place.byte)]
-    return _Layout(words, operator.itemgetter(*picks or [slice(0)]), end)
+    return _Layout(words, operator.itemgetter(*picks or [0, 1]), end)
 
 
 class Table:

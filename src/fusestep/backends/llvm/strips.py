@@ -161,9 +161,15 @@ class Strips(Rows):
         within = [[side + run + i + j for run in runs for side in (0, width) for j in (0, 2)] for i in (0, 1)]
         across = [[run + i + j for run in range(0, 2 * width, 8) for j in range(4)] for i in (0, 4)]
         for round_ in range(width.bit_length() - 1):
-            picks = within if round_ < 2 else across
+            even, odd = within if round_ < 2 else across
             vectors = [
-                f.combine("max", "i32", width, *(f.shuffle("i32", width, a, b, lanes) for lanes in picks))
+                f.combine(
+                    "max",
+                    "i32",
+                    width,
+                    f.shuffle("i32", width, a, b, even),
+                    f.shuffle("i32", width, a, b, odd),
+                )
                 for a, b in zip(vectors[::2], vectors[1::2], strict=True)
             ]
         return f.join("i32", width, vectors)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +45,15 @@ class _Round:
     """Weights that go through their phases together. Their calls use the scratch from `start` to `end`."""
 
     def __init__(
-        self, weights: list[TaskAndJob], start: int, backend: str, device: torch.device, pauses: bool = True
+        self,
+        weights: Iterable[tuple[Task, Job]],
+        start: int,
+        backend: str,
+        device: torch.device,
+        pauses: bool = True,
     ) -> None:
         """`pauses` is whether anything happens between the phases. If not, all of them are one launch."""
-        self.params = [each.task.param for each in weights]
+        self.params: list[Param] = []
         self._jobs: list[Job] = []
         calling, self.end = [], start
         for task, job in weights:
@@ -56,6 +61,7 @@ class _Round:
                 job = job._replace(matrix=(job.matrix[0], self.end))
                 self.end += matrix_starts(task.program, job.extents)[-1]
                 calling.append(TaskAndJob(task, job))
+            self.params.append(task.param)
             self._jobs.append(job)
         self._calling = [each.task.param for each in calling]
         self.executor = Executor(calling)
@@ -84,20 +90,25 @@ class Device:
     """
 
     def __init__(
-        self, device: torch.device, tasks: list[tuple[Task, int]], shared: int, wanted: backends.Backend
+        self, device: torch.device, tasks: dict[int, Task], shared: int, wanted: backends.Backend
     ) -> None:
-        """Each task comes with its first place in the arguments. The shared tensors go from `shared` on."""
+        """The tasks' keys are their first places in the arguments. The shared tensors go from `shared` on."""
         self.device, self._shared = device, shared
-        self.params = [task.param for task, _ in tasks]
+        self.params = [task.param for task in tasks.values()]
         # Whether its kernels may still be using the CPU's memory when they have been launched.
-        self.uses_host = needs_pinning(device) and any(task.signature.offloaded for task, _ in tasks)
+        self.uses_host = needs_pinning(device) and any(x.signature.offloaded for x in tasks.values())
         self._numbers: list[tuple[int, Buffer]] = []
         self._number_starts: dict[tuple[int, Program], int] = {}
         self._result_size = 0
-        weights = [TaskAndJob(task, self._job(task, first)) for task, first in tasks]
+        jobs = list(map(self._job, tasks.values(), tasks))
+        # Those that do more than run kernels.
+        weights = [
+            TaskAndJob(task, job)
+            for task, job in zip(tasks.values(), jobs, strict=True)
+            if task.program.stops or task.sharded
+        ]
         self.numbers = Numbers(self._numbers, device)
         self.results = torch.zeros(self._result_size, dtype=widest_float(device), device=device)
-        jobs = [job for _, job in weights]
         self._single_results = self._find_single_results(jobs) if self._result_size else None
         self._calling = [each for each in weights if each.task.program.stops]
         self.calls = bool(self._calling)
@@ -111,7 +122,8 @@ class Device:
 
         backend = backends.choose_validated(wanted, jobs, device)
         whole = [each for each in self._calling if not each.task.sharded]
-        main = [x for x in weights if x.task.sharded or not x.task.program.stops] if whole else weights
+        pairs = zip(tasks.values(), jobs, strict=True)
+        main = (x for x in pairs if x[0].sharded or not x[0].program.stops) if whole else pairs
         self._main = _Round(main, 0, backend, device, pauses=self.communicates)
         batches = batches_of(whole, device) if whole else ()
         rounds = [_Round(batch, self._main.end, backend, device) for batch in batches]

@@ -35,9 +35,9 @@ class Launch:
         signatures = {task.signature for task in tasks}
         self.writes_weights = any(each.writes_weight for each in signatures)
         self.pointers = Pointers(tasks, SHARED_TENSORS * len({each.device for each in signatures}))
-        by_device = defaultdict(list)
+        by_device: dict[torch.device, dict[int, Task]] = defaultdict(dict)
         for task, first in zip(tasks, self.pointers.firsts, strict=True):
-            by_device[task.signature.device].append((task, first))
+            by_device[task.signature.device][first] = task
         # An inference tensor could not be written once inference mode has ended.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
             self.devices = [

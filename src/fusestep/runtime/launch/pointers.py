@@ -166,10 +166,12 @@ class Pointers:
 
     def _verify_no_overlap(self, chosen: "array[int]", addresses: "array[int]") -> _Cleared:
         live, spans, writes = (self._of(chosen, each) for each in (addresses, self._spans, self._written))
-        starts, ends = list(compress(live, spans)), list(compress(map(operator.add, live, spans), spans))
-        if all(map(operator.le, sorted(ends), sorted(starts)[1:])):  # no two meet, as is usual
-            stretches = (sorted(compress(each, compress(writes, spans))) for each in (starts, ends))
-            return self._remember(addresses, *stretches)
+        order = sorted(compress(range(len(live)), spans), key=live.__getitem__)
+        starts = list(map(live.__getitem__, order))
+        ends = list(map(operator.add, starts, map(spans.__getitem__, order)))
+        if all(map(operator.le, ends, starts[1:])):  # no two meet, as is usual
+            kept = list(map(writes.__getitem__, order))
+            return self._remember(addresses, list(compress(starts, kept)), list(compress(ends, kept)))
         regions = [
             overlap.Region(addresses[place], addresses[place] + span, spec, written, place)
             for i in chosen

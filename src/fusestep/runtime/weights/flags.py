@@ -145,7 +145,7 @@ def _what_matters(value: Any, tested: int) -> Hashable:
 class ReadFlags:
     """The flags of one group that some plans rest on, to tell quickly whether they still hold."""
 
-    def __init__(self, group: Group, read: list[Mapping[str, int]], earlier: "ReadFlags | None") -> None:
+    def __init__(self, group: Group, read: Sequence[Mapping[str, int]], earlier: "ReadFlags | None") -> None:
         """`read` has options, each with how much of its number matters. The `earlier` flags still hold."""
         self._tested: dict[str, int] = dict(earlier._tested if earlier else _RUNTIME_FLAGS)
         for options in read:
