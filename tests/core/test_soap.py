@@ -80,6 +80,31 @@ def test_narrow_moments_take_no_long_steps_in_directions_that_gradients_never_ha
     assert lengths[1] < 2 and lengths[0] < 2
 
 
+def test_bf16_state_multiplies_in_bf16_where_that_is_fast_and_stays_near_fp32(monkeypatch):
+    shapes, products = [(96, 64), (8, 8, 8, 9)], []
+    start = weights(shapes)
+    shared = fusestep.SOAP(start, lr=1e-2)
+    train(shared, start, 25)
+    rotated = soap._rotated
+    monkeypatch.setattr(soap, "_rotated", lambda x, *args: products.append(x.dtype) or rotated(x, *args))
+
+    def moved(state_format, dtype):
+        monkeypatch.setattr(soap, "matmul_dtype", lambda device: dtype)
+        params = copy.deepcopy(start)
+        optimizer = fusestep.SOAP(params, lr=1e-2, state_format=state_format)
+        optimizer.load_state_dict(copy.deepcopy(shared.state_dict()))
+        products.clear()
+        train(optimizer, params, 5, 25)
+        assert all(optimizer.state[p]["Q_0"].dtype == torch.float32 for p in params)
+        return params, set(products)
+
+    exact, used = moved("fp32", torch.bfloat16)
+    assert used == {torch.float32}
+    for dtype in (torch.bfloat16, torch.float32):
+        params, used = moved("bf16", dtype)
+        assert used == {dtype} and 0 < movement_error(params, exact, start) < 4 * 2**-8
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_gradient_that_is_not_finite_raises_nothing_halfway_and_shows(bad):
     params = weights([(5, 7)])

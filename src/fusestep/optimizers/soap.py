@@ -23,6 +23,7 @@ from ..rule import (
     from_group,
     lerp,
     masked,
+    matmul_dtype,
     rms,
     sqrt,
     where,
@@ -31,7 +32,7 @@ from .signatures import Betas
 
 _MOST_SIDES = 8
 _NARROW_LIMIT = 2  # on |m̂| / √v̂ with narrow state; with exact moments the ratio hardly ever gets so large
-_SYMMETRIC_BLOCK = 192  # rows from which a CPU gains by forming only half of GGᵀ
+_SYMMETRIC_BLOCK = 384  # rows of GGᵀ that a CPU forms at a time, up to the diagonal (Intel Xeon, Ice Lake)
 _WIDE = 64  # entries after a side from which many small products beat moving it to the end (Intel Xeon)
 _PEERS_KEYS = ("GG", "Q", "precondition_frequency", "shampoo_beta")
 
@@ -82,7 +83,22 @@ def _start(side: int, basis: bool, shape: tuple[int, ...], group: Mapping[str, A
     return None if size is None else torch.eye(size) if basis else torch.zeros(size, size)
 
 
+def _for_products(x: Tensor) -> Tensor:
+    return x.to(matmul_dtype(x.device)) if x.dtype == torch.bfloat16 else x
+
+
+def _each_rotated(tensors: list[Tensor], bases: Factors, sides: _Sides, back: bool) -> list[Tensor]:
+    tensors = list(map(_for_products, tensors))
+    bases = [None if q is None else q.to(tensors[0].dtype) for q in bases]
+    return [_rotated(x, bases, sides, back) for x in tensors]
+
+
 def _rotated(x: Tensor, bases: Factors, sides: _Sides, back: bool) -> Tensor:
+    if x.ndim == 3 and len(bases) == 2 and not sides.merge:  # the usual case
+        left, right = bases
+        if left is not None:  # a transposed basis on the left is slower
+            x = torch.bmm(left, x) if back else torch.bmm(x.mT, left).mT
+        return x if right is None else torch.bmm(x, right.mT if back else right)
     y = sides.cut(x)
     for side, q in enumerate(bases, 1):
         if q is not None:
@@ -103,19 +119,22 @@ def _rotated(x: Tensor, bases: Factors, sides: _Sides, back: bool) -> Tensor:
 def _averaged_in(average: Tensor, rows: Tensor, beta: Any) -> Tensor:
     """β·average + (1 − β)·rows·rowsᵀ."""
     size = rows.shape[1]
-    if not rows.is_cpu or size < 2 * _SYMMETRIC_BLOCK:
-        return torch.lerp(average, rows @ rows.mT, 1 - beta)
+    if not rows.is_cpu or rows.dtype != average.dtype or size < 2 * _SYMMETRIC_BLOCK:
+        product = torch.bmm(rows, rows.mT).to(average.dtype)
+        return torch.lerp(average, product, 1 - beta, out=product)
     result = torch.empty_like(average)
-    for start in range(0, size, _SYMMETRIC_BLOCK):
-        block, stop = slice(start, start + _SYMMETRIC_BLOCK), start + _SYMMETRIC_BLOCK
-        strip = result[:, block, :stop]
-        torch.lerp(average[:, block, :stop], rows[:, block] @ rows[:, :stop].mT, 1 - beta, out=strip)
-        result[:, :start, block] = strip[:, :, :start].mT
+    for new, old, x in zip(result, average, rows, strict=True):
+        for start in range(0, size, _SYMMETRIC_BLOCK):
+            block, stop = slice(start, start + _SYMMETRIC_BLOCK), start + _SYMMETRIC_BLOCK
+            torch.addmm(
+                old[block, :stop], x[block], x[:stop].T, beta=beta, alpha=1 - beta, out=new[block, :stop]
+            )
+            new[:start, block] = new[block, :start].T
     return result
 
 
 def _statistics(averages: Factors, g: Tensor, beta: Any, sides: _Sides) -> Factors:
-    g = sides.cut(g)
+    g = sides.cut(_for_products(g))
     return [
         None if x is None else _averaged_in(x, g.movedim(side, 1).reshape(*x.shape[:2], -1), beta)
         for side, x in enumerate(averages, 1)
@@ -131,9 +150,17 @@ def _basis(old: Tensor, average: Tensor, step: int) -> Tensor:
         return vectors.flip(2).to(old.dtype).to(old.device)
     # One power iteration. QR needs the strongest directions first. Their old order is then restored,
     # so that the second moment need not be permuted.
-    product = average @ old
-    order = (old * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True).expand_as(old)
-    return torch.empty_like(old).scatter_(2, order, torch.linalg.qr(product.gather(2, order))[0])
+    directions = old.mT.contiguous()  # a row for each, which is the layout that QR works in
+    product = directions @ average
+    order = (directions * product).sum(2).argsort(dim=1, descending=True, stable=True)
+    order = (order + torch.arange(len(old), device=old.device)[:, None] * old.shape[1]).flatten()
+    columns = product.flatten(0, 1).index_select(0, order).view(old.shape).mT
+    # `qr` would also form R. Other devices may lack the two halves.
+    has_halves = columns.is_cpu or columns.is_cuda
+    q: Tensor = (
+        torch.linalg.householder_product(*torch.geqrf(columns)) if has_halves else torch.linalg.qr(columns)[0]
+    )
+    return q.mT.flatten(0, 1).index_select(0, order.argsort()).view(old.shape).mT
 
 
 def _renewed(bases: Factors, averages: Factors, step: int) -> Factors:
@@ -215,22 +242,27 @@ class SOAP(
         g = _saturated(g, w)
         bases = [getattr(state, f"Q_{side}") for side in range(h.sides)]
 
-        def rotated(x: Value, back: bool = False) -> Value:
-            return call(_rotated, x, bases, sides, back) if bases else x
+        dtype = torch.bfloat16 if h.bf16 else None
+
+        def rotated(*values: Value, back: bool = False) -> tuple[Value, ...]:
+            if not bases:
+                return values
+            return call(_each_rotated, values, bases, sides, back, results=len(values), dtype=dtype)
 
         m = state.exp_avg = where(first, 0, lerp(state.exp_avg, g, 1 - beta1))
-        v = state.exp_avg_sq = where(first, 0, lerp(state.exp_avg_sq, rotated(g) ** 2, 1 - beta2))
+        rotated_g, rotated_m = rotated(g, m)
+        v = state.exp_avg_sq = where(first, 0, lerp(state.exp_avg_sq, rotated_g**2, 1 - beta2))
         correction = where(first, 0, sqrt(1 - beta2 ** (state.step - 1)) / (1 - beta1 ** (state.step - 1)))
-        ratio = where(first, 0, rotated(m) / (sqrt(v) + h.eps))
+        ratio = where(first, 0, rotated_m / (sqrt(v) + h.eps))
         if bases and h.narrow:
             # Rotating spreads m's rounding over all directions, also those in which v is next to nothing.
             limit = where(first, 0, _NARROW_LIMIT / correction)
             ratio = clamp(ratio, -limit, limit)
-        update = rotated(ratio, back=True)
+        (update,) = rotated(ratio, back=True)
         if h.normalize_gradient:
             update = update / (rms(update) + h.eps)
         if bases:
-            _renew(g, state, h, bases)
+            _renew(g, state, h, bases, dtype)
         update = h.lr * (correction if h.correct_bias else 1) * where(first, 0, update)
         update, shrink = masked(w, g, h, update, where(first, 0, h.lr * h.weight_decay))
         return (w - update) * (1 - shrink)
@@ -238,7 +270,8 @@ class SOAP(
     def flags_for(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> Mapping[str, Hashable]:
         factored = _Sides.of(group).factored(shape)
         narrow = group["state_format"] != "fp32" and math.prod(shape) >= 4096
-        return {"sides": len(factored) if any(factored) else 0, "narrow": narrow}
+        bf16 = narrow and group["state_format"] == "bf16"
+        return {"sides": len(factored) if any(factored) else 0, "narrow": narrow, "bf16": bf16}
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
@@ -277,11 +310,12 @@ class SOAP(
             )
 
 
-def _renew(g: Value, state: State, h: Options, bases: list[Value]) -> None:
+def _renew(g: Value, state: State, h: Options, bases: list[Value], dtype: torch.dtype | None) -> None:
     sides = range(len(bases))
     beta = h.betas[1] if h.shampoo_beta is None else h.shampoo_beta
     old = [getattr(state, f"GG_{side}") for side in sides]
-    for side, new in enumerate(call(_statistics, old, g, beta, from_group(_Sides.of), results=len(bases))):
+    updated = call(_statistics, old, g, beta, from_group(_Sides.of), results=len(bases), dtype=dtype)
+    for side, new in enumerate(updated):
         setattr(state, f"GG_{side}", new)
     averages = [getattr(state, f"GG_{side}") for side in sides]
     renewed = call(_renewed, bases, averages, state.step, results=len(bases), every=h.precondition_frequency)

@@ -20,7 +20,7 @@ from .maths import (
     tanh,
     where,
 )
-from .newton_schulz import NewtonSchulz, orthogonalize
+from .newton_schulz import NewtonSchulz, matmul_dtype, orthogonalize
 from .reductions import amax, count, mean, norm, rms, total
 from .samples import every_nth, round_to_bf16
 from .trace import Opaque, Options, Slot, State, Weight, limit_rounding, optional
@@ -57,6 +57,7 @@ __all__ = [
     "limit_rounding",
     "log",
     "masked",
+    "matmul_dtype",
     "maximum",
     "mean",
     "minimum",

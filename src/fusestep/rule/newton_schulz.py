@@ -3,7 +3,7 @@
 import functools
 import itertools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -49,12 +49,12 @@ _TABLES: dict[str, tuple[Triple, ...]] = {
     ),
 }
 _OPTIONS = ("ns_coefficients", "ns_steps", "eps")
-_STRIP = 256  # rows of a symmetric product that a CPU forms at a time
+_STRIP = 192  # rows of a symmetric product that a CPU forms at a time
 
 
 @functools.cache
 def matmul_dtype(device: torch.device) -> torch.dtype:
-    """A processor without bf16 instructions multiplies the same values hundreds of times faster in fp32."""
+    """The dtype in which to multiply bf16 matrices: fp32 on a CPU that has no instructions for bf16."""
     return torch.bfloat16 if device.type != "cpu" or _torch.has_bf16_instructions() else torch.float32
 
 
@@ -117,14 +117,18 @@ def _gram_of(x: Tensor) -> Tensor:
         return rows @ rows.mT
     if rows.shape[1] < 2 * _STRIP:  # `mm` takes a transposed view as it is, where `bmm` may copy it
         return (rows[0] @ rows[0].T)[None]
-    # The product is symmetric, so one triangle is computed and then mirrored.
-    grams = x.new_empty(len(x), rows.shape[1], rows.shape[1])
-    for gram, each in zip(grams, rows, strict=True):
-        for start in range(0, len(each), _STRIP):
-            stop = start + _STRIP
-            gram[start:stop, :stop] = strip = each[start:stop] @ each[:stop].T
-            gram[:start, start:stop] = strip[:, :start].T
-    return grams
+    return _in_strips(rows, lambda x, block, stop: x[block] @ x[:stop].T)
+
+
+def _in_strips(matrices: Tensor, strip_of: Callable[[Tensor, slice, int], Tensor]) -> Tensor:
+    """A symmetric product of each matrix. Strips of rows are computed up to the diagonal, and mirrored."""
+    products = matrices.new_empty(len(matrices), matrices.shape[1], matrices.shape[1])
+    for product, x in zip(products, matrices, strict=True):
+        for start in range(0, len(x), _STRIP):
+            block, stop = slice(start, start + _STRIP), start + _STRIP
+            product[block, :stop] = strip = strip_of(x, block, stop)
+            product[:start, block] = strip[:, :start].T
+    return products
 
 
 def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,18 +137,31 @@ def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _quadratic(r: Tensor, b: Any, c: Any) -> Tensor:
     """bR + cR². With an alpha of 0, torch's bf16 `baddbmm` is wrong on a CPU."""
-    return torch.baddbmm(r, r, r, beta=b, alpha=c) if c else r * b
+    if not c:
+        return r.mul(b)
+    if not r.is_cpu or r.shape[1] < 2 * _STRIP or r.itemsize == 2:  # bf16 products are too quick to gain
+        return torch.baddbmm(r, r, r, beta=b, alpha=c)
+    return _in_strips(
+        r, lambda x, block, stop: torch.addmm(x[block, :stop], x[block], x[:, :stop], beta=b, alpha=c)
+    )
 
 
 def _iterate_on_x(x: Tensor, rows: list[Triple]) -> Tensor:
-    """Every product is rounded to the matrices' own type, on any processor."""
+    """Every product is rounded to the matrices' own type, on any processor. It overwrites `x`."""
     dtype = matmul_dtype(x.device) if x.dtype == torch.bfloat16 else x.dtype
-    y = x.to(dtype)
+    if dtype == x.dtype:
+        for a, b, c in rows:
+            x = torch.baddbmm(x, *_factors(_quadratic(_gram_of(x), b, c), x), beta=a)
+        return x
+    # Large temporaries are reused, since fresh ones cost as much as a tenth of the products.
+    x, y = x.contiguous(), x.new_empty(x.shape, dtype=dtype)
+    product = torch.empty_like(y)
     for a, b, c in rows:
-        gram = _gram_of(y).to(x.dtype).to(dtype)
-        polynomial = _quadratic(gram, b, c).to(x.dtype).to(dtype)
-        y = torch.baddbmm(y, *_factors(polynomial, y), beta=a).to(x.dtype).to(dtype)
-    return y
+        gram = _gram_of(y.copy_(x))
+        polynomial = _quadratic(gram.copy_(gram.to(x.dtype)), b, c)
+        polynomial.copy_(polynomial.to(x.dtype)).diagonal(dim1=1, dim2=2).add_(a)
+        x.copy_(torch.bmm(*_factors(polynomial, y), out=product))
+    return x
 
 
 def _gram_dtype(x: Tensor, rows: list[Triple]) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Runs the torch functions that a rule passes to `call`, on one batch of whole matrices."""
 
+import contextlib
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -141,6 +142,12 @@ def _out_for(calls: Sequence[Node], task: Task, count: int, scratch: Values, dev
     )
 
 
+def _without_autocast(kind: str) -> contextlib.AbstractContextManager[object]:
+    return (
+        torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+    )
+
+
 def run_calls(
     stop: Stop, task: Task, indices: Sequence[int], arguments: Values, context: Context, scratch: Values
 ) -> Values:
@@ -153,7 +160,7 @@ def run_calls(
     for i, node in enumerate(work.calls):
         tensors = [values.get(source(x, context.skipped)) for x in node.args]
         out = _out_for(work.calls[i:], task, count, scratch, device) if node.attr.out else None
-        with torch.autocast(task.signature.device.type, enabled=False):
+        with _without_autocast(task.signature.device.type):
             results = _invoke(node.attr, tensors, indices, context, out)
         for x in work.results:
             output = x.args[0] if x.op == "kept" else x

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...backends.job import Job, Memory, matrix_starts
+from ...backends.job import MATRIX_DTYPES, Job, Memory, matrix_starts
 from ...rule.ir import Buffer, Node
 from ...rule.passes import CHECKED
 from ...rule.stops import Skipped, Stop, source, work_of
@@ -78,10 +78,13 @@ class Bucket:
         return self._weights[0].batch_key, self.context
 
     def scratch(self, buffer: Buffer) -> Tensor:
-        first = self._job.tensor(buffer, self._memory.tensors)
-        stride = matrix_starts(self._job.program, self._job.extents)[-1] // first.itemsize
-        rows = first.as_strided((len(self._weights), len(first)), (stride, 1))
-        return rows.view(len(self._weights), *self.task.geometry.shard_at(buffer.level).piece()[1])
+        program, (place, first) = self._job.program, self._job.matrix
+        starts, dtype = matrix_starts(program, self._job.extents), MATRIX_DTYPES[buffer.storage]
+        shape = self.task.geometry.shard_at(buffer.level).piece()[1]
+        count, strides = len(self._weights), (starts[-1] // dtype.itemsize, 1)
+        offset = (first + starts[program.matrices.index(buffer)]) // dtype.itemsize
+        rows = self._memory.tensors[place].view(dtype).as_strided((count, math.prod(shape)), strides, offset)
+        return rows.view(count, *shape)
 
     def read(self, stop: Stop, x: Node) -> Tensor:
         """This rank's part of an argument."""
