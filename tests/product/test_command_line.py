@@ -21,7 +21,7 @@ from fusestep.cli.main import main
 from fusestep.cli.workers import Check, Verdict
 from fusestep.formats.state import STATE_FORMATS
 from fusestep.formats.weights import WeightFormat
-from fusestep.runtime.streaming import streaming_step
+from fusestep.runtime.streaming import streaming_limit
 
 CPU = torch.device("cpu")
 
@@ -194,13 +194,24 @@ def test_the_model_is_as_large_as_it_says():
     assert 50e6 <= sum(sizes) < 58e6
 
 
-def test_the_streaming_loop_changes_nothing():
+@pytest.mark.parametrize(
+    ("name", "options", "passes"),
+    [
+        ("AdamW", dict(state_format="int4"), 1),
+        ("AdamW", dict(max_grad_norm=1.0, caution=True), 3),
+        ("Prodigy", {}, 2),
+        ("CAME", dict(state_format="int8"), 4),
+    ],
+)
+def test_the_streaming_limit_has_the_steps_passes_and_changes_nothing(name, options, passes):
     params = weights([(70, 70), (5,)], torch.bfloat16)
-    optimizer = build("AdamW", params, state_format="int4")
+    optimizer = build(name, params, **options)
     train(optimizer, params, 2)
     before = snapshot(optimizer)
-    streaming_step(optimizer)()
-    assert snapshot(optimizer) == before
+    limits = [streaming_limit(optimizer, every_pass) for every_pass in (False, True)]
+    for limit in limits:
+        limit.step()
+    assert [limit.passes for limit in limits] == [1, passes] and snapshot(optimizer) == before
 
 
 @pytest.mark.parametrize(("dtype", "state_format"), [(torch.float32, "fp32"), (torch.bfloat16, "int8")])
@@ -213,7 +224,7 @@ def test_the_streaming_loop_reads_the_gradient_and_writes_every_large_tensor(dty
     bits = {key: x.detach().view(integers[x.itemsize]) for key, x in large.items()}
     before = {key: x.clone() for key, x in bits.items()}
     odd = p.grad.view(integers[dtype.itemsize]) & 1
-    streaming_step(optimizer, mask=1)()
+    streaming_limit(optimizer, mask=1).step()
     assert len(bits) == (3 if dtype == torch.float32 else 6) and 0.4 < odd.float().mean() < 0.6
     for key, x in bits.items():
         assert ((x ^ before[key]) == (1 if key.endswith("scale") else odd)).all(), key

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
-from ..runtime.streaming import streaming_step
+from ..runtime.streaming import streaming_limit
 from . import machine, measure
 from .contenders import Case, Contender
 
@@ -47,9 +47,10 @@ def _start(contender: Contender, device: torch.device) -> tuple[Any, float]:
 def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     contenders = [case.ours, *case.peers]
     optimizers, firsts = zip(*(_start(each, device) for each in contenders), strict=True)
-    limit = [] if case.ours.sparse else [streaming_step(optimizers[0])]
+    limits = [] if case.ours.sparse else [streaming_limit(optimizers[0], every) for every in (False, True)]
+    limits = limits[:1] if limits and limits[-1].passes == 1 else limits
     steps = [each.prepare(optimizer) for each, optimizer in zip(contenders, optimizers, strict=True)]
-    times = measure.take_turns([*steps, *limit], device, case.rounds or rounds)
+    times = measure.take_turns([*steps, *(each.step for each in limits)], device, case.rounds or rounds)
     ours, *others = (
         {
             "name": contender.name,
@@ -66,7 +67,9 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     return {
         "case": case.name,
         "ours": ours,
-        "share_of_limit": measure.ratio(times[-1], times[0]) if limit else None,
+        "share_of_limit": measure.ratio(times[len(steps)], times[0]) if limits else None,
+        "passes": limits[-1].passes if limits else None,
+        "share_of_limit_for_passes": measure.ratio(times[-1], times[0]) if limits else None,
         "peers": others,
     }
 
@@ -86,7 +89,8 @@ def table(results: Sequence[dict[str, Any]]) -> str:
         head = [
             each["case"],
             f"{ours['ms']:.2f}",
-            "" if each["share_of_limit"] is None else f"{each['share_of_limit']:.0%}",
+            "" if each["passes"] is None else f"{each['share_of_limit']:.0%}",
+            "" if each["passes"] is None else f"{each['share_of_limit_for_passes']:.0%} of {each['passes']}",
             f"{ours['bytes_per_parameter']:.2f}",
         ]
         tails = [
@@ -98,11 +102,11 @@ def table(results: Sequence[dict[str, Any]]) -> str:
             ]
             for peer in each["peers"]
         ]
-        rows += [(head if i == 0 else [""] * 4) + tail for i, tail in enumerate(tails or [[]])]
-    headers = ["case", "ms", "of limit", "B/param"]
+        rows += [(head if i == 0 else [""] * len(head)) + tail for i, tail in enumerate(tails or [[]])]
+    headers = ["case", "ms", "of 1 pass", "of its passes", "B/param"]
     if any(each["peers"] for each in results):
-        headers += ["peer", "ms", "peer/ours", "B/param"]
-    alignment = ["left", "right", "right", "right"] * (len(headers) // 4)
+        headers += ["baseline", "ms", "speedup", "B/param"]
+    alignment = ["left" if each in ("case", "baseline") else "right" for each in headers]
     return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
 
 

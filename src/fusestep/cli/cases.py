@@ -120,6 +120,9 @@ def with_products(setting: Setting) -> Iterator[Case]:
     layer = [(rows // 2, columns // 2) for rows, columns in model[:4]]  # a refresh costs the cube of a side
     pair = [replace(x, prepare=_ten_steps) for x in (ours("SOAP", layer), *peers_of("SOAP", layer, setting))]
     yield Case("SOAP, one layer at half the width, ten steps with one refresh", pair[0], pair[1:])
+    narrow = [replace(ours("SOAP", layer, ("master32", "bf16")), prepare=_ten_steps)]
+    narrow += [replace(each, dtype=torch.bfloat16) for each in pair[1:]]
+    yield Case("SOAP, the same on bf16 weights with bf16 state", narrow[0], narrow[1:])
     for label, probability in (("Kron, a step with a fit", 1.0), ("Kron, a step between fits", 1e-9)):
         pair = [ours("Kron", setting.model), *peers_of("Kron", setting.model, setting)]
         pair = [_in_one_group(each, preconditioner_update_probability=probability) for each in pair]
