@@ -58,39 +58,127 @@ class _Npu(Optimizer):
 
 
 class NpuFusedSGD(SGD, _Npu):
-    """`fusestep.SGD`, which is `torch.optim.SGD`."""
+    """torch_npu's `NpuFusedSGD`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.SGD][]. 16-bit weights are rounded to nearest by
+    default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedSGD
+        >>> optimizer = NpuFusedSGD(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedAdam(Adam, _Npu):
-    """`fusestep.Adam`, which is `torch.optim.Adam`."""
+    """torch_npu's `NpuFusedAdam`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.Adam][]. 16-bit weights are rounded to nearest by
+    default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedAdam
+        >>> optimizer = NpuFusedAdam(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedAdamW(AdamW, _Npu):
-    """`fusestep.AdamW`, which is `torch.optim.AdamW`."""
+    """torch_npu's `NpuFusedAdamW`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.AdamW][]. 16-bit weights are rounded to nearest by
+    default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedAdamW
+        >>> optimizer = NpuFusedAdamW(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedAdadelta(Adadelta, _Npu):
-    """`fusestep.Adadelta`, which is `torch.optim.Adadelta`."""
+    """torch_npu's `NpuFusedAdadelta`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.Adadelta][]. 16-bit weights are rounded to nearest
+    by default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedAdadelta
+        >>> optimizer = NpuFusedAdadelta(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedRMSprop(RMSprop, _Npu):
-    """`fusestep.RMSprop`, which is `torch.optim.RMSprop`."""
+    """torch_npu's `NpuFusedRMSprop`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.RMSprop][]. 16-bit weights are rounded to nearest
+    by default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedRMSprop
+        >>> optimizer = NpuFusedRMSprop(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedAdamP(AdamP, _Npu):
-    """`fusestep.AdamP`, which is `timm.optim.AdamP`."""
+    """torch_npu's `NpuFusedAdamP`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.AdamP][]. 16-bit weights are rounded to nearest by
+    default, and `zero_grad()` fills with zeros.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedAdamP
+        >>> optimizer = NpuFusedAdamP(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedBertAdam(BertAdam, _Npu):
-    """`fusestep.BertAdam`. It clips by the norm of all gradients; torch_npu clips each group and dtype."""
+    """torch_npu's `NpuFusedBertAdam`, on any device.
+
+    It has the paper, equations and arguments of [fusestep.BertAdam][]. 16-bit weights are rounded to nearest
+    by default, and `zero_grad()` fills with zeros. It clips by the norm of all gradients, where torch_npu
+    clips each group and dtype.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedBertAdam
+        >>> optimizer = NpuFusedBertAdam(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
 
 class NpuFusedLamb(Lamb, _Npu):
-    """LAMB without bias correction.
+    """torch_npu's `NpuFusedLamb`, on any device: [fusestep.Lamb][] without bias correction.
 
-        u = m / (√v + ε) + λw;  w ← w − lr·r·u;  r = min(‖w‖, 10) / ‖u‖
+        u = m / (√v + ε) + λw;  r = min(‖w‖, 10) / ‖u‖;  w ← w − lr·r·u
 
-    r is 1 if either norm is 0, or with `adam`. `use_global_grad_norm` clips the gradients to a norm of 1.
+    r is 1 if either norm is 0.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        adam: Makes r always 1.
+        use_global_grad_norm: Clips the gradients to a norm of 1.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedLamb
+        >>> optimizer = NpuFusedLamb(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -123,7 +211,29 @@ class NpuFusedLamb(Lamb, _Npu):
 
 
 class NpuFusedRMSpropTF(RMSpropTF, _Npu):
-    """`fusestep.RMSpropTF`, except that `decoupled_decay` is w ← (1 − λ)w, with no lr."""
+    """torch_npu's `NpuFusedRMSpropTF`, on any device.
+
+    It has the equations of [fusestep.RMSpropTF][].
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        alpha: α, the decay rate of the moving average of g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        momentum: μ, the momentum factor.
+        centered: Subtracts the square of g's moving average from v.
+        decoupled_decay: Decays by w ← (1 − λ)w, with no lr, instead of adding λw to g.
+        lr_in_momentum: False applies lr to the momentum, and not inside it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import NpuFusedRMSpropTF
+        >>> optimizer = NpuFusedRMSpropTF(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+    """
 
     def __init__(
         self,

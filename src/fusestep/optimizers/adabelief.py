@@ -31,13 +31,34 @@ _FINE_SQUARE = Slot("square", narrowest="bf16")
 
 
 class AdaBelief(AdamLike, family="AdaBelief", peer_keys=("exp_avg_var",)):
-    """AdaBelief, as `timm.optim.AdaBelief` (Zhuang et al., 2020).
+    """AdaBelief: Adam that takes larger steps where the gradient stays near its average.
 
-        v ← β2·v + (1 − β2)(g − m)² + ε;  w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
+    It replaces `timm.optim.AdaBelief`. From Zhuang et al., 2020, "AdaBelief Optimizer: Adapting Stepsizes by
+    the Belief in Observed Gradients" (arXiv:2010.07468).
 
-    `rectify` takes `RAdam`'s step instead, from ρ ≥ 5; before that, the step is lr·m̂ with
-    `degenerated_to_sgd` and none without. `amsgrad` uses the largest v so far, but not when rectified.
-    `fixed_decay` leaves lr out of the decay, and `decoupled_decay=False` adds λw to g instead.
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)(g − m)² + ε;  w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
+
+    m̂ and v̂ are m and v after Adam's bias correction.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of m and v.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        amsgrad: Uses the largest v so far. It has no effect with `rectify`.
+        decoupled_decay: False adds λw to g instead of decaying w.
+        fixed_decay: Leaves lr out of the decoupled decay.
+        rectify: Takes the step of [fusestep.RAdam][], once its ρ is at least 5.
+        degenerated_to_sgd: Before that, steps by lr·m̂. If False, the weight does not move.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.AdaBelief(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

@@ -41,13 +41,33 @@ class AdamLike(Optimizer, non_negative=("eps", "weight_decay")):
 
 
 class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_avg_sq")):
-    """Adam, as `torch.optim.Adam` (Kingma and Ba, 2015).
+    """Adam: a step size for each weight, from moving averages of the gradient and its square.
 
-        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·m̂ / (√v̂ + ε)
+    It replaces `torch.optim.Adam`. From Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization"
+    (arXiv:1412.6980).
 
-    m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t), or m and v with `bias_correction=False`. `amsgrad` uses
-    the largest v so far. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's, and can
-    then be a `corrected_weight_decay`.
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
+        w ← w − lr·m̂ / (√v̂ + ε)
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        amsgrad: Uses the largest v so far (AMSGrad).
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        bias_correction: False uses m and v in place of m̂ and v̂.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adam(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {**MOMENTS, "max_exp_avg_sq": _FINE_SQUARE}
@@ -110,12 +130,35 @@ class Adam(AdamLike, family="Adam", peer_keys=("amsgrad", "maximize", "max_exp_a
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay, as `torch.optim.AdamW` (Loshchilov and Hutter, 2019).
+    """Adam with decoupled weight decay: the usual choice for transformers and for fine-tuning.
 
+    It replaces `torch.optim.AdamW`. From Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization"
+    (arXiv:1711.05101).
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
         w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
 
-    λ is `weight_decay`; `Adam` has the rest. `corrected_weight_decay` is timm's, and makes this AdamC
-    (Defazio, 2025): it scales λ by lr over the constructor's lr, which should be the schedule's peak.
+    For 8-bit AdamW, as in bitsandbytes, pass `state_format="int8"` and `weight_format="stochastic"`.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the decoupled weight decay.
+        amsgrad: Uses the largest v so far (AMSGrad).
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Must be True.
+        bias_correction: False uses m and v in place of m̂ and v̂.
+        corrected_weight_decay: timm's AdamC: scales λ by the current lr over the constructor's, which should
+            be the schedule's peak. A group may turn it off.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, max_grad_norm=1.0)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -154,11 +197,29 @@ class AdamW(Adam):
 
 
 class Adamax(AdamLike, family="Adamax"):
-    """Adam with the infinity norm, as `torch.optim.Adamax` (Kingma and Ba, 2015).
+    """Adam with a running maximum of the gradient's size in place of its second moment.
 
-        u ← max(β2·u, |g| + ε);  w ← w − lr·m̂ / u
+    It replaces `torch.optim.Adamax`. From Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization"
+    (arXiv:1412.6980).
 
-    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+        m ← β1·m + (1 − β1)g;  u ← max(β2·u, |g| + ε);  w ← w − lr·m / ((1 − β1^t)·u)
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of m and u.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adamax(model.parameters(), lr=2e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     # u is a running maximum: in a coarse format it would drift at random between the peaks that set it.
@@ -203,12 +264,30 @@ class NAdam(
     peer_keys=("mu_product",),
     non_negative=("eps", "weight_decay", "momentum_decay"),
 ):
-    """Adam with Nesterov momentum, as `torch.optim.NAdam` (Dozat, 2016).
+    """Adam with Nesterov momentum.
 
+    It replaces `torch.optim.NAdam`. From Dozat, 2016, "Incorporating Nesterov Momentum into Adam".
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
         μ_t = β1·(1 − 0.96^(tψ) / 2);  Π ← Π·μ_t
         w ← w − lr·((1 − μ_t)g / (1 − Π) + μ_{t+1}·m / (1 − Π·μ_{t+1})) / (√v̂ + ε)
 
-    ψ is `momentum_decay`. Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        momentum_decay: ψ, which sets how fast the momentum warms up.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.NAdam(model.parameters(), lr=2e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {**MOMENTS, "mu_product": Slot(per="tensor", init=1.0)}
@@ -260,13 +339,31 @@ def rectification(beta2: Value, step: Value) -> tuple[Value, Value]:
 
 
 class RAdam(AdamLike, family="RAdam"):
-    """Rectified Adam, as `torch.optim.RAdam` (Liu et al., 2020).
+    """Rectified Adam, which needs no learning rate warm-up.
 
+    It replaces `torch.optim.RAdam`. From Liu et al., 2020, "On the Variance of the Adaptive Learning Rate and
+    Beyond" (arXiv:1908.03265).
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
         ρ∞ = 2 / (1 − β2) − 1;  ρ = ρ∞ − 2t·β2^t / (1 − β2^t)
         r = √((ρ − 4)(ρ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρ))
         w ← w − lr·m̂·r·√(1 − β2^t) / (√v + ε) once ρ > 5, and w − lr·m̂ before
 
-    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.RAdam(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(

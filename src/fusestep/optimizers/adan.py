@@ -30,12 +30,30 @@ from .signatures import OptionsAfterCautionAndForeach
 
 
 class Adan(Optimizer, family="Adan", peer_keys=("exp_avg_diff",), non_negative=("eps", "weight_decay")):
-    """Adan, as `timm.optim.Adan` (Xie et al., 2022).
+    """Adan: adaptive Nesterov momentum, which also averages the changes of the gradient.
 
-        m, Δ̄ and v average g, Δ = g − the last g, and (g + β2·Δ)², with β1, β2 and β3
+    It replaces `timm.optim.Adan`. From Xie et al., 2022, "Adan: Adaptive Nesterov Momentum Algorithm for
+    Faster Optimizing Deep Models" (arXiv:2208.06677).
+
+        Δ = g − the last g;  m̂, Δ̂ and v̂ are bias-corrected moving averages of g, Δ and (g + β2·Δ)²
         w ← (w − lr·(m̂ + β2·Δ̂) / (√v̂ + ε)) / (1 + lr·λ)
 
-    `no_prox` decays as AdamW does instead. `caution` drops the entries of m that disagree with g.
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1, β2 and β3, the decay rates of those three averages.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        no_prox: Decays as AdamW does, before the step, instead of dividing afterwards.
+        caution: Drops the entries of m that disagree with g, and scales up the rest.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adan(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

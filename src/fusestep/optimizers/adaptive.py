@@ -67,12 +67,32 @@ class AdagradLike(
 
 
 class Adagrad(AdagradLike, family="Adagrad"):
-    """Adagrad, as `torch.optim.Adagrad` (Duchi et al., 2011).
+    """Adagrad: smaller steps for weights that have had larger gradients. It suits sparse features.
+
+    It replaces `torch.optim.Adagrad`. From Duchi et al., 2011, "Adaptive Subgradient Methods for Online
+    Learning and Stochastic Optimization".
 
         s ← s + g²;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
 
-    η is `lr_decay`, and s starts at `initial_accumulator_value`. Weight decay adds λw to g, or with
-    `decoupled_weight_decay` is AdamW's. s only grows, so it stays fp32 in every `state_format`.
+    s only grows, so it stays fp32 in every `state_format`. It takes sparse gradients.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        lr_decay: η, by which the learning rate falls with each step.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        initial_accumulator_value: The starting value of s.
+        eps: ε, which keeps the denominator above zero.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adagrad(model.parameters(), lr=1e-2)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {"sum": Slot("square", init="initial_accumulator_value", narrowest="fp32")}
@@ -111,11 +131,29 @@ def start_sums(optimizer: Adagrad) -> None:
 
 
 class Adadelta(Optimizer, family="Adadelta", non_negative=("eps", "weight_decay")):
-    """Adadelta, as `torch.optim.Adadelta` (Zeiler, 2012).
+    """Adadelta, which scales each step by the size of earlier steps.
+
+    It replaces `torch.optim.Adadelta`. From Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method"
+    (arXiv:1212.5701).
 
         v ← ρv + (1 − ρ)g²;  Δ = g·√(u + ε) / √(v + ε);  u ← ρu + (1 − ρ)Δ²;  w ← w − lr·Δ
 
-    Weight decay adds λw to g, or with `decoupled_weight_decay` is AdamW's.
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        rho: ρ, the decay rate of both moving averages.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adadelta(model.parameters())
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {
@@ -182,12 +220,35 @@ class _RMSpropLike(Optimizer, non_negative=("eps", "momentum", "weight_decay", "
 
 
 class RMSprop(_RMSpropLike, family="RMSprop", peer_keys=("grad_avg",)):
-    """RMSprop, as `torch.optim.RMSprop` (Hinton, 2012; centred by Graves, 2013).
+    """RMSprop, which divides the gradient by its recent root mean square.
+
+    It replaces `torch.optim.RMSprop`. From Graves, 2013, "Generating Sequences With Recurrent Neural
+    Networks" (arXiv:1308.0850).
 
         v ← αv + (1 − α)g²;  b ← μb + g / (√v + ε);  w ← w − lr·b
 
-    μ is `momentum`. `centered` subtracts the square of g's average from v. Weight decay adds λw to g,
-    or with `decoupled_weight_decay` is AdamW's.
+    The method is from a lecture by Hinton, 2012. The paper adds its centred form.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        alpha: α, the decay rate of the moving average of g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        momentum: μ, the momentum factor.
+        centered: Subtracts the square of g's moving average from v.
+        capturable: Has no effect: a CUDA graph can capture the step without it.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        differentiable: Must be False.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.RMSprop(model.parameters(), lr=1e-2)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {
@@ -237,13 +298,36 @@ class RMSprop(_RMSpropLike, family="RMSprop", peer_keys=("grad_avg",)):
 
 
 class RMSpropTF(_RMSpropLike, family="RMSpropTF", peer_keys=("lr_in_momentum",)):
-    """TensorFlow's RMSprop, as `timm.optim.RMSpropTF`.
+    """RMSprop as TensorFlow computes it, for reproducing recipes such as EfficientNet's.
+
+    It replaces `timm.optim.RMSpropTF`. From Graves, 2013, "Generating Sequences With Recurrent Neural
+    Networks" (arXiv:1308.0850).
 
         v ← αv + (1 − α)g²;  b ← μb + lr·g / √(v + ε);  w ← w − b
 
-    v starts at 1. `lr_in_momentum=False` applies lr to b instead. `decoupled_decay` is AdamW's weight
-    decay, and `corrected_weight_decay` scales it by lr over the constructor's lr. `caution` drops the
-    entries of b that disagree with g.
+    v starts at 1, and ε is inside the root.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        alpha: α, the decay rate of the moving average of g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        momentum: μ, the momentum factor.
+        centered: Subtracts the square of g's moving average from v.
+        decoupled_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        lr_in_momentum: False applies lr to b, as torch does, and not inside it.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.RMSpropTF(model.parameters(), lr=1e-2, momentum=0.9)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {**RMSprop.slots, "square_avg": Slot("square", init=1.0, flush="eps")}

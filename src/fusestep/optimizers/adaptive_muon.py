@@ -54,13 +54,51 @@ class NorMuon(
     non_negative=("weight_decay", "eps", "adamw_lr", "adamw_wd", "adamw_eps"),
     finite=("adamw_lr", "adamw_wd"),
 ):
-    """NorMuon, as `pytorch_optimizer.NorMuon` (Li et al., 2025), for a whole model.
+    """NorMuon: Muon with an adaptive step size for each row. The other weights get AdamW.
 
-        O = NS(momentum), as in Muon;  v ← β2·v + (1 − β2)·mean(O²) for each row;  U = O / (√v + ε)
+    It replaces `pytorch_optimizer.NorMuon`. From Li et al., 2025, "NorMuon: Making Muon more efficient and
+    scalable" (arXiv:2510.05491).
 
-    U is scaled back to the norm of O, or with `update_scale="match_rms"` to a root mean square of 0.2.
-    Groups with `use_muon=False` run AdamW. Their `lr`, `betas`, `weight_decay` and `eps` start from the
-    `adamw_` options.
+        b ← μb + (1 − μ)g;  O = NS(b);  v ← β2·v + (1 − β2)·mean(O²) for each row
+        U = O / (√v + ε);  w ← (1 − lr·λ)w − lr·s·U
+
+    NS is the Newton-Schulz iteration, in bf16, which brings a matrix's singular values near 1. s gives U the
+    size that `update_scale` asks for.
+
+    Args:
+        params: Parameter groups, such as those of [fusestep.muon_groups][], or matrices alone.
+        lr: The learning rate of the matrices.
+        momentum: μ, the momentum factor.
+        beta2: β2, the decay rate of v.
+        weight_decay: λ, the weight decay.
+        weight_decouple: False adds λw to g instead of decaying w.
+        nesterov: Orthogonalizes μb + (1 − μ)g in place of b.
+        ns_steps: The number of Newton-Schulz iterations.
+        ns_coeffs: The iteration's (a, b, c); a list of such triples, one for each iteration with the last
+            repeated; or `"original"`, `"quintic"`, `"polar_express"` or `"polar_express_safer"`.
+        update_scale: `"preserve_norm"` scales U to the norm of O, and then as Muon does. `"match_rms"` scales
+            it to a root mean square of 0.2.
+        use_adjusted_lr: With `"preserve_norm"`, scales an A×B matrix by 0.2·√max(A, B) and not by √max(1, A /
+            B).
+        adamw_lr: The learning rate of groups with `use_muon=False`.
+        adamw_betas: Their betas.
+        adamw_wd: Their weight decay.
+        adamw_eps: Their epsilon.
+        eps: ε, which keeps the denominator above zero.
+        maximize: Maximizes the objective instead of minimizing it.
+        foreach: Has no effect: the step is always fused.
+        matrix_view: Whether a weight of more than two dimensions is the matrix `w.flatten(1)` (`"flatten"`),
+            or a `"stack"` of matrices.
+        ns_method: `"gram"` iterates on the smaller of XXᵀ and XᵀX, which takes fewer products unless X is
+            square.
+        use_muon: False runs AdamW. Set it for each group.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.NorMuon(fusestep.muon_groups(model), lr=2e-2, adamw_lr=3e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {
@@ -205,13 +243,51 @@ class AdaMuon(
     non_negative=("weight_decay", "eps", "fallback_lr_scale"),
     finite=("fallback_lr_scale",),
 ):
-    """AdaMuon, as `timm.optim.Muon(algo="adamuon")` (Si et al., 2025), for a whole model.
+    """AdaMuon: Muon with an adaptive step size for each element. The other weights get AdamW.
 
-        O = NS(momentum), as in Muon;  v ← β2·v + (1 − β2)O²;  U = O / (√v + ε)
+    It replaces `timm.optim.Muon(algo="adamuon")`. From Si et al., 2025, "AdaMuon: Adaptive Muon Optimizer"
+    (arXiv:2507.11005).
 
-    By default U is scaled to a root mean square of 0.2, as AdamW's update has. A group's `use_muon` or
-    `use_fallback` says which weights go to AdamW instead, at `fallback_lr_scale` times the lr. Without
-    them, vectors and very thin matrices do. `nesterov` holds for both kinds.
+        b ← μb + (1 − μ)g;  O = NS(b);  v ← β2·v + (1 − β2)O²;  w ← (1 − lr·λ)w − lr·s·O / (√v + ε)
+
+    NS is the Newton-Schulz iteration, in bf16, which brings a matrix's singular values near 1. A group's
+    `use_muon` or `use_fallback` says which weights go to AdamW instead. Without them, vectors and very thin
+    matrices do.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        weight_decay: λ, the decoupled weight decay.
+        momentum: μ, the momentum factor.
+        nesterov: Uses Nesterov momentum, for the matrices and for AdamW.
+        ns_steps: The number of Newton-Schulz iterations.
+        ns_coefficients: The iteration's (a, b, c); a list of such triples, one for each iteration with the
+            last repeated; or `"original"`, `"quintic"`, `"polar_express"` or `"polar_express_safer"`.
+        eps: ε, also for AdamW and for the norm that a matrix is divided by before the iteration.
+        safety_factor: Multiplies that norm.
+        adjust_lr_fn: Picks s for an A×B matrix. `"match_rms_adamw"` gives the update a root mean square of
+            0.2. `"rms_to_rms"` is √(A / B), `"rsqrt_in"` is 1 / √B, and None is 1; these three bias-correct
+            v.
+        conv_mode: A convolution's kernel is one matrix (`"flatten"`), or one for each position (`"batched"`).
+        normalize_spatial: With `"batched"`, divides s by the root of the number of positions.
+        adamw_lr: If set, `fallback_lr_scale` becomes this over lr.
+        fallback_lr_scale: Multiplies lr for the weights that get AdamW.
+        betas: AdamW's betas. The second is β2 too.
+        algo: Must be `"adamuon"`.
+        scale_eps: Adds ε·√(B / A) to the norm, instead of keeping the norm above ε.
+        capturable: Has no effect: a CUDA graph can capture the step without it.
+        verbose: Has no effect.
+        matrix_view: Whether a weight of more than two dimensions is the matrix `w.flatten(1)` (`"flatten"`),
+            or a `"stack"` of matrices.
+        ns_method: `"gram"` iterates on the smaller of XXᵀ and XᵀX, which takes fewer products unless X is
+            square.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.AdaMuon(fusestep.muon_groups(model), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

@@ -39,13 +39,35 @@ class AdEMAMix(
     non_negative=("eps", "weight_decay", "alpha"),
     finite=("alpha",),
 ):
-    """AdEMAMix, as `pytorch_optimizer.AdEMAMix` (Pagliardini et al., 2025).
+    """AdEMAMix: Adam with a second, very slow average of the gradient, for long runs.
 
+    It replaces `pytorch_optimizer.AdEMAMix`. From Pagliardini et al., 2025, "The AdEMAMix Optimizer: Better,
+    Faster, Older" (arXiv:2409.03137).
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
         s ← β3·s + (1 − β3)g;  w ← w − lr·(m̂ + α·s) / (√v̂ + ε)
 
-    α and the half-life of β3 rise linearly over `t_alpha_beta3` steps. Weight decay adds λw to g, or with
-    `weight_decouple` is AdamW's; `fixed_decay` then leaves lr out of it. `cautious` drops the entries of m
-    that disagree with g. `stable_adamw` divides the update by max(1, RMS(g / √v)).
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1, β2 and β3, the decay rates of m, v and s.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        weight_decouple: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        fixed_decay: Leaves lr out of the decoupled decay.
+        alpha: α, the weight of the slow average.
+        t_alpha_beta3: If set, α and the half-life of β3 rise linearly over this many steps.
+        eps: ε, which keeps the denominator above zero.
+        maximize: Maximizes the objective instead of minimizing it.
+        foreach: Has no effect: the step is always fused.
+        cautious: Drops the entries of m that disagree with g, and scales up the rest.
+        stable_adamw: Divides the update by max(1, RMS(g / √v)).
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.AdEMAMix(model.parameters(), lr=1e-3, t_alpha_beta3=10_000)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     # Over the slow average's 10,000 steps, a block format's noise would outgrow its value.

@@ -10,11 +10,33 @@ from .signatures import OptionsAfterAllModes
 
 
 class ASGD(Optimizer, family="ASGD", non_negative=("weight_decay",), finite=("lambd",)):
-    """Averaged SGD, as `torch.optim.ASGD` (Polyak and Juditsky, 1992).
+    """Averaged SGD: it keeps the average of the weights in its state, under `ax`.
+
+    It replaces `torch.optim.ASGD`. From Polyak and Juditsky, 1992, "Acceleration of stochastic approximation
+    by averaging".
 
         w ← (1 − λη)w − η·g;  a ← a + μ(w − a);  η ← lr / (1 + λ·lr·t)^α;  μ ← 1 / max(1, t − t0)
 
-    λ is `lambd`; `weight_decay` adds to g. The average a is the state's `ax`, and stays fp32.
+    The average a stays fp32 in every `state_format`.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        lambd: λ, the decay term.
+        alpha: α, the power by which η falls.
+        t0: The step at which averaging starts.
+        weight_decay: An L2 penalty: this multiple of w is added to g.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        differentiable: Must be False.
+        capturable: Has no effect: a CUDA graph can capture the step without it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.ASGD(model.parameters(), lr=1e-2, t0=1000)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

@@ -28,12 +28,34 @@ def _schedule(state: State, h: Options) -> Value:
 
 
 class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay")):
-    """Adam without bias correction and with a built-in schedule, as torch_npu's `NpuFusedBertAdam`.
+    """The Adam of BERT's first code: no bias correction, and a built-in warm-up and schedule.
 
-        w ← w − lr·s·(m / (√v + e) + λw)
+    It replaces torch_npu's `NpuFusedBertAdam`. From Kingma and Ba, 2015, "Adam: A Method for Stochastic
+    Optimization" (arXiv:1412.6980).
 
-    With x = (t − 1) / `t_total`, s rises as x / `warmup`, and then follows `schedule`. `t_total=-1` makes
-    it 1. Gradients are clipped to a norm of `max_grad_norm`, unless that is None or at most 0.
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·s·(m / (√v + ε) + λw)
+
+    With x = (t − 1) / `t_total`, s rises as x / `warmup`, and then follows `schedule`.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The peak learning rate. It has no default: give it here or in every group.
+        warmup: The share of `t_total` that warms up, or -1 for none.
+        t_total: The number of steps in the run. With -1, s is always 1.
+        schedule: `"warmup_linear"`, `"warmup_constant"`, `"warmup_cosine"` or `"warmup_poly"`.
+        b1: β1.
+        b2: β2.
+        e: ε.
+        weight_decay: λ, the decoupled weight decay.
+        max_grad_norm: Clips the norm of all gradients to this. None, or a number up to 0, turns gradient
+            clipping off.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.BertAdam(model.parameters(), lr=2e-5, warmup=0.1, t_total=1000)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {name: replace(slot, flush="e") for name, slot in MOMENTS.items()}

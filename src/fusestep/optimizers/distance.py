@@ -84,14 +84,40 @@ class _Estimating(AdamLike, finite=("d0", "d_coef", "layer_scale")):
 
 
 class Prodigy(_Estimating, family="Prodigy", peer_keys=("d",)):
-    """Prodigy, as `prodigyopt.Prodigy` (Mishchenko and Defazio, 2024). Leave lr at 1, under any schedule.
+    """Prodigy: AdamW that finds its own learning rate, as is popular for LoRA on diffusion models.
+
+    It replaces `prodigyopt.Prodigy`. From Mishchenko and Defazio, 2024, "Prodigy: An Expeditiously Adaptive
+    Parameter-Free Learner" (arXiv:2306.06101).
 
         m ← β1·m + (1 − β1)dg;  v ← β2·v + (1 − β2)d²g²;  s ← β3·s + (d / d0)γg;  γ = d·lr
-        N ← β3·N + (d / d0)γ·Σ⟨g, w0 − w⟩;  d̂ = `d_coef`·N / Σ‖s‖₁;  w ← (1 − γλ)w − γm / (√v + d′ε)
+        N ← β3·N + (d / d0)γ·Σ⟨g, w0 − w⟩;  d̂ = d_coef·N / Σ‖s‖₁;  w ← (1 − γλ)w − γm / (√v + d′ε)
 
-    The sums span all weights on all ranks. The next d, d′, is the largest d̂ so far, and once it has left
-    `d0` at most `growth_rate`·d. Each group shows it as `"d"`. β3 is √β2 by default. `safeguard_warmup` puts
-    d for γ in s, `use_bias_correction` gives γ Adam's, and `decouple=False` adds λw to g instead.
+    The sums span all weights on all ranks. The next d, d′, is the largest d̂ so far. Each group shows it as
+    `group["d"]`. It cannot step in backward.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: Multiplies the estimate d. Leave it at 1; a scheduler may still change it.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        beta3: β3; √β2 by default.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        decouple: False adds λw to g instead of decaying w.
+        use_bias_correction: Gives γ Adam's bias correction.
+        safeguard_warmup: Puts d in place of γ in s, so that a warm-up does not inflate d.
+        d0: The first estimate of d.
+        d_coef: Multiplies the estimate of d. Tune this, and not lr.
+        growth_rate: The most that d may grow in one step, as a factor, once it has left `d0`.
+        fsdp_in_use: Says that each rank holds other weights, so that the sums span all ranks. FSDP2 and
+            `shard_state` need no such flag.
+        slice_p: Must be 1. To save memory, use `state_format`.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Prodigy(model.parameters(), lr=1.0)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {
@@ -194,15 +220,39 @@ class Prodigy(_Estimating, family="Prodigy", peer_keys=("d",)):
 
 
 class DAdaptAdam(_Estimating, family="DAdaptAdam"):
-    """Adam with D-Adaptation, as `dadaptation.DAdaptAdam` (Defazio and Mishchenko, 2023). Leave lr at 1.
+    """Adam with D-Adaptation, which finds its own learning rate. Prodigy is its successor.
+
+    It replaces `dadaptation.DAdaptAdam`. From Defazio and Mishchenko, 2023, "Learning-Rate-Free Learning by
+    D-Adaptation" (arXiv:2301.07733).
 
         N ← √β2·N + (1 − √β2)·Σ rγ⟨g, s / (√v + ε)⟩, with the old s and v;  γ = d·lr
         m ← β1·m + (1 − β1)rγg;  v ← β2·v + (1 − β2)g²;  s ← √β2·s + (1 − √β2)γg
-        w ← w − m / (√v + ε);  d ← max(d, min(N / ((1 − √β2)·Σ r‖s‖₁), `growth_rate`·d))
+        w ← w − m / (√v + ε);  d ← max(d, N / ((1 − √β2)·Σ r‖s‖₁))
 
-    The sums span all weights on all ranks. d starts at `d0`, and each group shows it as `"d"`. r is a group's
-    `layer_scale`. Weight decay adds λw to g, or with `decouple` shrinks w by γλ. `use_bias_correction` gives
-    γ Adam's, and `log_every` logs d. The sums affect only the next step, so it can step in backward.
+    The sums span all weights on all ranks, and each group shows d as `group["d"]`. They affect only the next
+    step, so it can step in backward.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: Multiplies the estimate d. Leave it at 1; a scheduler may still change it.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        log_every: If positive, logs d to the logger `fusestep` in every so many steps.
+        decouple: Shrinks w by γλ instead of adding λw to g.
+        use_bias_correction: Gives γ Adam's bias correction.
+        d0: The first estimate of d.
+        growth_rate: The most that d may grow in one step, as a factor.
+        fsdp_in_use: Says that each rank holds other weights, so that the sums span all ranks. FSDP2 and
+            `shard_state` need no such flag.
+        layer_scale: r, a factor on a group's step size.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.DAdaptAdam(model.parameters(), lr=1.0)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

@@ -26,14 +26,34 @@ def _refuse_complex(name: str, param: Tensor, label: str) -> None:
 
 
 class Adafactor(Optimizer, family="Adafactor"):
-    """Adafactor, as `torch.optim.Adafactor` (Shazeer and Stern, 2018).
+    """Adafactor, which needs almost no state: one number for each row and column of a matrix.
 
-        R, C ← averages of g² over rows and columns, with β2 = 1 − t^`beta2_decay`
+    It replaces `torch.optim.Adafactor`. From Shazeer and Stern, 2018, "Adafactor: Adaptive Learning Rates
+    with Sublinear Memory Cost" (arXiv:1804.04235).
+
+        R, C ← moving averages of g² over rows and columns, with β2 = 1 − t^τ
         u = g / √max(RC / mean(R), ε1²)
         w ← (1 − lr·λ)w − max(ε2, RMS(w))·min(lr, 1 / √t) · u / max(1, RMS(u) / d)
 
-    Matrices are the last two dimensions; a vector keeps a full average. ε1 = None means fp32's machine
-    epsilon, also for 16-bit weights, and fp64's for fp64 weights.
+    Matrices are the last two dimensions, and a vector keeps a full average. The class of Hugging Face
+    transformers takes other steps: it is [fusestep.TransformersAdafactor][].
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The largest step, relative to the weight's root mean square.
+        beta2_decay: τ.
+        eps: ε1 and ε2. None for ε1 means fp32's machine epsilon, also for 16-bit weights, and fp64's for fp64
+            weights.
+        d: The threshold above which the update's root mean square is clipped.
+        weight_decay: λ, the decoupled weight decay.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adafactor(model.parameters(), lr=1e-2)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {
@@ -138,13 +158,33 @@ _FACTORED = {
 
 
 class TransformersAdafactor(Optimizer, family="TransformersAdafactor", non_negative=("weight_decay",)):
-    """Adafactor, as `transformers.optimization.Adafactor` (Shazeer and Stern, 2018).
+    """Adafactor as Hugging Face transformers has it, with which T5 is fine-tuned.
 
-        u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / `clip_threshold`);  w ← (1 − αλ)w − αu
+    It replaces `transformers.optimization.Adafactor`. From Shazeer and Stern, 2018, "Adafactor: Adaptive
+    Learning Rates with Sublinear Memory Cost" (arXiv:1804.04235).
 
-    V is a factored average over the last two dimensions, with β2 = 1 − t^`decay_rate`. α is lr, or with
-    `relative_step` min(0.01, 1 / √t), where `warmup_init` puts t / 10⁶ for 0.01. `scale_parameter` multiplies
-    α by max(ε2, RMS(w)). With `beta1`, the step is a moving average of αu.
+        u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / d);  w ← (1 − αλ)w − αu
+
+    V is a moving average that is factored into rows and columns, with β2 = 1 − t^τ. α is the step size.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: α. It must be None with `relative_step`.
+        eps: ε1 and ε2.
+        clip_threshold: d.
+        decay_rate: τ.
+        beta1: If set, the step is a moving average of αu with this decay rate.
+        weight_decay: λ, the decoupled weight decay.
+        scale_parameter: Multiplies α by max(ε2, RMS(w)).
+        relative_step: Takes min(0.01, 1 / √t) for α.
+        warmup_init: With `relative_step`, puts t / 10⁶ in place of 0.01.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.TransformersAdafactor(model.parameters(), lr=1e-3, relative_step=False)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {**_FACTORED, "RMS": Slot("square", per="tensor")}
@@ -226,14 +266,33 @@ class TransformersAdafactor(Optimizer, family="TransformersAdafactor", non_negat
 
 
 class CAME(Optimizer, family="CAME", non_negative=("weight_decay",)):
-    """Confidence-guided adaptive memory-efficient optimization, as `came_pytorch.CAME` (Luo et al., 2023).
+    """CAME: Adafactor with momentum, and smaller steps where the update is unsteady.
 
-        u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / `clip_threshold`);  m ← β1·m + (1 − β1)u
+    It replaces `came_pytorch.CAME` and MindSpore's CAME. From Luo et al., 2023, "CAME: Confidence-guided
+    Adaptive Memory Efficient Optimization" (arXiv:2307.02047).
+
+        u = g / √V(g² + ε1);  u ← u / max(1, RMS(u) / d);  m ← β1·m + (1 − β1)u
         w ← (1 − lr·λ)w − lr·m / √S((u − m)² + ε2)
 
-    V and S are factored averages over the last two dimensions, with β2 and β3. A vector keeps V in full
-    and has no S. As in MindSpore, `beta2_decay` replaces β2 by 1 − t^`beta2_decay`, and `scale_parameter`
-    multiplies lr by max(0.001, RMS(w)).
+    V and S are moving averages that are factored over the last two dimensions. A vector keeps V in full, and
+    has no S.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate. It has no default: give it here or in every group.
+        eps: ε1 and ε2.
+        clip_threshold: d.
+        betas: The decay rates of m, V and S.
+        weight_decay: λ, the decoupled weight decay.
+        beta2_decay: If set, V's decay rate is 1 − t to this power, as in MindSpore.
+        scale_parameter: Multiplies lr by max(0.001, RMS(w)), as in MindSpore.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.CAME(model.parameters(), lr=2e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

@@ -121,9 +121,12 @@ class Kron(
     non_negative=("weight_decay", "precond_lr", "max_size_triangular", "min_ndim_triangular"),
     finite=("precond_lr", "precond_init_scale"),
 ):
-    """PSGD with a Kronecker-factored preconditioner, as `timm.optim.Kron`.
+    """PSGD Kron, which learns a Kronecker-factored preconditioner that whitens the momentum.
 
-    Li, 2018, "Preconditioned Stochastic Gradient Descent". For a matrix, with one Q for each side:
+    It replaces `timm.optim.Kron`. From Li, 2018, "Preconditioned Stochastic Gradient Descent"
+    (arXiv:1512.04202).
+
+    For a matrix, with one Q for each side:
 
         m ← μm + (1 − μ)g;  u = Q₀ᵀQ₀·m̂·Q₁ᵀQ₁;  w ← w − lr·(u·min(1, 1.1 / RMS(u)) + λw)
 
@@ -132,29 +135,35 @@ class Kron(
         A = Q₀·m̂·Q₁ᵀ;  B = Q₀⁻ᵀ·V·Q₁⁻¹;  Q₀ ← Q₀ − η·triu(AAᵀ − BBᵀ)·Q₀ / ‖AAᵀ + BBᵀ‖, and Q₁ likewise
 
     Args:
-        params: the weights, or groups of them.
-        lr: the learning rate.
-        momentum: μ.
-        weight_decay: λ.
-        preconditioner_update_probability: the share of the steps that fit, or a function that gives it from
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: μ, the momentum factor.
+        weight_decay: λ, the weight decay.
+        preconditioner_update_probability: The share of the steps that fit, or a function that gives it from
             the number of steps done, and nothing else. By default it falls from 1 to 0.03 after step 500.
-        max_size_triangular: a longer side has a diagonal Q.
-        min_ndim_triangular: a weight of fewer dimensions has diagonal Qs.
-        memory_save_mode: more diagonal Qs. `"one_diag"` is for the longest side, `"smart_one_diag"` for a
+        max_size_triangular: A longer side has a diagonal Q.
+        min_ndim_triangular: A weight of fewer dimensions has diagonal Qs.
+        memory_save_mode: More diagonal Qs. `"one_diag"` is for the longest side, `"smart_one_diag"` for a
             side that is longer than all others, and `"all_diag"` for all.
-        momentum_into_precond_update: if false, the fit takes g for m̂.
-        precond_lr: η.
-        precond_init_scale: the product of the Qs starts as this multiple of the identity.
-        mu_dtype: a 16-bit type selects the `state_format` of that type, unless one is given.
-        precond_dtype: has no effect. The Qs are fp32, or fp64 for such weights.
-        decoupled_decay: multiplies w by 1 − lr·λ, which only rounds otherwise.
-        corrected_weight_decay: with `decoupled_decay`, scales λ by lr over the constructor's lr.
-        flatten: takes the dimensions from `flatten_start_dim` to `flatten_end_dim` as one side.
-        flatten_start_dim: the first of those.
-        flatten_end_dim: the last of those.
-        stochastic_weight_decay: multiplies λ by a number from 0 to 2, drawn for each weight and step.
-        deterministic: has no effect. Every run resumes exactly.
-        options: those of every `fusestep.Optimizer`.
+        momentum_into_precond_update: If False, the fit takes g for m̂.
+        precond_lr: η, the learning rate of the factors.
+        precond_init_scale: The product of the Qs starts as this multiple of the identity.
+        mu_dtype: A 16-bit type selects the `state_format` of that type, unless one is given.
+        precond_dtype: Has no effect. The Qs are fp32, or fp64 for such weights.
+        decoupled_decay: Multiplies w by 1 − lr·λ, which only rounds otherwise.
+        corrected_weight_decay: With `decoupled_decay`, scales λ by lr over the constructor's lr.
+        flatten: Takes the dimensions from `flatten_start_dim` to `flatten_end_dim` as one side.
+        flatten_start_dim: The first of those.
+        flatten_end_dim: The last of those.
+        stochastic_weight_decay: Multiplies λ by a number from 0 to 2, drawn for each weight and step.
+        deterministic: Has no effect. Every run resumes exactly.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Kron(model.parameters(), lr=3e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     matrix_view = "flatten"

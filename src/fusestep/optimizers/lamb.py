@@ -29,15 +29,41 @@ from .signatures import Betas, OptionsAfterCautionClippingAndForeach
 
 
 class Lamb(AdamLike, family="Lamb", peer_keys=("trust_clip",), clip_epsilon=0.0):
-    """LAMB, as `timm.optim.Lamb` (You et al., 2020).
+    """LAMB: Adam with a learning rate for each layer, for very large batches.
 
-        u = m̂ / (√v̂ + ε) + λw;  w ← w − lr·r·u;  r = min(‖w‖, `max_weight_norm`) / ‖u‖
+    It replaces `timm.optim.Lamb`. From You et al., 2020, "Large Batch Optimization for Deep Learning:
+    Training BERT in 76 minutes" (arXiv:1904.00962).
 
-    r is 1 if either norm is 0, or if λ is 0 without `always_adapt`; `trust_clip` keeps it at most 1.
-    `grad_averaging=False` adds g to m in full. `decoupled_decay` is AdamW's weight decay, and
-    `corrected_weight_decay` scales it by lr over the constructor's lr. `caution` drops the entries that
-    disagree with g. Gradients are clipped to a norm of 1 unless `max_grad_norm` is None;
-    as in timm, that clipping has no ε.
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
+        u = m̂ / (√v̂ + ε) + λw;  r = ‖w‖ / ‖u‖;  w ← w − lr·r·u
+
+    The trust ratio r is 1 if either norm is 0.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        bias_correction: False uses m and v in place of m̂ and v̂.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        grad_averaging: False adds g to m in full.
+        max_grad_norm: Clips the norm of all gradients to this, with no epsilon, as in timm. None turns
+            gradient clipping off.
+        trust_clip: Keeps r at most 1.
+        always_adapt: Applies r also where λ is 0.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        decoupled_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to u.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        foreach: Has no effect: the step is always fused.
+        max_weight_norm: If set, caps ‖w‖ in r.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Lamb(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(

@@ -13,12 +13,30 @@ from .signatures import Betas, OptionsAfterCautionAndForeach
 
 
 class Lion(Optimizer, family="Lion", counts_steps=False, non_negative=("weight_decay",)):
-    """Lion, as `timm.optim.Lion` (Chen et al., 2023).
+    """Lion, which steps by a sign and keeps half of AdamW's state.
+
+    It replaces `timm.optim.Lion` and `lion_pytorch.Lion`. From Chen et al., 2023, "Symbolic Discovery of
+    Optimization Algorithms" (arXiv:2302.06675).
 
         w ← (1 − lr·λ)w − lr·sign(β1·m + (1 − β1)g);  m ← β2·m + (1 − β2)g
 
-    `corrected_weight_decay` scales λ by lr over the constructor's lr. `caution` drops the entries that
-    disagree with g.
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate, which is how far each weight moves in a step.
+        betas: β1 mixes the step, and β2 is the decay rate of m.
+        weight_decay: λ, the decoupled weight decay.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        maximize: Maximizes the objective instead of minimizing it.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Lion(model.parameters(), lr=1e-4, weight_decay=0.1)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {"exp_avg": Slot("signed", narrowest="int8")}  # a slow average gathers too much 4-bit noise

@@ -186,33 +186,34 @@ def _galore_direction(
 
 
 class GaLoreAdamW(LowRankAdamW, family="GaLoreAdamW"):
-    """GaLore, as `galore_torch.GaLoreAdamW` (Zhao et al., 2024, "GaLore: Memory-Efficient LLM Training by
-    Gradient Low-Rank Projection").
+    """GaLore: full fine-tuning with Adam's moments kept for a low-rank projection of the gradient.
+
+    It replaces `galore_torch.GaLoreAdamW`. From Zhao et al., 2024, "GaLore: Memory-Efficient LLM Training by
+    Gradient Low-Rank Projection" (arXiv:2403.03507).
 
         R = PᵀG;  m ← β1·m + (1 − β1)R;  v ← β2·v + (1 − β2)R²
         w ← (1 − lr·λ)(w − lr·c·α·P(m / (√v + ε))),  with c = √(1 − β2^t) / (1 − β1^t)
 
-    P holds the gradient's first `rank` singular vectors on its shorter side. A group without `rank` takes
-    the same step with no P and no α. `fusestep.low_rank_groups` makes the groups.
+    P holds the gradient's first `rank` singular vectors on its shorter side, and α is the group's `scale`. A
+    group without `rank` takes the same step with no P and no α. [fusestep.low_rank_groups][] describes a
+    group's keys.
 
     Args:
-        params: weights, or parameter groups.
-        lr: the learning rate.
-        betas: β1 and β2.
+        params: Parameter groups, such as those of [fusestep.low_rank_groups][]. Only a group with a `rank` is
+            projected.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of R and R².
         eps: ε, which is added to the uncorrected √v.
-        weight_decay: λ.
-        correct_bias: false makes c 1.
-        no_deprecation_warning: accepted as the peer's, with no effect.
-        options: those of every `fusestep.Optimizer`.
+        weight_decay: λ, the decoupled weight decay.
+        correct_bias: False makes c 1.
+        no_deprecation_warning: Has no effect.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
 
-    Keys of a group:
-        rank: how many singular vectors P has.
-        update_proj_gap: P is renewed in every so many steps, 200 by default. m and v stay as they are.
-        scale: α, 0.25 by default.
-        proj_type: the side of P: `"std"` (the shorter, by default), `"reverse_std"`, `"left"`, `"right"`, or
-            `"full"` for both.
-        correct_eps: true adds ε to the corrected √v, as torch's Adam and galore-torch's 8-bit class do. A
-            group without `rank` takes it too.
+    Examples:
+        >>> optimizer = fusestep.GaLoreAdamW(fusestep.low_rank_groups(model, rank=8), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     _rank_slots = _low_rank_slots(Projection.of)
@@ -279,33 +280,36 @@ def _apollo_factors(
 
 
 class APOLLOAdamW(LowRankAdamW, family="APOLLOAdamW", peer_keys=("scale_type",)):
-    """APOLLO, as `apollo_torch.APOLLOAdamW` (Zhu et al., 2024, "APOLLO: SGD-like Memory, AdamW-level
-    Performance").
+    """APOLLO: full fine-tuning with little state, which scales each channel as Adam would.
+
+    It replaces `apollo_torch.APOLLOAdamW`. From Zhu et al., 2024, "APOLLO: SGD-like Memory, AdamW-level
+    Performance" (arXiv:2412.05270).
 
         R = PᵀG;  m ← β1·m + (1 − β1)R;  v ← β2·v + (1 − β2)R²;  U = G·‖m / (√v + ε)‖ / ‖R‖
         w ← (1 − lr·λ)(w − lr·c·√α·U),  with c = √(1 − β2^t) / (1 − β1^t)
 
-    P is Gaussian ÷ √rank. The norms are those of each channel, and ‖U‖ may grow by 1% a step at most. A
-    group without `rank` takes AdamW's step. `fusestep.low_rank_groups` makes the groups.
+    P is Gaussian ÷ √rank, and α is the group's `scale`. The norms are those of each channel, and ‖U‖ may grow
+    by 1% a step at most. A group without `rank` takes AdamW's step. [fusestep.low_rank_groups][] describes a
+    group's keys.
 
     Args:
-        params: weights, or parameter groups.
-        lr: the learning rate.
-        betas: β1 and β2.
+        params: Parameter groups, such as those of [fusestep.low_rank_groups][]. Only a group with a `rank` is
+            projected.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of R and R².
         eps: ε, which is added to the uncorrected √v.
-        weight_decay: λ.
-        correct_bias: false makes c 1.
-        scale_front: applies √α before the limit on growth, and not after it.
-        disable_nl: lifts that limit.
-        no_deprecation_warning: accepted as the peer's, with no effect.
-        options: those of every `fusestep.Optimizer`.
+        weight_decay: λ, the decoupled weight decay.
+        correct_bias: False makes c 1.
+        scale_front: Applies √α before the limit on growth, and not after it.
+        disable_nl: Lifts that limit.
+        no_deprecation_warning: Has no effect.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
 
-    Keys of a group:
-        rank, update_proj_gap, proj_type, correct_eps: as `GaLoreAdamW`'s. `proj_type` cannot be `"full"`.
-        scale: α, 1 by default.
-        scale_type: `"channel"` (default), or `"tensor"` for one factor for the whole matrix.
-        proj: `"random"` (default), or `"svd"` for GaLore's P.
-        proj_seed: the seed of each weight's first P. By default it is the weight's number, counted from 1.
+    Examples:
+        >>> optimizer = fusestep.APOLLOAdamW(fusestep.low_rank_groups(model, rank=8), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     _rank_slots = _low_rank_slots(Projection.of_apollo) | {

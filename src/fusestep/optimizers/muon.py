@@ -107,18 +107,44 @@ def _is_split(split: Any) -> bool:
 
 
 class Muon(MuonLike, family="Muon", peer_keys=("ns_steps",), counts_steps=False):
-    """Muon, as `torch.optim.Muon` (Jordan et al., 2024), for a whole model.
+    """Muon, which orthogonalizes each hidden matrix's momentum. The other weights get AdamW.
 
-        b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b), or with `nesterov` NS(μb + (1 − μ)g)
+    It replaces `torch.optim.Muon`. From Jordan et al., 2024, "Muon: An optimizer for hidden layers in neural
+    networks".
 
-    NS is `ns_steps` of the Newton-Schulz iteration, in bf16. For an A×B matrix, s is √max(1, A / B), or
-    0.2·√max(A, B) with `adjust_lr_fn="match_rms_adamw"`, or √(A / B) with `"spectral_unclamped"`. A weight
-    of more than two dimensions is one matrix (`matrix_view="flatten"`) or a stack of them (`"stack"`).
-    Groups with `use_muon=False` run AdamW, with `adamw_betas` and `adamw_eps`; `muon_groups` builds them.
+        b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·s·NS(b)
 
-    `ns_coefficients` may also be a list of triples, one for each iteration, or `"polar_express"`.
-    `ns_method="gram"` takes fewer products. `split_rows` cuts each matrix into that many equal pieces, or
-    into pieces of the listed sizes, and treats each as a matrix of its own.
+    NS is the Newton-Schulz iteration, in bf16, which brings a matrix's singular values near 1. Groups with
+    `use_muon=False` run AdamW, so one optimizer takes a whole model.
+
+    Args:
+        params: Parameter groups, such as those of [fusestep.muon_groups][], or matrices alone.
+        lr: The learning rate.
+        weight_decay: λ, the decoupled weight decay.
+        momentum: μ, the momentum factor.
+        nesterov: Orthogonalizes μb + (1 − μ)g in place of b.
+        ns_coefficients: The iteration's (a, b, c); a list of such triples, one for each iteration with the
+            last repeated; or `"original"`, `"quintic"`, `"polar_express"` or `"polar_express_safer"`.
+        eps: The least norm that a matrix is divided by before the iteration.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: Picks s for an A×B matrix. By default it is √max(1, A / B). `"match_rms_adamw"` is
+            0.2·√max(A, B), with which AdamW's learning rate carries over. `"spectral_unclamped"` is √(A / B).
+        matrix_view: Whether a weight of more than two dimensions is the matrix `w.flatten(1)` (`"flatten"`),
+            or a `"stack"` of matrices.
+        use_muon: False runs AdamW. Set it for each group.
+        adamw_betas: The betas of the groups that run AdamW.
+        adamw_eps: The epsilon of those groups.
+        ns_method: `"gram"` iterates on the smaller of XXᵀ and XᵀX, which takes fewer products unless X is
+            square.
+        split_rows: Cuts each matrix into this many equal pieces, or into pieces of the listed numbers of
+            rows. Each piece, such as a head or the Q of a fused QKV, is a matrix of its own.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Muon(fusestep.muon_groups(model), lr=1e-3, adjust_lr_fn="match_rms_adamw")
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

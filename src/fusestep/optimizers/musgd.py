@@ -58,28 +58,37 @@ class MuSGD(
     non_negative=("momentum", "weight_decay", "muon", "sgd"),
     finite=("muon", "sgd"),
 ):
-    """Muon and SGD together, as `ultralytics.optim.MuSGD`, with which YOLO26 is trained.
+    """Muon and SGD together, with which ultralytics trains YOLO26.
 
-    Muon is from Jordan et al., 2024. A group with `use_muon` takes both steps, and any other only the
-    second, at the full lr:
+    It replaces `ultralytics.optim.MuSGD`. From Jordan et al., 2024, "Muon: An optimizer for hidden layers in
+    neural networks".
 
-        b ← μb + (1 − μ)g;  w ← w − `muon`·lr·√max(1, A / B)·NS(b)
-        d = g + λw;  v ← μv + d;  w ← w − `sgd`·lr·v
+    A group with `use_muon` takes both steps, and any other only the second, at the full lr:
+
+        b ← μb + (1 − μ)g;  w ← w − muon·lr·√max(1, A / B)·NS(b)
+        d = g + λw;  v ← μv + d;  w ← w − sgd·lr·v
 
     NS is the Newton-Schulz iteration on `w.flatten(1)`, in bf16. A and B are the weight's last two sizes.
 
     Args:
-        params: the weights, or groups of them, such as those of `muon_groups`.
-        lr: the learning rate.
-        momentum: μ.
-        weight_decay: λ.
-        nesterov: uses μb + (1 − μ)g for b, and d + μv for v.
-        use_muon: whether a group takes Muon's step. Its weights need two dimensions or more.
-        muon: the share of lr for Muon's step.
-        sgd: the share of lr for SGD's step, in a group with `use_muon`.
-        ns_steps: how many iterations NS takes.
-        ns_method: `"gram"` takes fewer products, unless the matrix is square.
-        options: those of every `fusestep.Optimizer`.
+        params: Parameter groups, such as those of [fusestep.muon_groups][], or matrices alone.
+        lr: The learning rate.
+        momentum: μ, the momentum factor.
+        weight_decay: λ, the L2 penalty: λw is added to g in SGD's step.
+        nesterov: Uses μb + (1 − μ)g for b, and d + μv for v.
+        use_muon: Whether a group takes Muon's step. Its weights need two dimensions or more.
+        muon: The share of lr for Muon's step.
+        sgd: The share of lr for SGD's step, in a group with `use_muon`.
+        ns_steps: The number of Newton-Schulz iterations.
+        ns_method: `"gram"` iterates on the smaller of XXᵀ and XᵀX, which takes fewer products unless X is
+            square.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.MuSGD(fusestep.muon_groups(model), lr=0.01, momentum=0.9)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     matrix_view = "flatten"

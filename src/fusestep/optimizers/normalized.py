@@ -32,13 +32,34 @@ from .signatures import Betas, OptionsAfterCaution, OptionsAfterCautionAndForeac
 
 
 class Adopt(AdamLike, family="Adopt", peer_always_has=("clip_exp",)):
-    """ADOPT, as `timm.optim.Adopt` (Taniguchi et al., 2024).
+    """ADOPT: Adam that normalizes before it averages, and so converges with any β2.
+
+    It replaces `timm.optim.Adopt`. From Taniguchi et al., 2024, "ADOPT: Modified Adam Can Converge with Any
+    β2 with the Optimal Rate" (arXiv:2411.02853).
 
         m ← β1·m + (1 − β1)·clip(g / max(√v, ε));  w ← w − lr·m;  then v ← β2·v + (1 − β2)g²
 
-    The first step only sets v to g². The clip is at (t − 1)^`clip_exp`. Weight decay adds λw to g, or with
-    `decoupled` is AdamW's, and `corrected_weight_decay` scales that by lr over the constructor's lr.
-    `caution` drops the entries of m that disagree with g.
+    The first step only sets v to g².
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        clip_exp: The clip is at t − 1 to this power. None turns it off.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        decoupled: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Adopt(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     # Over v's 10,000 steps, a block format's noise would outgrow its value.
@@ -90,12 +111,31 @@ class Adopt(AdamLike, family="Adopt", peer_always_has=("clip_exp",)):
 
 
 class LaProp(AdamLike, family="LaProp", peer_keys=("exp_avg_lr_1",)):
-    """LaProp, as `timm.optim.LaProp` (Ziyin et al., 2020).
+    """LaProp: Adam with the momentum taken after the normalization.
 
-        m ← β1·m + (1 − β1)·lr·g / (√v̂ + ε);  c ← β1·c + (1 − β1)·lr;  w ← (1 − lr·λ)(w − m·lr / c)
+    It replaces `timm.optim.LaProp`. From Ziyin et al., 2020, "LaProp: Separating Momentum and Adaptivity in
+    Adam" (arXiv:2002.04839).
 
-    `corrected_weight_decay` scales λ by lr over the constructor's lr. `caution` drops the entries of m that
-    disagree with g.
+        v ← β2·v + (1 − β2)g²;  v̂ = v / (1 − β2^t);  m ← β1·m + (1 − β1)·lr·g / (√v̂ + ε)
+        c ← β1·c + (1 − β1)·lr;  w ← (1 − lr·λ)(w − m·lr / c)
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the decoupled weight decay.
+        caution: Drops the entries of m that disagree with g, and scales up the rest.
+        corrected_weight_decay: Scales a decoupled λ by the current lr over the constructor's, which should be
+            the schedule's peak.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.LaProp(model.parameters(), lr=4e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {

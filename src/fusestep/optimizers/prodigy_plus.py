@@ -185,50 +185,61 @@ class ProdigyPlusScheduleFree(
     finite=("d0", "d_coef"),
     peer_always_has=("d_limiter",),
 ):
-    """Prodigy without a schedule, as `prodigyplus.ProdigyPlusScheduleFree` 2.0. Leave lr at 1.
+    """Prodigy with schedule-free averaging: no learning rate and no schedule to tune.
 
-    It joins Prodigy (Mishchenko and Defazio, 2024) and schedule-free averaging (Defazio et al., 2024).
-    With y the model's weight and γ = d·lr:
+    It replaces `prodigyplus.ProdigyPlusScheduleFree` 2.0. From Mishchenko and Defazio, 2024, "Prodigy: An
+    Expeditiously Adaptive Parameter-Free Learner" (arXiv:2306.06101).
+
+    It adds the averaging of [fusestep.ScheduleFreeAdamW][]. With y the model's weight and γ = d·lr:
 
         V ← β2·V + (1 − β2)d²g²;  u = dg / (√V + dε);  u ← u / √max(1, RMS(u)) + λy
         c = γ² / Σγ²;  y ← (1 − c)y + cz − γ(1 − β1(1 − c))u;  z ← z − γu
 
     Every 11th element, with κ = d² / √d0 and the z from before the step, gives the next step's d:
 
-        s ← β3·s + κg;  N ← β3·N + κΣ⟨g, w0 − z⟩;  d ← max(d, `d_coef`·min(N / Σ‖s‖₁, 2^¼·d))
+        s ← β3·s + κg;  N ← β3·N + κΣ⟨g, w0 − z⟩;  d ← max(d, d_coef·min(N / Σ‖s‖₁, 2^¼·d))
 
-    The sums span a group's weights on all ranks, and the group shows the result as `"d"`. It starts in train
-    mode: call `eval()` before evaluating or saving, and `train()` after. It can step in backward.
+    The sums span a group's weights on all ranks, and the group shows the result as `group["d"]`. It starts in
+    train mode: call `optimizer.eval()` before evaluating or saving, and `optimizer.train()` after. It can
+    step in backward.
 
     Args:
-        params: the weights, or groups of them.
-        lr: multiplies d.
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: Multiplies the estimate d. Leave it at 1; a scheduler may still change it.
         betas: β1, which places y between z and the average, and β2.
         beta3: β3; √β2 by default.
-        weight_decay: λ.
-        weight_decay_by_lr: false takes λy from z and y without the factor γ.
-        d0: the first d.
-        d_coef: multiplies the estimate of d.
-        d_limiter: false lifts the limit 2^¼·d.
-        prodigy_steps: if positive, the step from which d stays as it is.
-        schedulefree_c: if positive, c becomes min(1, c·(1 − β1)·`schedulefree_c`).
+        weight_decay: λ, the weight decay.
+        weight_decay_by_lr: False takes λy from z and y without the factor γ.
+        d0: The first d.
+        d_coef: Multiplies the estimate of d.
+        d_limiter: False lifts the limit 2^¼·d.
+        prodigy_steps: If positive, the step from which d stays as it is.
+        schedulefree_c: If positive, c becomes min(1, c·(1 − β1)·`schedulefree_c`).
         eps: ε. With None, u = (4 / π)·atan2(dg, √V), and is not clipped.
-        split_groups: false gives all groups one d.
+        split_groups: False gives all groups one d.
         split_groups_mean: γ takes the harmonic mean of the groups' d, which they show as `"shared_d"`.
-        factored: keeps V as averages over the two largest dimensions, if one of them has 32 entries or more.
-            As in the peer, a matrix with more rows than columns then divides by its rows' averages alone.
-        factored_fp32: no effect; those averages are always fp32.
-        use_bias_correction: debiases V, and multiplies γ by `RAdam`'s rectification, which starts at 0.
-        use_stableadamw: false leaves out the division by √max(1, RMS(u)).
-        use_schedulefree: false keeps a momentum of dg in place of z, for use with a schedule.
-        use_speed: must be false.
-        stochastic_rounding: no effect; `weight_format` keeps small updates.
+        factored: Keeps V as averages over the two largest dimensions, if one of them has 32 entries or more.
+            As in the original, a matrix with more rows than columns then divides by its rows' averages alone.
+        factored_fp32: Has no effect: those averages are always fp32.
+        use_bias_correction: Debiases V, and multiplies γ by `RAdam`'s rectification, which starts at 0.
+        use_stableadamw: False leaves out the division by √max(1, RMS(u)).
+        use_schedulefree: False keeps a momentum of dg in place of z, for use with a schedule.
+        use_speed: Must be False.
+        stochastic_rounding: Has no effect: `weight_format` keeps small updates.
         fused_back_pass: `step()` leaves alone the weights that `step_param` has moved, even with a `.grad`.
-        use_cautious: drops the entries of y's move that disagree with u, and scales up the rest.
-        use_grams: gives y's move the signs of u.
-        use_adopt: divides by the V from before the step, so the first step moves nothing.
-        use_orthograd: takes out of u its part along z, and keeps its norm.
-        use_focus: must be false.
+        use_cautious: Drops the entries of y's move that disagree with u, and scales up the rest.
+        use_grams: Gives y's move the signs of u.
+        use_adopt: Divides by the V from before the step, so the first step moves nothing.
+        use_orthograd: Takes out of u its part along z, and keeps its norm.
+        use_focus: Must be False.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.ProdigyPlusScheduleFree(model.parameters(), lr=1.0)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
     """
 
     matrix_view = "flatten"

@@ -61,13 +61,34 @@ def project(w: Weight, g: Value, update: Value, h: Options) -> tuple[Value, Valu
 
 
 class AdamP(AdamLike, family="AdamP", peer_keys=("wd_ratio",), finite=("wd_ratio",)):
-    """Adam with projection, as `timm.optim.AdamP` (Heo et al., 2021).
+    """Adam that keeps the norm of scale-invariant weights, such as those before a batch norm, from growing.
 
-        u = m / (√v̂ + ε);  w ← (1 − lr·λ·ρ)w − lr / (1 − β1^t) · Π(u)
+    It replaces `timm.optim.AdamP`. From Heo et al., 2021, "Slowing Down the Slowdown for Momentum Optimizers
+    on Scale-invariant Weights" (arXiv:2006.08217).
 
-    If |cos(g, w)| < δ / √n in every row of `w.flatten(1)`, or failing that in the whole tensor, Π removes
-    the part of u along w there and ρ is `wd_ratio`. Otherwise both do nothing. `nesterov` uses
-    β1·m + (1 − β1)g for m. `caution` drops the entries that disagree with g.
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
+        w ← (1 − lr·λ·ρ)w − lr·Π(m̂ / (√v̂ + ε))
+
+    If |cos(g, w)| < δ / √n in every row of `w.flatten(1)`, or failing that in the whole tensor, Π removes the
+    part of the update along w there. Otherwise Π does nothing, and ρ is 1.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the decoupled weight decay.
+        delta: δ, the threshold below which a weight counts as scale-invariant.
+        wd_ratio: ρ, the share of the weight decay that such a weight gets.
+        nesterov: Uses β1·m + (1 − β1)g in place of m.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.AdamP(model.parameters(), lr=1e-3, weight_decay=0.01)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     matrix_view = "flatten"
@@ -120,11 +141,34 @@ class SGDP(
     non_negative=("momentum", "weight_decay", "eps"),
     finite=("wd_ratio",),
 ):
-    """SGD with projection, as `timm.optim.SGDP` (Heo et al., 2021).
+    """SGD that keeps the norm of scale-invariant weights, such as those before a batch norm, from growing.
+
+    It replaces `timm.optim.SGDP`. From Heo et al., 2021, "Slowing Down the Slowdown for Momentum Optimizers
+    on Scale-invariant Weights" (arXiv:2006.08217).
 
         v ← μv + (1 − d)g;  w ← (1 − lr·λ·ρ / (1 − μ))w − lr·Π(v)
 
-    μ is `momentum` and d `dampening`; `nesterov` uses g + μv for v. `AdamP` describes Π and ρ.
+    If |cos(g, w)| < δ / √n in every row of `w.flatten(1)`, or failing that in the whole tensor, Π removes the
+    part of the update along w there. Otherwise Π does nothing, and ρ is 1.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate. It has no default: give it here or in every group.
+        momentum: μ, the momentum factor.
+        dampening: d, the dampening of the momentum.
+        weight_decay: λ, the decoupled weight decay.
+        nesterov: Uses g + μv in place of v.
+        eps: Keeps the norms in Π above zero.
+        delta: δ, the threshold below which a weight counts as scale-invariant.
+        wd_ratio: ρ, the share of the weight decay that such a weight gets.
+        caution: Drops the entries of the update that disagree with g, and scales up the rest.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.SGDP(model.parameters(), lr=0.1, momentum=0.9)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {"momentum": Slot("signed", flush=True)}

@@ -11,11 +11,28 @@ from ..rule import Options, Slot, State, Value, Weight, descend, maximum, minimu
 
 
 class Rprop(Optimizer, family="Rprop"):
-    """Rprop, as `torch.optim.Rprop` (Riedmiller and Braun, 1993).
+    """Resilient backpropagation, which uses only the gradient's sign. It is meant for full batches.
 
-    Each weight moves against the sign of g by its own step size, which starts at `lr`. The size grows by
-    `etas[1]` while g keeps its sign; when g turns, it shrinks by `etas[0]` and the weight rests for a
-    step. It stays within `step_sizes`.
+    It replaces `torch.optim.Rprop`. From Riedmiller and Braun, 1993, "A Direct Adaptive Method for Faster
+    Backpropagation Learning: The RPROP Algorithm".
+
+        s ← η₊·s while g keeps its sign, and η₋·s when it turns;  w ← w − s·sign(g)
+
+    When g turns, the weight rests for that step.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The first step size s of each weight.
+        etas: η₋ and η₊.
+        step_sizes: The smallest and the largest s.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Rprop(model.parameters(), lr=1e-2)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     # A block's scale would round small gradients to zero, and their signs are all that counts.

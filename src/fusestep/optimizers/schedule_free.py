@@ -127,13 +127,37 @@ class _Adaptive(ScheduleFreeOptimizer, non_negative=("eps", "weight_decay", "war
 
 
 class ScheduleFreeAdamW(_Adaptive, family="ScheduleFreeAdamW"):
-    """AdamW without a schedule, as `schedulefree.AdamWScheduleFree`.
+    """AdamW that needs no learning rate schedule. It is also named `AdamWScheduleFree`.
 
-        u = g / (√v̂ + ε) + λy;  z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
+    It replaces `schedulefree.AdamWScheduleFree`. From Defazio et al., 2024, "The Road Less Scheduled"
+    (arXiv:2405.15682).
 
-    γ is lr after `warmup_steps` of linear warm-up. c is this step's share of the weights t^r·γ_max^p, with
-    p the `weight_lr_power`. The model holds y while it trains and x otherwise: call `train()` before
-    stepping, and `eval()` before evaluating or saving. z stays fp32.
+        v ← β2·v + (1 − β2)g²;  u = g / (√(v / (1 − β2^t)) + ε) + λy
+        z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
+
+    γ is lr after the warm-up. c is this step's share of the weights t^r·γ_max^p. The model holds y while it
+    trains, and the average x otherwise: call `optimizer.train()` before training, and `optimizer.eval()`
+    before evaluating or saving. z stays fp32.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1, which places y between z and x, and β2, the decay rate of v.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        warmup_steps: The number of steps over which the learning rate rises linearly.
+        r: The power of t in the weights of the average.
+        weight_lr_power: p, the power of the learning rate in the weights of the average.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.ScheduleFreeAdamW(model.parameters(), lr=2.5e-3, warmup_steps=100)
+        >>> optimizer.train()
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
     """
 
     def __init__(
@@ -170,10 +194,37 @@ class ScheduleFreeAdamW(_Adaptive, family="ScheduleFreeAdamW"):
 
 
 class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree", peer_always_has=("silent_sgd_phase",)):
-    """RAdam without a schedule or a warm-up, as `schedulefree.RAdamScheduleFree`.
+    """RAdam that needs neither a learning rate schedule nor a warm-up.
 
-    It is `ScheduleFreeAdamW` with γ = lr·r, where r is `RAdam`'s rectification, once ρ > 4. Before that,
-    u = g + λy, and γ is 0 with `silent_sgd_phase` and lr without.
+    It replaces `schedulefree.RAdamScheduleFree`. From Defazio et al., 2024, "The Road Less Scheduled"
+    (arXiv:2405.15682).
+
+        v ← β2·v + (1 − β2)g²;  u = g / (√(v / (1 − β2^t)) + ε) + λy, or g + λy until ρ > 4
+        z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
+
+    γ is lr times the rectification of [fusestep.RAdam][], which also defines ρ. c is this step's share of the
+    weights t^r·γ_max^p. The model holds y while it trains, and the average x otherwise: call
+    `optimizer.train()` before training, and `optimizer.eval()` before evaluating or saving. z stays fp32.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1, which places y between z and x, and β2, the decay rate of v.
+        eps: ε, which keeps the denominator above zero.
+        weight_decay: λ, the weight decay.
+        r: The power of t in the weights of the average.
+        weight_lr_power: p, the power of the learning rate in the weights of the average.
+        foreach: Has no effect: the step is always fused.
+        silent_sgd_phase: Until ρ > 4, γ is 0. If False, it is lr.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.RAdamScheduleFree(model.parameters(), lr=2.5e-3)
+        >>> optimizer.train()
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
     """
 
     def __init__(
@@ -214,9 +265,36 @@ class RAdamScheduleFree(_Adaptive, family="RAdamScheduleFree", peer_always_has=(
 class SGDScheduleFree(
     ScheduleFreeOptimizer, family="SGDScheduleFree", non_negative=("weight_decay", "warmup_steps")
 ):
-    """SGD without a schedule, as `schedulefree.SGDScheduleFree`.
+    """SGD that needs no learning rate schedule.
 
-    It is `ScheduleFreeAdamW` with u = g + λy, and with `momentum` for β1.
+    It replaces `schedulefree.SGDScheduleFree`. From Defazio et al., 2024, "The Road Less Scheduled"
+    (arXiv:2405.15682).
+
+        u = g + λy
+        z ← z − γu;  x ← (1 − c)x + cz;  y = β1·x + (1 − β1)z
+
+    γ is lr after the warm-up. c is this step's share of the weights t^r·γ_max^p. The model holds y while it
+    trains, and the average x otherwise: call `optimizer.train()` before training, and `optimizer.eval()`
+    before evaluating or saving. z stays fp32.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: β1, which places y between z and x.
+        weight_decay: λ, the weight decay.
+        warmup_steps: The number of steps over which the learning rate rises linearly.
+        r: The power of t in the weights of the average.
+        weight_lr_power: p, the power of the learning rate in the weights of the average.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.SGDScheduleFree(model.parameters(), lr=1.0, warmup_steps=100)
+        >>> optimizer.train()
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
     """
 
     slots = _SLOTS

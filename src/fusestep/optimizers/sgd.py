@@ -90,12 +90,32 @@ class _Momentum(Optimizer, counts_steps=False, non_negative=("momentum", "weight
 
 
 class SGD(_Momentum, family="SGD", peer_keys=("dampening",)):
-    """Stochastic gradient descent, as `torch.optim.SGD` (Sutskever et al., 2013).
+    """Stochastic gradient descent, with optional momentum and Nesterov momentum.
 
-        g ← g + λw;  v ← μv + (1 − d)g;  w ← w − lr·v, or with `nesterov` w − lr·(g + μv)
+    It replaces `torch.optim.SGD`. From Sutskever et al., 2013, "On the importance of initialization and
+    momentum in deep learning".
 
-    μ is `momentum`, d `dampening` and λ `weight_decay`. As in torch, the first v is g itself, and μ = 0
-    turns dampening off. `dampen_first_step=True` applies the formula always, as PopART does.
+        g ← g + λw;  v ← μv + (1 − d)g;  w ← w − lr·v
+
+    As in torch, the first v is g itself, and μ = 0 turns dampening off. It takes sparse gradients.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: μ, the momentum factor.
+        dampening: d, the dampening of the momentum.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        nesterov: Steps by g + μv in place of v.
+        maximize: Maximizes the objective instead of minimizing it.
+        dampen_first_step: Applies the dampening from the first step on, and also without momentum, as PopART
+            does.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -142,12 +162,34 @@ class SGD(_Momentum, family="SGD", peer_keys=("dampening",)):
 
 
 class Lars(_Momentum, family="Lars", peer_keys=("trust_coeff",), finite=("trust_coeff",)):
-    """Layer-wise adaptive rate scaling, as `timm.optim.Lars` (You et al., 2017).
+    """LARS: SGD with a learning rate for each layer, for very large batches.
 
-        r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  then SGD with momentum
+    It replaces `timm.optim.Lars`. From You et al., 2017, "Large Batch Training of Convolutional Networks"
+    (arXiv:1708.03888).
 
-    η is `trust_coeff`. r is 1 if either norm is 0, or if λ is 0 without `always_adapt`. `trust_clip`
-    makes it min(r / lr, 1), which is LARC.
+        r = η‖w‖ / (‖g‖ + λ‖w‖ + ε);  g ← r·(g + λw);  v ← μv + (1 − d)g;  w ← w − lr·v
+
+    The trust ratio r is 1 if either norm is 0.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: μ, the momentum factor.
+        dampening: d, the dampening of the momentum.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        nesterov: Steps by g + μv in place of v.
+        trust_coeff: η.
+        eps: ε, which keeps the denominator above zero.
+        trust_clip: Uses min(r / lr, 1) for r, which is LARC.
+        always_adapt: Applies r also where λ is 0.
+        foreach: Has no effect: the step is always fused.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.Lars(model.parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     def __init__(

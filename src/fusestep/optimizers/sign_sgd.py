@@ -18,21 +18,28 @@ class SignSGD(
     counts_steps=False,
     non_negative=("weight_decay",),
 ):
-    """SignSGD and Signum, as `pytorch_optimizer.SignSGD`.
+    """signSGD and Signum, which step by the sign of the gradient or of its momentum.
 
-    Bernstein et al., 2018, "signSGD: Compressed Optimisation for Non-Convex Problems".
+    It replaces `pytorch_optimizer.SignSGD`. From Bernstein et al., 2018, "signSGD: Compressed Optimisation
+    for Non-Convex Problems" (arXiv:1802.04434).
 
         b ← μb + (1 − μ)g;  w ← (1 − lr·λ)w − lr·sign(b)
 
     Args:
-        params: the weights, or groups of them.
-        lr: the learning rate, which is how far each weight moves in a step.
-        momentum: μ. With 0 there is no state, and the step is by the sign of g.
-        weight_decay: λ.
-        weight_decouple: if false, the decay adds λw to g instead.
-        foreach: has no effect.
-        maximize: ascends the gradient.
-        options: those of every `fusestep.Optimizer`.
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate, which is how far each weight moves in a step.
+        momentum: μ. With 0 there is no state.
+        weight_decay: λ, the weight decay.
+        weight_decouple: False adds λw to g instead of decaying w.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.SignSGD(model.parameters(), lr=1e-4)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = {"momentum_buffer": Slot("signed", narrowest="int8")}  # 4-bit noise would flip many signs

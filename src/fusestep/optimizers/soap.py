@@ -183,14 +183,39 @@ class SOAP(
     peer_always_has=("precondition_frequency",),
     non_negative=("weight_decay", "eps"),
 ):
-    """SOAP, as `pytorch_optimizer.SOAP` (Vyas et al., 2024).
+    """SOAP: AdamW in the eigenbases of Shampoo's preconditioner. It takes fewer, but costlier, steps.
+
+    It replaces `pytorch_optimizer.SOAP`. From Vyas et al., 2024, "SOAP: Improving and Stabilizing Shampoo
+    using Adam" (arXiv:2409.11321).
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)R(g)²;  w ← (1 − lr·λ)(w − lr·R⁻¹(R(m) / (√v + ε)))
 
-    R turns each dimension into the eigenbasis of its average of GGᵀ, which decays by `shampoo_beta`, or
-    else β2. The first step only finds those bases. One power iteration renews them every
-    `precondition_frequency` steps. Dimensions above `max_precondition_dim` are left as they are, and so
-    are vectors, unless `precondition_1d`.
+    R turns each dimension into the eigenbasis of its moving average of GGᵀ. The first step only finds those
+    bases. With `state_format="bf16"` the matrix products take bf16 too, and otherwise fp32.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        shampoo_beta: The decay rate of the averages of GGᵀ; β2 by default.
+        weight_decay: λ, the decoupled weight decay.
+        precondition_frequency: One power iteration renews the bases in every so many steps.
+        max_precondition_dim: A longer dimension is not rotated. A rotated one of length n keeps two n×n
+            matrices.
+        merge_dims: Merges neighbouring dimensions, up to `max_precondition_dim`.
+        precondition_1d: Rotates vectors too.
+        correct_bias: Applies Adam's bias correction.
+        normalize_gradient: Scales the update to a root mean square of 1.
+        data_format: The order of a four-dimensional weight's dimensions, for `merge_dims`.
+        eps: ε, which keeps the denominator above zero.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.SOAP(model.parameters(), lr=3e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     matrix_view = "flatten"

@@ -14,12 +14,30 @@ from .signatures import Betas
 
 
 class SparseAdam(AdamLike, family="SparseAdam", non_negative=("eps",)):
-    """Adam on the entries that a gradient names, as `torch.optim.SparseAdam`.
+    """Adam for embedding tables with `sparse=True`: it updates only the rows that were looked up.
+
+    It replaces `torch.optim.SparseAdam`. From Kingma and Ba, 2015, "Adam: A Method for Stochastic
+    Optimization" (arXiv:1412.6980).
 
         m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  w ← w − lr·√(1 − β2^t) / (1 − β1^t) · m / (√v + ε)
 
-    Duplicates are summed first. The other entries keep their weights and moments, and t counts every step.
-    A dense gradient, which torch refuses, names all entries.
+    Duplicate indices are summed first. The other entries keep their weights and moments, and t counts every
+    step. A dense gradient, which torch refuses, updates all entries.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        eps: ε, which keeps the denominator above zero.
+        maximize: Maximizes the objective instead of minimizing it.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> table = torch.nn.Embedding(1000, 64, sparse=True)
+        >>> optimizer = fusestep.SparseAdam(table.parameters(), lr=1e-3)
+        >>> table(torch.tensor([7, 3])).sum().backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -56,11 +74,34 @@ class SparseAdam(AdamLike, family="SparseAdam", non_negative=("eps",)):
 
 
 class RowWiseAdagrad(AdagradLike, family="RowWiseAdagrad"):
-    """Adagrad with one sum for each row, by the formula of torchrec's `RowWiseAdagrad`.
+    """Adagrad with one number of state for each row, for very large embedding tables.
+
+    It replaces torchrec's `RowWiseAdagrad`. From Duchi et al., 2011, "Adaptive Subgradient Methods for Online
+    Learning and Stochastic Optimization".
 
         s ← s + mean(g²) over the row;  w ← w − lr / (1 + (t − 1)η) · g / (√s + ε)
 
-    A row is all that shares the first index, and a vector is one row. The options are `Adagrad`'s.
+    A row is all that shares the first index, and a vector is one row. With a sparse gradient, a step touches
+    only the rows that were looked up.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        lr_decay: η, by which the learning rate falls with each step.
+        weight_decay: λ, the L2 penalty: λw is added to g.
+        initial_accumulator_value: The starting value of s.
+        eps: ε, which keeps the denominator above zero.
+        foreach: Has no effect: the step is always fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        decoupled_weight_decay: Decays as AdamW does, w ← (1 − lr·λ)w, instead of adding λw to g.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> table = torch.nn.Embedding(1000, 64, sparse=True)
+        >>> optimizer = fusestep.RowWiseAdagrad(table.parameters(), lr=1e-2)
+        >>> table(torch.tensor([7, 3])).sum().backward()
+        >>> optimizer.step()
     """
 
     matrix_view = "flatten"

@@ -31,13 +31,37 @@ from .signatures import Betas, OptionsAfterForeach
 class StableAdamW(
     Optimizer, family="StableAdamW", peer_low_bits="kahan_comp", non_negative=("eps", "weight_decay")
 ):
-    """StableAdamW, as `optimi.StableAdamW` (Wortsman et al., 2023).
+    """AdamW with Adafactor's update clipping, which damps loss spikes without gradient clipping.
 
+    It replaces `optimi.StableAdamW`. From Wortsman et al., 2023, "Stable and low-precision training for
+    large-scale vision-language models" (arXiv:2304.13013).
+
+        m ← β1·m + (1 − β1)g;  v ← β2·v + (1 − β2)g²;  m̂ = m / (1 − β1^t);  v̂ = v / (1 − β2^t)
         η = lr / max(1, RMS(g / max(√v̂, ε)));  w ← (1 − ηλ)w − η·m̂ / (√v̂ + ε)
 
-    The state holds m̂ and v̂, and the groups `beta1` and `beta2`. `decouple_lr` divides λ by `max_lr`, which
-    is lr by default. `kahan_sum` and `triton` have no effect: `weight_format` keeps small updates. For
-    `gradient_release`, call `step_in_backward()`.
+    The state holds m̂ and v̂, and the groups hold `beta1` and `beta2`.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: β1 and β2, the decay rates of the moving averages of g and g².
+        weight_decay: λ, the decoupled weight decay.
+        eps: ε, which keeps the denominator above zero.
+        decouple_lr: Divides λ by `max_lr`.
+        max_lr: The schedule's peak; lr by default.
+        kahan_sum: Has no effect: `weight_format` keeps small updates.
+        foreach: Has no effect: the step is always fused.
+        triton: Has no effect: the step is always fused.
+        gradient_release: Must be False. Call `step_in_backward()` instead.
+        beta1: If set, replaces the first of `betas`.
+        beta2: If set, replaces the second of `betas`.
+        **options: The options of every optimizer, such as `state_format`, `max_grad_norm` and `ema_decay`.
+            [fusestep.Optimizer][] lists them.
+
+    Examples:
+        >>> optimizer = fusestep.StableAdamW(model.parameters(), lr=1e-3)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
     """
 
     slots = MOMENTS
