@@ -14,7 +14,12 @@ def _classes() -> dict[str, type[Optimizer]]:
 
 
 def names() -> list[str]:
-    """The names that `create` takes, one for each class."""
+    """The names that [fusestep.create][] takes, one for each optimizer.
+
+    Examples:
+        >>> "AdamW" in fusestep.names()
+        True
+    """
     return sorted(name for name, each in _classes().items() if each.__name__ == name)
 
 
@@ -39,5 +44,14 @@ def line_to_write(name: str) -> str | None:
 
 
 def create(name: str, params: Params, **options: Any) -> Optimizer:
-    """Builds the optimizer of that name, in any letter case, with the options of its class."""
+    """Builds an optimizer by its name, as a configuration file gives it.
+
+    Args:
+        name: One of [fusestep.names][], in any letter case.
+        params: The parameters to optimize, or parameter groups.
+        **options: The arguments of that class.
+
+    Examples:
+        >>> optimizer = fusestep.create("lamb", model.parameters(), lr=1e-3)
+    """
     return class_named(name)(params, **options)

@@ -184,20 +184,29 @@ def decorate(
     keep_fp32: Kept | Iterable[Kept] = (),
     keep_inputs: str | Iterable[str] = (),
 ) -> tuple[_Model, _Optimizers]:
-    """Casts a model's weights and buffers to `dtype` in place, and returns the model and the optimizer.
+    """Casts a model to bf16 or fp16 in place, and keeps the dropped bits in the optimizer's master weights.
 
-    The `Parameter` objects stay. The optimizer's whole state is created, and its `weight_format` keeps the
-    bits that the cast drops. Floating inputs are cast on entering the model. A refusal changes nothing. The
-    weights are cast one at a time: if memory runs out on the way, free some and call it again.
+    This is level O2 of apex and of Paddle. The `Parameter` objects stay, and the optimizer's whole state is
+    created. Floating inputs are cast on entering the model. A refusal changes nothing. The weights are cast
+    one at a time: if memory runs out on the way, free some and call it again.
 
     Args:
-        model: a module that is not yet wrapped in DDP or sharded.
-        optimizer: one of ours, or a list of them if several share the model.
+        model: A module that is not yet wrapped in DDP or sharded.
+        optimizer: A fusestep optimizer, or a list of them if several share the model.
         dtype: `torch.bfloat16` or `torch.float16`.
-        keep_fp32: modules, names from `named_modules()` or types that stay fp32, as normalisation layers
-            always do. Their inputs are cast up and their outputs down. The name of a buffer or a weight
-            keeps just that tensor.
-        keep_inputs: names of arguments of the model's `forward` that are not cast, such as a timestep's.
+        keep_fp32: Modules, names from `named_modules()` or types that stay fp32, as normalization layers
+            always do. Their inputs are cast up and their outputs down. The name of a buffer or a weight keeps
+            just that tensor.
+        keep_inputs: Names of arguments of the model's `forward` that are not cast, such as a timestep's.
+
+    Returns:
+        The model and the optimizer.
+
+    Examples:
+        >>> optimizer = fusestep.AdamW(model.parameters())
+        >>> model, optimizer = fusestep.amp.decorate(model, optimizer, torch.bfloat16)
+        >>> model(x).dtype
+        torch.bfloat16
     """
     if dtype not in HALVES:
         raise ValueError(f"Invalid dtype: {dtype}. Choose from torch.bfloat16, torch.float16")

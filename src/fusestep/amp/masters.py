@@ -47,11 +47,21 @@ def _masters(optimizer: object, ema: bool) -> dict[Tensor, Callable[[], Tensor]]
 def master_state_dict(
     model: nn.Module, *optimizers: torch.optim.Optimizer, ema: bool = False
 ) -> dict[str, Any]:
-    """A copy of `model.state_dict()` with floats of at least fp32, which loads into an fp32 model.
+    """A copy of `model.state_dict()` with fp32 master weights or their EMA, which loads into an fp32 model.
 
-    Each weight of the optimizers has the bits that its format keeps, or with `ema` is its average. Tied
-    weights stay one tensor, and DTensors stay sharded. The keys are those of the model inside DDP and
-    `torch.compile`. Under `shard_state`, every rank makes this call.
+    Frozen weights and buffers come as they are, in at least fp32. Tied weights stay one tensor, and DTensors
+    stay sharded. Under `shard_state`, every rank makes this call.
+
+    Args:
+        model: The model. The keys are those of the model inside DDP and `torch.compile`.
+        *optimizers: Its optimizers, also inside accelerate's or Lightning's wrappers.
+        ema: Gives the EMA that `ema_decay` keeps, in place of the master weights.
+
+    Examples:
+        >>> optimizer = fusestep.AdamW(model.parameters(), ema_decay=0.999)
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> torch.save(fusestep.master_state_dict(model, optimizer, ema=True), "ema.pt")
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"master_state_dict() takes the model first, not a {type(model).__name__}")

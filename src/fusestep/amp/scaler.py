@@ -33,14 +33,28 @@ def _with_gradients(optimizer: torch.optim.Optimizer) -> set[Tensor]:
 
 
 class GradScaler(torch.amp.GradScaler):
-    """`torch.amp.GradScaler`, with a static mode and with the unscaling inside our optimizers' kernels.
+    """Loss scaling for fp16 automatic mixed precision (AMP), in place of `torch.amp.GradScaler`.
 
-    With our optimizers, `step` leaves `.grad` scaled, waits for no device and allows fp16 gradients, and
-    all ranks agree on a skip. If a step hook, a wrapper, or a `step` that is not ours takes part, the scaler
-    does as torch's: it unscales `.grad` first, and calls none of them after an overflow. It does the same
-    with any other optimizer.
+    With a fusestep optimizer, `step` unscales inside the kernel: it leaves `.grad` scaled, does not
+    synchronize with the GPU, and allows fp16 gradients. All ranks agree on a skip. If a step hook, a wrapper
+    or a replaced `step` takes part, it does as torch's scaler: it unscales `.grad` first, and calls none of
+    them after an overflow. It does the same with any other optimizer.
 
-    With `dynamic=False` the scale stays at `init_scale`. A step with an inf or NaN gradient is still skipped.
+    Args:
+        device: The type of the device that the loss is on.
+        init_scale: The first loss scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: That number of steps.
+        enabled: False turns loss scaling off.
+        dynamic: False keeps the scale at `init_scale`. A step with an inf or NaN gradient is still skipped.
+
+    Examples:
+        >>> optimizer = fusestep.AdamW(model.parameters(), max_grad_norm=1.0)
+        >>> scaler = fusestep.amp.GradScaler("cpu")
+        >>> scaler.scale(loss_fn(model(x), y)).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
     """
 
     def __init__(

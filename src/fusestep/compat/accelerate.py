@@ -10,10 +10,22 @@ __all__ = ["save_state"]
 
 
 def save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    """`accelerator.save_state(...)`, with the state that `shard_state` has split. Every rank makes this call.
+    """`accelerator.save_state(...)` for an optimizer with `shard_state`. Every rank makes this call.
 
-    accelerate's own method raises, since it would write only the main process's rows. Load with
-    `accelerator.load_state`.
+    It gathers the sharded state to the writing rank's CPU. accelerate's own method raises, since it would
+    write only the main process's shard. Load with `accelerator.load_state`.
+
+    Args:
+        accelerator: The `Accelerator` that has prepared the optimizer.
+        *args: As for its `save_state`.
+        **kwargs: Likewise.
+
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> from fusestep.compat.accelerate import save_state
+        >>> accelerator = Accelerator()
+        >>> model, optimizer = accelerator.prepare(model, fusestep.AdamW(model.parameters()))
+        >>> folder = save_state(accelerator, "saved")
     """
     on_each_node = accelerator.project_configuration.save_on_each_node
     writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process

@@ -17,9 +17,14 @@ __all__ = ["LogNorms", "ScheduleFree", "StepInBackward"]
 
 
 class LogNorms(pl.Callback):
-    """Logs each weight's gradient, weight and update norm, and the count of skipped steps.
+    """A Lightning callback that logs each layer's gradient, weight and update norm, and the skipped steps.
 
     It follows `log_every_n_steps`, and turns `track_norms` on for only those steps.
+
+    Examples:
+        >>> import lightning
+        >>> from fusestep.compat.lightning import LogNorms
+        >>> trainer = lightning.Trainer(callbacks=[LogNorms()])
     """
 
     def __init__(self) -> None:
@@ -63,9 +68,14 @@ def _logged_steps(trainer: pl.Trainer) -> int:
 
 
 class ScheduleFree(pl.Callback):
-    """Calls a schedule-free optimizer's `train()` and `eval()`, which Lightning does not.
+    """A Lightning callback that calls a schedule-free optimizer's `train()` and `eval()`.
 
-    The model holds the averaged weights for validation, in every checkpoint, and after `fit()`.
+    The model then holds the averaged weights for validation, in every checkpoint, and after `fit()`.
+
+    Examples:
+        >>> import lightning
+        >>> from fusestep.compat.lightning import ScheduleFree
+        >>> trainer = lightning.Trainer(callbacks=[ScheduleFree()])
     """
 
     def __init__(self) -> None:
@@ -106,7 +116,15 @@ class ScheduleFree(pl.Callback):
 
 
 class StepInBackward(pl.Callback):
-    """Makes the module's fusestep optimizer step in backward, and follows `accumulate_grad_batches`."""
+    """A Lightning callback that makes the optimizer step in backward, which saves the gradients' memory.
+
+    It follows `accumulate_grad_batches`, and refuses `gradient_clip_val`.
+
+    Examples:
+        >>> import lightning
+        >>> from fusestep.compat.lightning import StepInBackward
+        >>> trainer = lightning.Trainer(callbacks=[StepInBackward()])
+    """
 
     def __init__(self) -> None:
         self._fit, self._backward = contextlib.ExitStack(), contextlib.ExitStack()

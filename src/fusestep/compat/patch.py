@@ -195,16 +195,24 @@ def _watch_steps() -> None:
 
 
 def patch_torch(*, only: Iterable[str] | None = None, **options: Unpack[CommonOptions]) -> TorchPatch:
-    """From now on, building an optimizer of torch, bitsandbytes or another package that we know gives ours.
+    """From now on, building an optimizer of torch, bitsandbytes or another known package gives fusestep's.
 
     The result is still an instance of the original class, and its first step says so in one line. A subclass
-    that changes the original, and a call that we cannot serve, keep the original's code, with a warning.
+    that changes the original, and a call with an unsupported argument, keep the original's code, with a
+    warning. `python -m fusestep run` does the same for a whole program.
 
     Args:
-        only: the packages whose classes to replace, such as `["torch"]`. By default, all that we know.
-        options: given to each replaced optimizer. They win over the formats that an 8-bit class implies.
+        only: The packages whose classes to replace, such as `["torch"]`. By default all are.
+        **options: Options of [fusestep.Optimizer][] for each replaced optimizer. They win over the formats
+            that an 8-bit class implies.
 
     Returns:
         A handle, which is also a context. Its `undo()` ends the patch.
+
+    Examples:
+        >>> with fusestep.patch_torch(state_format="int8"):
+        ...     optimizer = torch.optim.AdamW(model.parameters())
+        >>> isinstance(optimizer, fusestep.AdamW)
+        True
     """
     return TorchPatch(options, only)

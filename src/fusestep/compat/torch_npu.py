@@ -271,9 +271,26 @@ def _device_type() -> str:
 
 
 class GradScaler(amp.GradScaler):
-    """`fusestep.amp.GradScaler` for this machine's accelerator, or for the CPU if it has none.
+    """[fusestep.amp.GradScaler][] for this machine's accelerator, or for the CPU if it has none.
 
-    With `dynamic=False` it still skips a step whose gradients are not finite; torch_npu's does not look.
+    With `dynamic=False` it still skips a step whose gradients are not finite, where torch_npu's does not
+    look.
+
+    Args:
+        init_scale: The first loss scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: That number of steps.
+        enabled: False turns loss scaling off.
+        dynamic: False keeps the scale at `init_scale`. A step with an inf or NaN gradient is still skipped.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import GradScaler
+        >>> optimizer = fusestep.AdamW(model.parameters())
+        >>> scaler = GradScaler()
+        >>> scaler.scale(loss_fn(model(x), y)).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
     """
 
     def __init__(
@@ -297,7 +314,18 @@ class GradScaler(amp.GradScaler):
 
 
 class autocast(torch.autocast):
-    """`torch.autocast` for this machine's accelerator, or for the CPU if it has none."""
+    """`torch.autocast` for this machine's accelerator, or for the CPU if it has none.
+
+    Args:
+        enabled: False turns autocast off.
+        dtype: The dtype of the operations that it casts.
+        cache_enabled: Caches the cast weights, as in torch.
+
+    Examples:
+        >>> from fusestep.compat.torch_npu import autocast
+        >>> with autocast(dtype=torch.bfloat16):
+        ...     loss = loss_fn(model(x), y)
+    """
 
     def __init__(
         self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True

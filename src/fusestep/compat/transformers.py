@@ -66,22 +66,30 @@ def _prepare_in_place(prepare: Any, optimizer: Any, device_placement: object = N
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with a fusestep optimizer that is set up from the `TrainingArguments`.
+    """Hugging Face's `Trainer`, with a fusestep optimizer that is set up from the `TrainingArguments`.
 
-    It clips inside the optimizer's step and logs the norm from before the clipping. To combine it with
-    another subclass of Trainer, inherit from both, this one first.
+    It clips gradients inside the optimizer's step, and logs the norm from before the clipping. To combine it
+    with another subclass of Trainer, such as TRL's `SFTTrainer`, inherit from both, this one first.
 
-    `optim=` picks our class of that name, and `optim_args` gives it options, as in "state_format=int8". With
-    "optimizer=Lamb" among them, they pick any class of ours. Such a class keeps its own betas and epsilon
-    unless the arguments change them, and its own learning rate too if that is not on AdamW's scale.
+    `optim=` picks the optimizer, as in the stock Trainer, and `optim_args` gives it options, as in
+    `"state_format=int8"`. With `"optimizer=Lamb"` among them, they pick any fusestep class. Such a class
+    keeps its own betas and epsilon unless the arguments change them, and its own learning rate too if that is
+    not on AdamW's scale.
 
-    Keyword Args:
-        optimizer_cls_and_kwargs: the same choice, from code. A learning rate, betas or epsilon given here
-            or in `optim_args` wins over the other arguments; weight decay and clipping come only from those.
-        save_weights: what `save_model()` writes: the `"model"` as it is, or in fp32 its `"master"` weights
-            or their `"ema"`. Checkpoints always hold the model as it is, so that they resume exactly.
-        step_in_backward: updates each weight during the last backward pass of a step, and frees its
+    Args:
+        *args: As for `transformers.Trainer`.
+        step_in_backward: Updates each parameter during the last backward pass of a step, and frees its
             gradient. It needs `max_grad_norm=0`.
+        save_weights: What `save_model()` writes: the `"model"` as it is, or in fp32 its `"master"` weights or
+            their `"ema"`. Checkpoints always hold the model as it is, so that they resume exactly.
+        **kwargs: As for `transformers.Trainer`. `optimizer_cls_and_kwargs` picks the class from code. A
+            learning rate, betas or epsilon given there or in `optim_args` wins over the `TrainingArguments`;
+            weight decay and gradient clipping come only from those.
+
+    Examples:
+        >>> from transformers import TrainingArguments
+        >>> from fusestep.compat.transformers import Trainer
+        >>> trainer = Trainer(model, TrainingArguments("out", optim="adamw_8bit", learning_rate=1e-5))
     """
 
     def __init__(

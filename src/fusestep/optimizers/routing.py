@@ -15,12 +15,20 @@ _PEFT_LAYER_NAMES = ("base_layer", "original_module")  # where PEFT's adapters k
 
 
 def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Named groups for `Muon` and its relatives: the hidden matrices, then what is better left to AdamW.
+    """Parameter groups for Muon and its relatives: the hidden matrices, then what is better left to AdamW.
 
     AdamW gets embeddings, output heads, the adapters of both, norms and biases. A head is what
-    `get_output_embeddings()` returns, of the model or of one inside it, and otherwise the last linear
-    layer. Frozen weights are left out, and so is a group that would be empty. A weight of three dimensions
-    that is no convolution's is taken for a stack of experts, each a matrix of its own.
+    `get_output_embeddings()` returns, of the model or of one inside it, and otherwise the last linear layer.
+    A weight of three dimensions that is no convolution's is taken for a stack of experts, each a matrix of
+    its own.
+
+    Args:
+        model: The model. Frozen weights are left out, and so is a group that would be empty.
+
+    Examples:
+        >>> [group["use_muon"] for group in fusestep.muon_groups(model)]
+        [True, False]
+        >>> optimizer = fusestep.Muon(fusestep.muon_groups(model))
     """
     matrices, others = _hidden_matrices_and_others(model)
     first, *rest = _matrix_groups(model, matrices)
@@ -38,18 +46,30 @@ def low_rank_groups(
     proj: str | None = None,
     scale_type: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Named groups for `GaLoreAdamW` and `APOLLOAdamW`: the weights for plain AdamW, then those with `rank`.
+    """Parameter groups for GaLore and APOLLO: the weights for plain AdamW, then those with a `rank`.
 
-    Frozen weights are left out, and so is a group that would be empty.
+    The arguments from `rank` on, except `target_modules`, become keys of a group, and None leaves the class's
+    default. A group may also have `correct_eps=True`, which adds ε to the bias-corrected √v as torch's Adam
+    does. Under APOLLO it may have `proj_seed`, the seed of each weight's first projection, which by default
+    is the weight's number from 1.
 
     Args:
-        model: its hidden matrices get the rank, as `muon_groups` finds them. A matrix with a side of at most
-            `rank`, such as a LoRA factor or a router, has nothing to gain and goes to AdamW.
-        rank: of the projections.
-        target_modules: keeps only the matrices whose names contain one of these regular expressions, such
-            as `["attn", "mlp"]`.
-        update_proj_gap, scale, proj_type, proj, scale_type: as the classes describe them. None leaves the
-            class's default. The last two are APOLLO's.
+        model: Its hidden matrices get the rank, as [fusestep.muon_groups][] finds them. A matrix with a side
+            of at most `rank`, such as a LoRA factor or a router, has nothing to gain and goes to AdamW.
+            Frozen weights are left out.
+        rank: The rank of the projections. To change it during a run, clear those weights' state.
+        target_modules: Keeps only the matrices whose names contain one of these regular expressions, such as
+            `["attn", "mlp"]`.
+        update_proj_gap: The projection is renewed in every so many steps, 200 by default. The moments stay as
+            they are.
+        scale: α in the classes' equations: 0.25 for GaLore and 1 for APOLLO by default.
+        proj_type: The side that is projected: `"std"` (the shorter, by default), `"reverse_std"`, `"left"`,
+            `"right"`, or for GaLore `"full"`, which is both.
+        proj: APOLLO only: `"random"` (default), or `"svd"` for GaLore's projection.
+        scale_type: APOLLO only: one factor for each `"channel"` (default), or for the whole `"tensor"`.
+
+    Examples:
+        >>> optimizer = fusestep.GaLoreAdamW(fusestep.low_rank_groups(model, rank=8))
     """
     given = dict(
         update_proj_gap=update_proj_gap, scale=scale, proj_type=proj_type, proj=proj, scale_type=scale_type

@@ -137,7 +137,14 @@ def _is_of_options(x: Node) -> bool:
 
 
 def from_group(read: Callable[[Group], Any]) -> Any:
-    """An argument for `call`: `read(group)`, which runs at each step before anything is written."""
+    """An argument for `call`: `read(group)`, which runs at each step before anything is written.
+
+    Args:
+        read: A function of a parameter group.
+
+    Examples:
+        >>> result = call(torch.mul, g, from_group(lambda group: 2 * group["lr"]))
+    """
     return GroupArgument(read)
 
 
@@ -209,23 +216,26 @@ def call(
 ) -> Value | tuple[Value, ...]:
     """Runs torch code on whole matrices, even if the weight is sharded.
 
-    Each tensor that `function` gets or returns has one more dimension in front, which counts matrices of
-    one shape. It must treat those apart, and leave its arguments unchanged.
+    Each tensor that `function` gets or returns has one more dimension in front, which counts matrices of one
+    shape. It must treat those apart, and leave its arguments unchanged.
 
     Args:
-        function: returns a tensor of the matrices' shape, or one to assign to an `Opaque` slot.
-        args: values with an entry for each element, `Opaque` slots, `state.step`, `w.index`, `w.seed`,
+        function: Returns a tensor of the matrices' shape, or one to assign to an `Opaque` slot.
+        *args: Values with an entry for each element, `Opaque` slots, `state.step`, `w.index`, `w.seed`,
             options, `from_group()`, constants, or lists of those.
-        results: the length of the sequence that `function` returns, if it returns one.
-        dtype: `torch.bfloat16` hands elements over and back in that type. By default they are fp32, or
-            fp64 for such weights.
-        every: a whole number n, or an option that holds one. The call then runs only in steps 1, n + 1,
-            2n + 1 and so on. In the others its results are its first arguments, which are `Opaque` slots.
-            With `from_group()` it may be a function of the step count, which says whether the call runs.
-        per: with `"row"`, `"column"` or `"matrix"`, the results have one entry for each of those. Their
-            shape is (matrices, rows, 1), (matrices, 1, columns) or (matrices, 1, 1).
+        results: The length of the sequence that `function` returns, if it returns one.
+        dtype: `torch.bfloat16` hands elements over and back in that type. By default they are fp32, or fp64
+            for such weights.
+        every: A whole number n, or an option that holds one. The call then runs only in steps 1, n + 1, 2n +
+            1 and so on. In the others its results are its first arguments, which are `Opaque` slots. With
+            `from_group()` it may be a function of the step count, which says whether the call runs.
+        per: With `"row"`, `"column"` or `"matrix"`, the results have one entry for each of those. Their shape
+            is (matrices, rows, 1), (matrices, 1, columns) or (matrices, 1, 1).
         out: `function` gets the keyword `out`, a tensor to write its one result into and to return. If it
             takes no elements, that is the scratch itself, which saves a temporary of the matrices' size.
+
+    Examples:
+        >>> whitened = call(lambda g: torch.linalg.qr(g)[0], g)
     """
     if per not in get_args(ResultPer):
         raise RuleError(f"per={per!r} is not one of {get_args(ResultPer)}.")

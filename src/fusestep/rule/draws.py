@@ -30,10 +30,26 @@ def _draws(like: Tensor, seeds: Sequence[int]) -> Tensor:
 
 
 def uniform(like: Tensor, seeds: Sequence[int]) -> Tensor:
-    """Draws between 0 and 1, in the shape of a batch of matrices. `seeds` has one for each, from `w.seed`."""
+    """For `call`: draws between 0 and 1, which are the same on every device and rank.
+
+    Args:
+        like: A batch of matrices, as `call` passes it.
+        seeds: One for each matrix, from `w.seed`.
+
+    Examples:
+        >>> noise = call(uniform, g, w.seed)
+    """
     return _draws(like, seeds).add_(1).mul_(0.5)
 
 
 def standard_normal(like: Tensor, seeds: Sequence[int]) -> Tensor:
-    """Gaussian draws, in the shape of a batch of matrices. `seeds` has one for each, from `w.seed`."""
+    """For `call`: Gaussian draws, which are the same on every device and rank.
+
+    Args:
+        like: A batch of matrices, as `call` passes it.
+        seeds: One for each matrix, from `w.seed`.
+
+    Examples:
+        >>> noise = call(standard_normal, g, w.seed)
+    """
     return _draws(like, seeds).erfinv_().mul_(math.sqrt(2))

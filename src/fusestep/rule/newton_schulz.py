@@ -54,7 +54,15 @@ _STRIP = 192  # rows of a symmetric product that a CPU forms at a time
 
 @functools.cache
 def matmul_dtype(device: torch.device) -> torch.dtype:
-    """The dtype in which to multiply bf16 matrices: fp32 on a CPU that has no instructions for bf16."""
+    """The dtype in which to multiply bf16 matrices: fp32 on a CPU that has no instructions for bf16.
+
+    Args:
+        device: The matrices' device.
+
+    Examples:
+        >>> matmul_dtype(torch.device("cuda"))
+        torch.bfloat16
+    """
     return torch.bfloat16 if device.type != "cpu" or _torch.has_bf16_instructions() else torch.float32
 
 
@@ -84,9 +92,13 @@ class NewtonSchulz:
     Args:
         coefficients: (a, b, c); or a list of those, one for each iteration with the last repeated; or
             `"original"`, `"quintic"`, `"polar_express"` or `"polar_express_safer"`.
-        steps: how many iterations.
-        eps: the least norm that the matrix is divided by at the start.
+        steps: How many iterations.
+        eps: The least norm that the matrix is divided by at the start.
         method: `"gram"` iterates on XXᵀ, which takes fewer products unless X is square.
+
+    Examples:
+        >>> NewtonSchulz("original", steps=5)(torch.randn(2, 8, 16).bfloat16()).shape
+        torch.Size([2, 8, 16])
     """
 
     def __init__(self, coefficients: Any, steps: int, eps: Any = 1e-7, method: str = "plain") -> None:
@@ -213,8 +225,14 @@ def _orthogonalized(x: Tensor, iteration: NewtonSchulz) -> Tensor:
 def orthogonalize(x: Value) -> Value:
     """Each matrix of `x` after Muon's Newton-Schulz iteration, in bf16.
 
-    It follows the options `ns_coefficients`, `ns_steps` and `eps`, which the group must have, and
-    `ns_method` if it has that.
+    It follows the options `ns_coefficients`, `ns_steps` and `eps`, which the group must have, and `ns_method`
+    if it has that.
+
+    Args:
+        x: A value with an entry for each element of the weight.
+
+    Examples:
+        >>> update = h.lr * orthogonalize(state.exp_avg)
     """
     if lift(x)._node.level != Level.ELEMENT:
         raise RuleError("orthogonalize() takes a value with an entry for each element of the weight.")

@@ -42,7 +42,16 @@ def _reduce(op: str, x: Node, like: Value, per: Per) -> Value:
 
 
 def count(x: Value, per: Per = "tensor") -> Value:
-    """How many entries of `x` the whole tensor has, or each of its matrices, rows or columns."""
+    """How many entries of `x` the whole tensor has, or each of its matrices, rows or columns.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"`, `"column"`, or for all weights of the `"group"` or the
+            `"optimizer"`.
+
+    Examples:
+        >>> columns = count(w, per="row")
+    """
     x = lift(x)
     product = Value(ir.const(1, "f64"), x._real)
     for axis, name in zip(ir.AXES, SIZE_FACTS, strict=True):
@@ -56,17 +65,42 @@ def total(x: Value, per: Per = "tensor") -> Value:
 
     With `per="optimizer"`, this and the other sums span every weight in the step, on all ranks. With
     `per="group"` they span those of one parameter group.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"`, `"column"`, or for all weights of the `"group"` or the
+            `"optimizer"`.
+
+    Examples:
+        >>> agreement = total(g * w, per="optimizer")
     """
     return _reduce("sum", unify(x)[0][0], x, per)
 
 
 def amax(x: Value, per: Per = "tensor") -> Value:
-    """The largest entry of the tensor, or of each matrix, row or column."""
+    """The largest entry of the tensor, or of each matrix, row or column.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"` or `"column"`.
+
+    Examples:
+        >>> largest = amax(abs(g))
+    """
     return _reduce("max", unify(x)[0][0], x, per)
 
 
 def mean(x: Value, per: Per = "tensor") -> Value:
-    """The mean over the tensor, or over each matrix, row or column. That of no entries is 0."""
+    """The mean over the tensor, or over each matrix, row or column. That of no entries is 0.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"`, `"column"`, or for all weights of the `"group"` or the
+            `"optimizer"`.
+
+    Examples:
+        >>> centred = g - mean(g, per="row")
+    """
     entries = maximum(count(x, per), 1)
     # Rows and columns take the reciprocal, because a tiny matrix would spend most of its time dividing.
     return total(x, per) / entries if _level(per) == Level.TENSOR else total(x, per) * (1 / entries)
@@ -78,10 +112,28 @@ def sum_of_squares(x: Value, per: Per = "tensor") -> Value:
 
 
 def norm(x: Value, per: Per = "tensor") -> Value:
-    """The L2 norm of the tensor, or of each matrix, row or column."""
+    """The L2 norm of the tensor, or of each matrix, row or column.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"`, `"column"`, or for all weights of the `"group"` or the
+            `"optimizer"`.
+
+    Examples:
+        >>> trust = norm(w) / norm(g)
+    """
     return sqrt(sum_of_squares(x, per))
 
 
 def rms(x: Value, per: Per = "tensor") -> Value:
-    """The root mean square over the tensor, or over each matrix, row or column."""
+    """The root mean square over the tensor, or over each matrix, row or column.
+
+    Args:
+        x: A value.
+        per: `"tensor"`, `"matrix"`, `"row"`, `"column"`, or for all weights of the `"group"` or the
+            `"optimizer"`.
+
+    Examples:
+        >>> clipped = g / maximum(1, rms(g))
+    """
     return sqrt(sum_of_squares(x, per) / maximum(count(x, per), 1))

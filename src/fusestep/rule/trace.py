@@ -37,18 +37,21 @@ class Slot:
     """Declares one entry of an optimizer's state.
 
     Args:
-        kind: `"signed"`, or `"square"` for a second moment, which is never negative. It picks the code
-            that a narrow `state_format` uses.
-        per: one value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`,
-            the `"group"` or the `"optimizer"`. The last two are kept in the groups, under the slot's name.
-        init: the starting value, or the name of the option that holds it.
-        narrowest: the narrowest `state_format` that this slot can bear.
-        keepdim: whether a row or column slot keeps the other dimensions, with size 1.
-        flush: whether subnormal values are stored as zero. An idle average would otherwise stay subnormal
-            for good, which many processors are slow at. The name of an epsilon does so only while that
-            option is at least 1e-10, and so hides such values.
+        kind: `"signed"`, or `"square"` for a second moment, which is never negative. It picks the code that a
+            narrow `state_format` uses.
+        per: One value for each `"element"`, `"row"`, `"column"` or `"matrix"`, or one for the `"tensor"`, the
+            `"group"` or the `"optimizer"`. The last two are kept in the groups, under the slot's name.
+        init: The starting value, or the name of the option that holds it.
+        narrowest: The narrowest `state_format` that this slot can bear.
+        keepdim: Whether a row or column slot keeps the other dimensions, with size 1.
+        flush: Whether subnormal values are stored as zero. An idle average would otherwise stay subnormal for
+            good, which many processors are slow at. The name of an epsilon does so only while that option is
+            at least 1e-10, and so hides such values.
         every: n keeps only the elements `w.flatten()[::n]`, and the others read as 0. Such a sample is
             rounded to bf16 at each assignment, whatever the `state_format`, unless the weight is fp64.
+
+    Examples:
+        >>> slots = {"exp_avg": Slot("signed"), "row_sums": Slot("square", per="row")}
     """
 
     kind: Literal["signed", "square"] = "signed"
@@ -82,8 +85,11 @@ class Opaque(Slot):
     """Declares state of any shape for each matrix, which only `call` reads and renews.
 
     Args:
-        init: gets a matrix's shape and the group, and returns the starting value. It is kept in fp32, or
-            in fp64 for such weights. With None that weight has no such state, and a call gets None.
+        init: Gets a matrix's shape and the group, and returns the starting value. It is kept in fp32, or in
+            fp64 for such weights. With None that weight has no such state, and a call gets None.
+
+    Examples:
+        >>> slots = {"left": Opaque(lambda shape, group: torch.eye(shape[0]))}
     """
 
     start: Start = field(kw_only=True)
@@ -119,8 +125,11 @@ class Weight(Value):
     """The weight inside a rule.
 
     `ndim` is a Python integer, so a rule may branch on it. `epsilon` is the machine epsilon of its maths.
-    `index` is for `call`, whose function gets a list with each matrix's weight's number in `state_dict()`.
-    So is `seed`: a list of seeds, each from the optimizer's `seed`, the weight's number and its step count.
+    `index` is for `call`, whose function gets a list with each matrix's weight's number in `state_dict()`. So
+    is `seed`: a list of seeds, each from the optimizer's `seed`, the weight's number and its step count.
+
+    Examples:
+        >>> scale = mean(g * g, "row") if w.ndim > 1 else g * g
     """
 
     __slots__ = ("epsilon", "ndim")
@@ -149,6 +158,9 @@ class State(_Attributes):
     """A weight's state inside a rule: read and assign its slots as attributes.
 
     `step` counts this weight's updates, and is 1 in the first one.
+
+    Examples:
+        >>> state.exp_avg = where(state.step == 1, g, ema(state.exp_avg, g, 0.9))
     """
 
     _slots: Mapping[str, Slot]
@@ -210,13 +222,20 @@ class State(_Attributes):
 
 
 def limit_rounding(state: State, name: str, limit: Value, beta: Operand | None = None) -> None:
-    """Keeps a block format from rounding a signed slot up by more than `limit`, for each element.
+    """Keeps `int8` and `int4` state from rounding a signed slot up by more than a limit.
 
-    A rule needs it if it divides that slot by a second moment. One spike would otherwise set the error of
-    its whole block, and give the other weights there steps that are far too long.
+    A rule needs it if it divides that slot by a second moment. One spike would otherwise set the error of its
+    whole block, and give the other weights there steps that are far too long.
 
-    Give the `beta` of a slot that is a moving average. `int8` second moments then get their long range, with
-    which a spike does not stall its block either.
+    Args:
+        state: The rule's `state`.
+        name: A signed slot.
+        limit: For each element, the most that rounding may add to its size.
+        beta: The slot's decay rate, if it is a moving average. `int8` second moments then get their long
+            range, with which a spike does not stall its block either.
+
+    Examples:
+        >>> limit_rounding(state, "exp_avg", sqrt(state.exp_avg_sq), beta=h.betas[0])
     """
     state._slot(name)
     state._limits[name] = lift(limit), None if beta is None else lift(beta)
@@ -248,8 +267,11 @@ if TYPE_CHECKING:
 class Options(_Attributes):
     """A parameter group's options inside a rule, as attributes.
 
-    Numbers are run-time values, so changing one compiles nothing. Booleans, strings and None are
-    themselves. `lr` includes the group's `lr_multiplier`.
+    Numbers are run-time values, so changing one compiles nothing. Booleans, strings and None are themselves.
+    `lr` includes the group's `lr_multiplier`.
+
+    Examples:
+        >>> beta1, beta2 = h.betas
     """
 
     def __init__(self, read: Callable[[str], AnyOption]) -> None:
@@ -265,7 +287,15 @@ def is_on(h: Options, mask: str) -> bool:
 
 
 def optional(h: Options, name: str) -> AnyOption:
-    """An option that a group has only when it is set, or else None."""
+    """An option that a group has only when it is set, or else None.
+
+    Args:
+        h: The rule's `h`.
+        name: The option's name.
+
+    Examples:
+        >>> clipped = g if optional(h, "limit") is None else clamp(g, high=h.limit)
+    """
     return getattr(h, _OPTIONAL + name)  # type: ignore[no-any-return]
 
 

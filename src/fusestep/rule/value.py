@@ -10,7 +10,13 @@ from .ir import DType, Level, Node
 
 
 class RuleError(TypeError):
-    """An update rule did something that cannot become a kernel."""
+    """An update rule did something that cannot become a kernel. The message says what to write instead.
+
+    Examples:
+        >>> g.sqrt()
+        Traceback (most recent call last):
+        fusestep.rule.value.RuleError: The tensor attribute .sqrt cannot be traced. Write sqrt(x)...
+    """
 
 
 # What to write for the functions and attributes that a user of torch or numpy reaches for.
@@ -71,6 +77,9 @@ class Value:
     """A weight, gradient, state or option inside a rule, or anything computed from them.
 
     It supports `+ - * / // % **`, `abs` and comparisons, and `& | ~` on conditions. It holds no data.
+
+    Examples:
+        >>> shrunk = w - h.lr * (abs(g) > 1) * g
     """
 
     __slots__ = ("_node", "_real")

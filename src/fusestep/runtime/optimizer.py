@@ -50,37 +50,69 @@ _Loss = TypeVar("_Loss")
 
 
 class Optimizer(Persistent):
-    """A `torch.optim.Optimizer` whose step is compiled from a rule.
+    """The base class of every optimizer: a `torch.optim.Optimizer` whose step is compiled from a rule.
 
-    A subclass declares its state in `slots`, writes the maths in `rule`, and passes its hyperparameters
-    to this constructor as `defaults`. It may refine the methods from `check_group` on, and give the class
-    keywords of `__init_subclass__`.
+    Every optimizer takes the keyword options below. Those marked "per group" may also be keys of a parameter
+    group. The others hold for the whole optimizer, and are its attributes.
+
+    In the optimizers' equations, w is a weight, g its gradient, t its step count from 1, and ‖·‖ the L2 norm
+    of one tensor. To write an optimizer of your own, declare its state in `slots`, and its maths in `rule`.
+
+    Args:
+        params: The parameters to optimize, named or not, or dicts that define parameter groups.
+        defaults: A subclass's own hyperparameters, such as `lr`, with their values for groups that lack them.
+        **options: Any of the following.
 
     Keyword Args:
-        weight_format: how 16-bit weights keep small updates: `"master32"` (default), `"master24"`,
-            `"stochastic"` or `"nearest"`. Per group.
-        state_format: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, `"int8"` or `"int4"`. Per group.
-        offload_state: keeps the state in the CPU's memory, for weights on another device. Per group.
-        lr_multiplier: multiplies a group's lr; schedulers leave it alone. Per group.
-        apply_lr_multiplier: who applies a group's own `lr_multiplier`: this optimizer if true, the training
-            loop if false. A group with such a key needs the choice.
-        caution: drops the update's entries that disagree with the gradient, and rescales. Per group.
-        cautious_weight_decay: decays a weight only where the update shrinks it too. Per group.
-        ema_decay: keeps an fp32 moving average of the weights, with this decay; see `ema_weights`.
-        ema_warmup: in step t, that decay is at most (1 + t) / (10 + t).
-        max_grad_norm: clips by the norm of all gradients, inside the step. `.grad` is not written.
-        max_grad_norm_per_weight: clips each gradient by its own norm, also in backward. Per group.
-        skip_nonfinite: a step with an inf or NaN gradient changes nothing. With `"weight"`, only the weights
-            whose own gradients are not finite stay put, which also works in backward.
-        skip_spikes: skips a step whose gradient norm is this many standard deviations above the recent mean.
-        track_norms: leaves each weight's gradient, weight and update norm in `norms`.
-        seed: of stochastic rounding and of a rule's random numbers; 0 by default.
-        backend: `"auto"` (default), `"llvm"`, `"triton"`, `"torch"` or `"reference"`. Only `"auto"`
-            falls back.
-        shard_state: a 1-D `DeviceMesh` to split the state of replicated weights over.
-        shard_min_bytes: a weight smaller than this keeps its state whole; 65,536 by default.
-        expert_mesh: a 1-D `DeviceMesh` whose ranks hold different weights in groups with `"experts": True`.
-        foreach, fused, capturable: accepted as torch's, with no effect. `differentiable` must be false.
+        state_format: How the optimizer state is stored: `"fp32"` (default), `"bf16"`, `"scaled_fp16"`, or
+            quantized to `"int8"` or `"int4"`. Per group.
+        weight_format: How bf16 and fp16 weights keep small updates. `"master32"` (default) keeps an fp32
+            master weight in 2 more bytes, and `"master24"` a shorter one in 1. `"stochastic"` rounds
+            stochastically and keeps nothing. `"nearest"` rounds as torch does, and loses small updates. It
+            has no effect on fp32 weights. Per group.
+        offload_state: CPU offload: keeps the state in the CPU's memory, for weights on another device. False
+            by default. Per group.
+        max_grad_norm: Gradient clipping by the L2 norm of all gradients, inside the step. `.grad` is not
+            written. None by default, but 1 in `Lamb` and `BertAdam`.
+        max_grad_norm_per_weight: Gradient clipping of each parameter by its own norm, which also works in
+            backward. None by default. Per group.
+        skip_nonfinite: If True, a step with an inf or NaN gradient changes nothing, not even a step count.
+            With `"weight"`, only the parameters whose own gradients are not finite stay put, which also works
+            in backward. False by default.
+        skip_spikes: Skips a step whose gradient norm is this many standard deviations above the recent mean,
+            such as 6. None by default.
+        track_norms: Leaves each parameter's gradient norm, weight norm and update norm in `norms`. False by
+            default.
+        ema_decay: Keeps an exponential moving average (EMA) of the weights in fp32, with this decay; see
+            `ema_weights`. None by default.
+        ema_warmup: In step t, keeps that decay at most (1 + t) / (10 + t). False by default.
+        caution: Drops the entries of the update that disagree with the gradient, and scales up the rest.
+            False by default. Per group.
+        cautious_weight_decay: Applies decoupled weight decay only where the update shrinks the weight too.
+            False by default. Per group.
+        lr_multiplier: Multiplies a group's learning rate. Schedulers leave it alone. 1 by default. Per group.
+        apply_lr_multiplier: Who applies a group's own key `lr_multiplier`: this optimizer if True, your
+            training loop if False. A group with such a key raises until you choose.
+        seed: The seed of stochastic rounding, and of a rule's random numbers. 0 by default.
+        backend: `"auto"` (default), `"llvm"` for CPU kernels, `"triton"` for GPU kernels, `"torch"` for
+            batched torch operations on any device, or the slow `"reference"`. A named one raises where
+            `"auto"` would fall back.
+        shard_state: ZeRO-1 under DDP: a 1-D `DeviceMesh` to shard the state of replicated weights over.
+        shard_min_bytes: With `shard_state`, a smaller weight keeps its state whole. 65,536 by default.
+        expert_mesh: For a mixture of experts: a 1-D `DeviceMesh` whose ranks hold different weights in the
+            groups with `"experts": True`.
+        foreach: Accepted as torch's, with no effect.
+        fused: Likewise.
+        capturable: Likewise.
+        differentiable: Must be False.
+
+    Examples:
+        >>> optimizer = fusestep.AdamW(
+        ...     model.parameters(), lr=1e-3, state_format="int8", max_grad_norm=1.0, ema_decay=0.999
+        ... )
+        >>> loss_fn(model(x), y).backward()
+        >>> optimizer.step()
+        >>> optimizer.zero_grad()
     """
 
     slots: ClassVar[Mapping[str, Slot]] = {}
@@ -202,7 +234,21 @@ class Optimizer(Persistent):
 
     @staticmethod
     def rule(w: Weight, g: Value, state: State, h: Options) -> Value:
-        """Returns the new value of the weight `w`, given its gradient, its state and the group's options."""
+        """The update rule, which a subclass defines as a static method. It returns the new weight.
+
+        It runs on stand-ins that hold no data, when a kernel is needed.
+
+        Args:
+            w: The weight, in at least fp32.
+            g: Its gradient, after unscaling, clipping and `maximize`.
+            state: The `slots`, to read and assign as attributes.
+            h: The group's hyperparameters, as attributes.
+
+        Examples:
+            >>> class PlainSGD(fusestep.Optimizer):
+            ...     rule = staticmethod(lambda w, g, state, h: w - h.lr * g)
+            >>> pairs = PlainSGD(model.parameters(), dict(lr=0.1)).minimize(loss_fn(model(x), y))
+        """
         raise NotImplementedError("a subclass of fusestep.Optimizer defines `rule`")
 
     @overload
@@ -210,7 +256,19 @@ class Optimizer(Persistent):
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Updates every weight that has a gradient. Returns what `closure`, which runs first, returns."""
+        """Updates every parameter that has a gradient.
+
+        Args:
+            closure: A function that computes the loss and its gradients. It runs first.
+
+        Returns:
+            What `closure` returns, or None.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -245,7 +303,22 @@ class Optimizer(Persistent):
 
     @_torch.outside_compiled_graphs
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2) -> Tensor:
-        """Scales the gradients in place to a norm of at most `max_norm`. Returns the old norm, in float64."""
+        """Gradient clipping in place, as `torch.nn.utils.clip_grad_norm_`, over all ranks.
+
+        The option `max_grad_norm` is faster, because it writes no gradient.
+
+        Args:
+            max_norm: The largest norm that all gradients together may have.
+            norm_type: The order of the norm: any positive number, or inf.
+
+        Returns:
+            The norm from before the clipping, in float64.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> norm = optimizer.clip_grad_norm_(1.0)
+        """
         order = float(norm_type)
         if not order > 0:
             raise ValueError(f"Invalid norm_type: {norm_type}. It is positive, or inf")
@@ -260,7 +333,15 @@ class Optimizer(Persistent):
     def minimize(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Runs backward and a step, then sets the gradients to None.
 
-        Returns the `(parameter, gradient)` pairs that took part.
+        Args:
+            loss: The scalar to minimize.
+
+        Returns:
+            The `(parameter, gradient)` pairs that took part.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> pairs = optimizer.minimize(loss_fn(model(x), y))
         """
         if self._engine.backward is not None:
             raise RuntimeError(
@@ -274,11 +355,25 @@ class Optimizer(Persistent):
 
     @_torch.outside_compiled_graphs
     def step_in_backward(self, scaler: torch.amp.GradScaler | None = None) -> StepInBackward:
-        """From now on, updates each weight during backward and frees its gradient at once.
+        """From now on, updates each parameter during backward, and frees its gradient at once.
 
-        The training loop stays as it is, and `step()` ends each step. `scaler` is the loop's
-        `fusestep.amp.GradScaler(dynamic=False)`, if it has one; no step is then skipped. Returns a handle,
-        whose `remove()` goes back to the ordinary step.
+        That saves the memory of the gradients. The training loop stays as it is, and `step()` ends each step.
+        It rules out `max_grad_norm`, which needs all gradients at once: clip with `max_grad_norm_per_weight`.
+
+        Args:
+            scaler: The loop's `fusestep.amp.GradScaler(dynamic=False)`, if it has one. No step is then
+                skipped.
+
+        Returns:
+            A handle. Its `remove()` goes back to the ordinary step, and its `updated` lists the parameters
+            that have moved since the last `step()`.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> handle = optimizer.step_in_backward()
+            >>> loss_fn(model(x), y).backward()  # the weights move here
+            >>> optimizer.step()
+            >>> handle.remove()
         """
         # Lightning's wrapper may be gone long before the optimizer inside it.
         optimizer = self if "_engine" in vars(self) else vars(self).get("_optimizer", self)
@@ -288,13 +383,21 @@ class Optimizer(Persistent):
     def step_parameter(
         self, p: Tensor, group: dict[str, Any] | None = None, index: int | None = None
     ) -> None:
-        """Updates one weight now, as `step()` would, for a trainer that has its own hooks in backward.
+        """Updates one parameter now, as `step()` would, for a trainer with a fused backward pass of its own.
 
-        It leaves `.grad` to the caller, and does nothing if that is None. `group` must be the weight's own,
-        if given. `index` is its place there, which such trainers pass and we do not need.
+        It is also named `step_param`. It leaves `.grad` to the caller, and does nothing if that is None. Sums
+        over all weights, as for a step size, are added up by `step()`. If the trainer never calls that, it
+        happens when every trainable parameter has come, or when one comes again.
 
-        Sums over the weights, as for a step size, are added up by `step()`. For a trainer that never calls
-        it, that happens when every trainable weight has come, or when one comes again.
+        Args:
+            p: The parameter.
+            group: Its own parameter group, if given.
+            index: Its place in that group. Such trainers pass it, and it is not used.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step_parameter(model[0].weight)
         """
         self._engine.step_parameter(self._view(), p, group)
 
@@ -305,9 +408,20 @@ class Optimizer(Persistent):
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
-        """A context in which backward passes only accumulate, although the optimizer steps in backward.
+        """A context for gradient accumulation while stepping in backward: its backward passes move no weight.
 
-        It does nothing if `enabled` is false, or without `step_in_backward()`.
+        Without `step_in_backward()` it does nothing, and is not needed.
+
+        Args:
+            enabled: False makes the context do nothing, as for a step's last micro-batch.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> handle = optimizer.step_in_backward()
+            >>> for i in range(4):
+            ...     with optimizer.accumulate(i < 3):
+            ...         (loss_fn(model(x), y) / 4).backward()
+            >>> optimizer.step()
         """
         self._engine.accumulating += bool(enabled)
         try:
@@ -316,13 +430,35 @@ class Optimizer(Persistent):
             self._engine.accumulating -= bool(enabled)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Resets the gradients, as torch does."""
+        """Resets the gradients, as torch does.
+
+        Args:
+            set_to_none: Frees them. If False, they are filled with zeros.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+            >>> optimizer.zero_grad()
+        """
         if self._engine.backward is not None:
             self._engine.backward.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def master_weight(self, param: Tensor) -> Tensor:
-        """A weight's value in at least fp32, with the bits that its format keeps, as a new tensor."""
+        """A parameter's master weight: its value with the extra bits that `weight_format` keeps.
+
+        Args:
+            param: One of this optimizer's parameters.
+
+        Returns:
+            A new tensor of at least fp32.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> optimizer.master_weight(model[0].weight).dtype
+            torch.float32
+        """
         opt = self._view()
         for each in self._engine.params(opt):
             if each.tensor is param:
@@ -331,10 +467,17 @@ class Optimizer(Persistent):
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """A context in which the model holds the average that `ema_decay` keeps, to evaluate or save it.
+        """A context in which the model holds the EMA that `ema_decay` keeps, to evaluate or save it.
 
-        Afterwards the weights have exactly their own bits again. Meanwhile a device's weights wait in the
-        CPU's memory, and the CPU's in a temporary file.
+        Afterwards the weights have exactly their own bits again. Meanwhile a GPU's weights wait in the CPU's
+        memory, and the CPU's in a temporary file.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters(), ema_decay=0.999)
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+            >>> with optimizer.ema_weights():
+            ...     validation_loss = loss_fn(model(x), y)
         """
         engine, opt = self._engine, self._view()
         check_averages(opt, "ema_weights()")
@@ -351,12 +494,29 @@ class Optimizer(Persistent):
             engine.shows_averages = False
 
     def explain(self) -> str:
-        """A table of each group's backend, formats, passes and bytes, then every fallback with its reason."""
+        """A table of each group's backend, formats and state size, then every slow path with its reason.
+
+        It runs no step and allocates nothing, so it shows the state's size in advance.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters(), state_format="int8")
+            >>> "exp_avg int8" in optimizer.explain()
+            True
+        """
         opt = self._view()
         return explain(opt, self._engine.params(opt), self.rule_name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group, as torch does, after checking its options."""
+        """Adds a parameter group, as torch does, after checking its options.
+
+        Args:
+            param_group: Its parameters under `"params"`, and the options in which it differs from the
+                defaults.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model[0].parameters(), state_format="int8")
+            >>> optimizer.add_param_group({"params": model[3].parameters(), "state_format": "fp32"})
+        """
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # for torch's error
         own = (param_group.keys() & self.defaults.keys()) - {FAMILY_KEY}
@@ -430,12 +590,18 @@ class Optimizer(Persistent):
         """Applies a second rule, which reads no gradient and is no step, to the weights that have state.
 
         Args:
-            rule: written as the class's own is. Pass the same function each time, or it is compiled anew.
-            name: tells its stochastic rounding from that of the step and of other rules.
-            groups: some of `param_groups`; all of them by default.
-            then: options to set in those groups, if and only if the rule has been applied.
-            round_to_nearest: leaves stochastic rounding out for the weights. Set it for a rule that
-                another undoes, so that going back and forth adds no noise.
+            rule: Written as the class's own is. Pass the same function each time, or it is compiled anew.
+            name: Tells its stochastic rounding from that of the step and of other rules.
+            groups: Some of `param_groups`; all of them by default.
+            then: Options to set in those groups, if and only if the rule has been applied.
+            round_to_nearest: Leaves stochastic rounding out for the weights. Set it for a rule that another
+                undoes, so that going back and forth adds no noise.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+            >>> optimizer.apply_rule(lambda w, g, state, h: 0.9 * w, "shrink")
         """
         if not name:
             raise ValueError("apply_rule() needs a name for the rule")
@@ -446,42 +612,79 @@ class Optimizer(Persistent):
         self._engine.apply_rule(self._view(), rule, name, list(chosen.values()), then or {}, round_to_nearest)
 
     def check_group(self, group: Mapping[str, Any]) -> None:
-        """Refuses bad options. It sees the defaults, each group's own values, and a checkpoint's."""
+        """For subclasses: raises on bad options.
+
+        Args:
+            group: The defaults, a parameter group's options, or a checkpoint's.
+        """
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
-        """Refuses a weight of a shape or dtype that the rule has no meaning for. `label` names it."""
+        """For subclasses: raises on a weight of a shape or dtype that the rule has no meaning for.
+
+        Args:
+            param: The weight.
+            group: A parameter group's options.
+            label: The parameter's name, for the error message.
+        """
 
     def check_sparse(self, group: Mapping[str, Any], label: str) -> None:
-        """Refuses a sparse gradient. If it returns, the rule gets that gradient with its zeros."""
+        """For subclasses: raises on a sparse gradient. If it returns, the rule gets it with its zeros.
+
+        Args:
+            group: A parameter group's options.
+            label: The parameter's name, for the error message.
+        """
         raise RuntimeError(f"{type(self).__name__} does not support sparse gradients, which {label} has")
 
     def updates_named_entries(self, group: Mapping[str, Any]) -> bool:
-        """Whether a sparse gradient leaves the weight and the state alone wherever it has no entry.
+        """For subclasses: whether a sparse gradient leaves weight and state alone wherever it has no entry.
 
         A step then takes time only for the gradient's own rows, unless the rule sums over all of them.
+
+        Args:
+            group: A parameter group's options.
         """
         return False
 
     def check_step(self) -> None:
-        """Refuses a step that the optimizer is not ready for."""
+        """For subclasses: raises on a step that the optimizer is not ready for, as in an eval mode."""
 
     def after_step(self) -> None:
-        """Runs once a step has renewed the slots of the groups and of the optimizer, if the rule has any."""
+        """For subclasses: runs once a step has renewed the slots of the groups and of the optimizer."""
 
     def slots_for(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
-        """A group's slots. They may depend on its flags, and on whether a number is zero."""
+        """For subclasses: a group's slots. They may depend on its flags, and on whether a number is zero.
+
+        Args:
+            group: A parameter group's options.
+        """
         return self.slots
 
     def flags_for(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> Mapping[str, Hashable]:
-        """More options for the weights of one shape. The rule gets these as Python's own values."""
+        """For subclasses: more options for the weights of one shape, which the rule gets as Python values.
+
+        A change of any option that it reads takes effect at the next step.
+
+        Args:
+            shape: A weight's whole shape.
+            group: A parameter group's options.
+        """
         return {}
 
     def rule_name(self, group: Mapping[str, Any]) -> str:
-        """What `explain()` calls a group's rule."""
+        """For subclasses: what `explain()` calls a group's rule.
+
+        Args:
+            group: A parameter group's options.
+        """
         return type(self).__name__
 
     def micro_batch_rules(self, group: Mapping[str, Any]) -> MicroBatchRules | None:
-        """How a group's state sums micro-batches when stepping in backward, if it can."""
+        """For subclasses: how a group's state sums micro-batches when stepping in backward, if it can.
+
+        Args:
+            group: A parameter group's options.
+        """
         return None
 
 

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 
 class OwnOptions(TypedDict, total=False):
-    """The common options that no peer's signature has a place for."""
+    """[fusestep.CommonOptions][] without those that a constructor may name itself, such as `foreach`.
+
+    Examples:
+        >>> options = OwnOptions(state_format="int8")
+    """
 
     cautious_weight_decay: bool
     ema_decay: float | None
@@ -43,9 +47,11 @@ class OwnOptions(TypedDict, total=False):
 
 
 class CommonOptions(OwnOptions, total=False):
-    """The keyword options of every optimizer, for `**options: Unpack[CommonOptions]`.
+    """The type of the keyword options that every optimizer takes. [fusestep.Optimizer][] describes each.
 
-    `fusestep.Optimizer` describes them.
+    Examples:
+        >>> options = fusestep.CommonOptions(state_format="int8", max_grad_norm=1.0)
+        >>> optimizer = fusestep.AdamW(model.parameters(), **options)
     """
 
     caution: bool
@@ -82,7 +88,16 @@ GROUP_DEFAULTS = {
 
 
 def one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    """Refuses an option's value unless it is among the allowed ones."""
+    """Raises `ValueError` unless an option's value is among the allowed ones.
+
+    Args:
+        name: The option's name.
+        value: Its value.
+        allowed: The values that it may have.
+
+    Examples:
+        >>> one_of("mode", "fast", ("fast", "exact"))
+    """
     if value not in allowed:
         raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, allowed))}")
 

@@ -24,7 +24,15 @@ class Param:
 
 
 def labelled(groups: Groups) -> Iterator[tuple[Tensor, int, str]]:
-    """Each weight of some parameter groups, with its group's number and its name in error messages."""
+    """Yields each parameter with the number of its group and its name for error messages.
+
+    Args:
+        groups: Parameter groups.
+
+    Examples:
+        >>> next(labelled([{"params": [torch.ones(1)]}]))[1:]
+        (0, 'parameter 0 of group 0')
+    """
     for number, group in enumerate(groups):
         names = group.get("param_names", ())
         for i, tensor in enumerate(group["params"]):

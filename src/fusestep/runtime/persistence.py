@@ -83,16 +83,29 @@ class Persistent(_torch.OptimizerBase):
             self.state.default_factory = CodedState
 
     def state_dict(self) -> dict[str, Any]:
-        """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`."""
+        """The checkpoint, in the formats that the state is stored in. It loads with `weights_only=True`.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+            >>> torch.save(optimizer.state_dict(), "optimizer.pt")
+        """
         self._engine.check_between_steps("state_dict()")
         self._engine.refuse_inside_ema_weights("state_dict()")
         self._engine.end_single_steps(self._view())
         return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
-        """A checkpoint with the state decoded to fp32, for the torch or timm class of the same name.
+        """A checkpoint for the class that this one replaces, such as torch's, with the state decoded to fp32.
 
         Under `shard_state` every rank makes this call, and gets the whole state on its CPU.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters(), state_format="int8")
+            >>> loss_fn(model(x), y).backward()
+            >>> optimizer.step()
+            >>> torch.optim.AdamW(model.parameters()).load_state_dict(optimizer.torch_state_dict())
         """
         opt = self._view()
         with _allowing_pieces(self):
@@ -102,8 +115,12 @@ class Persistent(_torch.OptimizerBase):
     def allow_per_rank_checkpoints(self) -> None:
         """Says that every rank saves and loads a `state_dict()` of its own.
 
-        Under FSDP2 or `shard_state` that holds only the rank's pieces. Without this call, saving it raises,
+        Under FSDP2 or `shard_state` that holds only the rank's shards. Without this call, saving it raises,
         since most programs save only on rank 0.
+
+        Examples:
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> optimizer.allow_per_rank_checkpoints()
         """
         self._permissions.per_rank = True
 
@@ -119,11 +136,20 @@ class Persistent(_torch.OptimizerBase):
 
     @_torch.outside_compiled_graphs
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads our checkpoint or the peer's, converted to this optimizer's formats.
+        """Loads a checkpoint, converted to this optimizer's formats.
 
         Options that the checkpoint lacks stay as they are, and a refused checkpoint changes nothing. Its
-        tensors keep their values, but may share memory with ours until one of the two is written. All ranks
-        load a checkpoint of pieces together.
+        tensors keep their values, but may share memory with the state until one of the two is written. All
+        ranks load a sharded checkpoint together.
+
+        Args:
+            state_dict: From `state_dict()` of this class, of the class that it replaces, or of bitsandbytes'
+                or torchao's 8-bit one.
+
+        Examples:
+            >>> saved = torch.optim.AdamW(model.parameters(), lr=3e-4).state_dict()
+            >>> optimizer = fusestep.AdamW(model.parameters(), state_format="int8")
+            >>> optimizer.load_state_dict(saved)
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict() takes a dict, not a {type(state_dict).__name__}")
@@ -158,10 +184,18 @@ class Persistent(_torch.OptimizerBase):
         """Loads a Distributed Checkpoint folder, whichever class and formats it was saved with.
 
         Args:
-            model: the one whose weights this optimizer has. Their names find their state.
-            folder: as `dcp.save` has written it, with the result of `get_state_dict`.
-            key: under which that result was saved; "app.optimizer" for a nested one, or "" for none.
-            process_group: as for `dcp.load`. All of its ranks make this call.
+            model: The one whose weights this optimizer has. Their names find their state.
+            folder: As `dcp.save` has written it, with the result of `get_state_dict`.
+            key: The key under which that result was saved: `"app.optimizer"` for a nested one, or `""` for
+                none.
+            process_group: As for `dcp.load`. All of its ranks make this call.
+
+        Examples:
+            >>> import torch.distributed.checkpoint as dcp
+            >>> from torch.distributed.checkpoint.state_dict import get_state_dict
+            >>> optimizer = fusestep.AdamW(model.parameters())
+            >>> _ = dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id="saved")
+            >>> optimizer.load_distributed_checkpoint(model, "saved")
         """
         opt = self._view()
         params = self._engine.params(opt)
@@ -199,19 +233,31 @@ class Persistent(_torch.OptimizerBase):
         return "step" in group and "step" not in self.defaults and FAMILY_KEY not in group
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
-        """The options in a checkpoint's group, ours or the peer's, without what we keep for each weight."""
+        """For subclasses: a checkpoint's group in this class's layout, without what is kept for each weight.
+
+        Args:
+            group: From a checkpoint of this class, or of its *peer*: the class that it replaces.
+        """
         return {key: x for key, x in group.items() if key != "step"} if self._is_count(group) else group
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-        """A weight's state in our layout. It comes in ours, or in the peer's with the peer's group."""
+        """For subclasses: a weight's state in this class's layout.
+
+        Args:
+            state: In this class's layout, or in that of the class that it replaces.
+            group: The weight's group, as the checkpoint has it.
+        """
         return {"step": group["step"], **state} if self._is_count(group) else state
 
     def to_peer(
         self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
     ) -> None:
-        """Rearranges a group and its weights' decoded states, in place, as the peer keeps them.
+        """For subclasses: rearranges a checkpoint in place, as the class that this one replaces keeps it.
 
-        `settings` are the options of the whole optimizer, such as `max_grad_norm`.
+        Args:
+            group: One of its parameter groups.
+            states: The decoded states of that group's weights.
+            settings: The options of the whole optimizer, such as `max_grad_norm`.
         """
 
 

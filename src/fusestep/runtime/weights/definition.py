@@ -20,11 +20,16 @@ class MicroBatchRules:
     """A rule in pieces, for an optimizer whose state can sum micro-batches in place of `.grad`.
 
     Args:
-        first: takes the first micro-batch, and returns the weight as it is.
-        next: takes one more, and returns the weight as it is.
-        last: takes one more, and moves the weight.
-        move: moves the weight, with no gradient.
-        options: the names of the options that `first` and `next` read.
+        first: Takes the first micro-batch, and returns the weight as it is.
+        next: Takes one more, and returns the weight as it is.
+        last: Takes one more, and moves the weight.
+        move: Moves the weight, with no gradient.
+        options: The names of the options that `first` and `next` read.
+
+    Examples:
+        >>> optimizer = fusestep.SGD(model.parameters(), momentum=0.9)
+        >>> isinstance(optimizer.micro_batch_rules(optimizer.param_groups[0]), MicroBatchRules)
+        True
     """
 
     first: Rule

@@ -35,7 +35,16 @@ _CHANGEABLE = object()  # stands for a value that can change and yet stay the sa
 
 
 def is_stack(view: object, shape: Sequence[int]) -> bool:
-    """Whether a `matrix_view` takes weights of that shape for stacks. "stack:8x64x32,4x9x9" names some."""
+    """Whether a `matrix_view` takes a weight for a stack of matrices.
+
+    Args:
+        view: `"flatten"`, `"stack"`, or the shapes that are stacks, as in `"stack:8x64x32,4x9x9"`.
+        shape: The weight's shape.
+
+    Examples:
+        >>> is_stack("stack:8x64x32", (8, 64, 32))
+        True
+    """
     if not isinstance(view, str) or not re.fullmatch(r"flatten|stack(:\d+([x,]\d+)*)?", view):
         raise ValueError(
             f"Invalid matrix_view: {view!r}. It is 'flatten', 'stack' or like 'stack:8x64x32,4x9x9'"
