@@ -48,6 +48,8 @@ class Rows(Kernel):
             for buffer in wide
             if self.width > 1 and buffer.storage != "u4"
         }
+        if pass_ is self.program.passes[0] and pass_.level == Level.TENSOR:
+            self.prefetch_start()
         with (
             self.tile(),
             self.scope({}, Level.TENSOR) as tensor,
@@ -173,6 +175,15 @@ class Rows(Kernel):
             first = f.let(f"bitcast {scalar}* {ahead} to i8*")
             for line in range(0, self.width * size, CACHE_LINE):
                 f.prefetch(f.at("i8", first, line), soon=buffer not in self.originals)
+
+    def prefetch_start(self) -> None:
+        """Of the first element pass, which that pass cannot prefetch itself. It is all of a small tensor."""
+        f, distance = self.f, self.variant.target.prefetch(busy=False)
+        first = next((each for each in self.program.passes if each.level == Level.ELEMENT), None)
+        for buffer in filter(is_strided, first.loads if first and not self.program.picks else ()):
+            start = f.let(f"bitcast {STORED[buffer.storage]}* {self.base(buffer)} to i8*")
+            for line in range(0, distance * ITEM_BYTES[buffer.storage], CACHE_LINE):
+                f.prefetch(f.at("i8", start, line), soon=False)
 
     def tail(self, scope: Scope, sums: Sums, count: str) -> None:
         f, width = self.f, self.width
