@@ -201,6 +201,7 @@ def test_the_model_is_as_large_as_it_says():
         ("AdamW", dict(max_grad_norm=1.0, caution=True), 3),
         ("Prodigy", {}, 2),
         ("CAME", dict(state_format="int8"), 4),
+        ("Lamb", dict(state_format="int4"), 3),
     ],
 )
 def test_the_streaming_limit_has_the_steps_passes_and_changes_nothing(name, options, passes):

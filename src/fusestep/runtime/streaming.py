@@ -37,7 +37,7 @@ def _bits(buffer: Buffer) -> Value:
 
 def _reads(program: Program) -> list[list[Buffer]]:
     """For each pass over the elements that writes none of the user's tensors, those that it reads."""
-    own = {each for each in program.tensors if each.level == Level.ELEMENT}
+    own = {each for each in program.tensors if each.level in (Level.ELEMENT, Level.BLOCK)}
     passes = (each for each in program.passes if own.isdisjoint(buffer for buffer, _ in each.stores))
     return [loads for each in passes if (loads := [x for x in each.loads if x in own])]
 
