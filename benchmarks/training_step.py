@@ -78,7 +78,8 @@ def row(args, name):
     step, times, in_flight = training_step(model, ids, optimizer), [], []
 
     def count(_):
-        in_flight.append(sum(p.grad.nbytes for p in params if p.grad is not None))
+        # A weight that has moved has a placeholder in `.grad`, which takes no memory.
+        in_flight.append(sum(p.grad.nbytes for p in params if type(p.grad) is torch.Tensor))
 
     hooks = [p.register_post_accumulate_grad_hook(count) for p in params]  # these run before the optimizer's
     if in_backward:

@@ -84,6 +84,8 @@ def beside_peers(setting: Setting) -> Iterator[Case]:
         )
     yield Case("AdamW, clipping", ours("AdamW", model, max_grad_norm=_CLIP), clipping)
     eight_bit = _third_party("bitsandbytes AdamW8bit", "bitsandbytes.optim.AdamW8bit", model, torch.bfloat16)
+    if setting.compile:  # torchao's step always compiles itself
+        eight_bit += _third_party("torchao AdamW8bit", "torchao.optim.AdamW8bit", model, torch.bfloat16)
     for formats in FORMATS:
         others = [fused, *(eight_bit if formats[1] == "int8" else [])]
         yield Case(f"AdamW, bf16 {formats[0]} + {formats[1]}", ours("AdamW", model, formats), others)

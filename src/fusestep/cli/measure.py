@@ -17,6 +17,8 @@ def bytes_held(optimizer: torch.optim.Optimizer) -> int:
     params = [p for group in optimizer.param_groups for p in group["params"]]
     state = [x for each in optimizer.state.values() for x in each.values()]
     state += [x for each in state if isinstance(each, list) for x in each]  # such as a peer's factors
+    for each in [x for x in state if hasattr(x, "__tensor_flatten__")]:  # such as torchao's codes and scales
+        state = [x for x in state if x is not each] + [getattr(each, x) for x in each.__tensor_flatten__()[0]]
     tensors = [x for x in (*params, *(p.grad for p in params), *state) if isinstance(x, torch.Tensor)]
     tensors = [x._values() if x.is_sparse else x for x in tensors]
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
