@@ -3,19 +3,25 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test quick
+.PHONY: demo test quick docs
 
 demo: .venv/.demo
 	$(BIN)/python -m fusestep demo
 
 # mypy uses one core, so it runs beside the tests.
-test: .venv/.dev
+test: .venv/.dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy & types=$$!; $(PYTEST); tests=$$?; wait $$types && exit $$tests
 
 quick: .venv/.dev
 	$(PYTEST) -m "not slow"
+
+# It fails on a broken link. Then: python -m http.server -d build/site
+docs: .venv/.docs
+	rm -rf build/pages && mkdir -p build/pages/examples
+	cp -r *.md docs build/pages && cp examples/*.py build/pages/examples
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 # torch goes first, so that no other package picks its version.
 .venv/.torch:
@@ -27,6 +33,10 @@ quick: .venv/.dev
 	$(PIP) -e ".[demo]"
 	touch $@
 
+.venv/.docs: .venv/.torch pyproject.toml
+	$(PIP) -e ".[docs]"
+	touch $@
+
 # These peers need nothing but torch; timm's dependencies would bring torchvision.
 PEERS := timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 torch-ema==0.3 \
 	torch-optimi==0.3.3 galore-torch==1.0 apollo-torch==1.0.3 lion-pytorch==0.2.5 torchao==0.18.0 \
@@ -35,9 +45,9 @@ PEERS := timm==1.0.32 adv-optm==2.5.16 dadaptation==3.2 prodigyopt==1.1.2 torch-
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) -e ".[dev]"
 	$(PIP) --no-deps $(PEERS)
-	touch $@
+	touch $@ .venv/.docs
 
-# `check` on an emulated platform, and its bits against this machine's. docs/platforms.md says what each needs.
+# `check` on an emulated platform, and its bits against this machine's. docs/reference/platforms.md says what each needs.
 .PHONY: arm windows
 
 arm: .venv/.demo

@@ -1,4 +1,4 @@
-"""An optimizer of your own: Yogi (Zaheer et al., 2018), fused. See docs/writing-a-rule.md."""
+"""An optimizer of your own: Yogi (Zaheer et al., 2018), fused. See docs/reference/rules.md."""
 
 import torch
 

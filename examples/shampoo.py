@@ -1,4 +1,4 @@
-"""A matrix optimizer of your own: Shampoo (Gupta et al., 2018). See docs/writing-a-rule.md."""
+"""A matrix optimizer of your own: Shampoo (Gupta et al., 2018). See docs/reference/rules.md."""
 
 import torch
 

@@ -1,4 +1,8 @@
-"""Every PyTorch optimizer, fused."""
+"""Every PyTorch optimizer, fused.
+
+Write `fusestep.AdamW` for `torch.optim.AdamW`. `fusestep.names()` lists the optimizers, and
+`help(fusestep.Optimizer)` has the options and methods that they share.
+"""
 
 import sys
 from typing import TYPE_CHECKING
@@ -39,7 +43,7 @@ from .registry import create, names
 from .runtime.optimizer import Optimizer
 from .runtime.options import CommonOptions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # So that `from fusestep.lr_scheduler import ...` works too.
 sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})

@@ -1,7 +1,7 @@
 """Every private API of torch that we use, and nothing else does.
 
 Each is looked up when its feature first needs it. If a version of torch lacks one, only that feature
-fails, and says why. docs/platforms.md lists the versions that they were checked on.
+fails, and says why. docs/reference/platforms.md lists the versions that they were checked on.
 """
 
 import contextlib

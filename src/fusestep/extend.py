@@ -1,4 +1,4 @@
-"""What an optimizer's class is written with, beside `fusestep.rule`. See docs/writing-a-rule.md.
+"""What an optimizer's class is written with, beside `fusestep.rule`. See docs/reference/rules.md.
 
 The built-in optimizers import nothing else.
 """

@@ -128,7 +128,9 @@ def test_a_checkpoint_with_the_head_among_the_matrices_resumes_by_the_manuals_re
     with pytest.raises(ValueError, match="group"):
         fusestep.Muon(fusestep.muon_groups(twin)).load_state_dict(saved)
 
-    (recipe,) = [block for block in blocks("matrix-optimizers.md", "python") if "param_names" in block]
+    (recipe,) = [
+        block for block in blocks("reference/matrix-optimizers.md", "python") if "param_names" in block
+    ]
     exec(recipe, scope := {"fusestep": fusestep, "model": twin, "saved": saved})
     train(whole, list(model.parameters()), 2, first=2)
     train(scope["optimizer"], list(twin.parameters()), 2, first=2)

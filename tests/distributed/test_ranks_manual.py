@@ -1,24 +1,44 @@
-"""The code of the page on many devices runs on four ranks."""
+"""The code of the pages on multi-GPU training runs on several ranks."""
+
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from manual import run_page
+from manual import blocks, build_model, run_page
 from torch.distributed import init_device_mesh
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
-IMPORTED = (init_device_mesh, get_state_dict, set_state_dict, fully_shard, DistributedDataParallel)
+import fusestep
 
 
-def page(_, folder):
-    given = {each.__name__: each for each in IMPORTED}
+def reference_page(_, folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = fully_shard(build_model(), mesh=mesh)
+    optimizer = fusestep.AdamW(model.parameters())
+    for p in model.parameters():
+        p.grad = p.detach().clone()
+    optimizer.step()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        names = run_page("many-devices.md", dist=dist, dcp=dcp, device_type="cpu", **given)
-    return [float(state["step"]) for state in names["optimizer"].state.values()]
+        dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id="saved")
+        optimizer = fusestep.AdamW(model.parameters())
+        run_page("reference/distributed.md", dist=dist, mesh=mesh, model=model, optimizer=optimizer)
+    return [float(state["step"]) for state in optimizer.state.values()]
 
 
-def test_its_code_runs(ranks, tmp_path):
-    assert ranks.run(page, "4", tmp_path) == [[1.0] * 6] * 4
+def test_the_reference_runs(ranks, tmp_path):
+    assert ranks.run(reference_page, "4", tmp_path) == [[1.0] * 6] * 4
+
+
+@pytest.mark.slow
+def test_the_guide_is_a_script_for_torchrun(tmp_path):
+    # torch's gloo threads can abort Python's own shutdown.
+    (tmp_path / "train.py").write_text("\n".join([*blocks("guides/multi-gpu.md", "python"), "os._exit(0)"]))
+    (command,) = blocks("guides/multi-gpu.md", "sh")
+    arguments = [sys.executable, "-m", "torch.distributed.run", *command.split()[1:]]
+    result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "checkpoint" / ".metadata").exists()

@@ -189,7 +189,7 @@ def saved_unasked(mesh, how):
         lambda: pickle.dumps(optimizer),
     ]
     for save in saves:
-        with pytest.raises(RuntimeError, match=r"only its own pieces.*allow_per_rank_checkpoints"):
+        with pytest.raises(RuntimeError, match=r"only its own shards.*allow_per_rank_checkpoints"):
             save()
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))  # in memory, nothing is lost
     optimizer.allow_per_rank_checkpoints()

@@ -84,8 +84,8 @@ def mindspore(mesh):
 
 def test_mindspores_sharded_came(ranks):
     text = ranks.run(mindspore, "2")[0]
-    assert "'weight': exp_avg_sq_row (64,) is split as (Shard(dim=0),); this rank holds (32,)" in text
-    assert "'weight': exp_avg_sq_col (10,) is split as (Replicate(),); this rank holds (10,)" in text
+    assert "'weight': exp_avg_sq_row (64,) is sharded as (Shard(dim=0),); this rank holds (32,)" in text
+    assert "'weight': exp_avg_sq_col (10,) is sharded as (Replicate(),); this rank holds (10,)" in text
     assert "'bias': exp_avg (64,) is whole" in text
     assert "Each step: 1 all-gather, with 1,280 bytes from this rank." in text
 

@@ -16,7 +16,7 @@ SEEDS = range(300)
 def test_loops_agree_or_are_refused_for_a_documented_reason():
     outcomes = collections.Counter(map(check, SEEDS))
     assert outcomes.pop(None) > 0.55 * len(SEEDS)
-    manual = (ROOT / "docs/training-loops.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/step-in-backward.md").read_text(encoding="utf-8")
     assert len(outcomes) >= 6 and [reason for reason in outcomes if reason not in manual] == []
 
 

@@ -104,7 +104,7 @@ def test_optim_args_are_read_as_values():
         ({"optim_args": "weight_decay=0.1"}, {}, "would override"),
         ({"optim_args": "t_alpha=5", "optim": "ademamix"}, {}, "t_alpha and t_beta3 differ"),
         ({"optim_args": "state_fromat=int8"}, {}, "state_fromat"),
-        ({}, {"save_weights": "ema"}, "needs an average"),
+        ({}, {"save_weights": "ema"}, "needs an EMA"),
         ({}, {"save_weights": "best"}, "Invalid save_weights"),
     ],
 )

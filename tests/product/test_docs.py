@@ -10,7 +10,8 @@ from manual import PAGES, ROOT, blocks, build_model, run_page
 import fusestep
 from fusestep.cli.main import _parser
 
-ON_RANKS = "many-devices.md"  # test_ranks_manual.py runs it
+ON_RANKS = ("guides/multi-gpu.md", "reference/distributed.md")  # test_ranks_manual.py runs them
+MIGRATING, RUN = "reference/migrating.md", "reference/run.md"
 
 
 def lightning_module():
@@ -27,51 +28,26 @@ def lightning_module():
     return Module
 
 
-def for_trainers():
-    import accelerate
-    import lightning
-    import transformers
-
-    sizes = dict(vocab_size=16, n_positions=8, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    rows = torch.utils.data.TensorDataset(torch.randn(16, 64), torch.randint(10, (16,)))
-    module = lightning_module()()
-    module.configure_optimizers = lambda: fusestep.AdamW(module.parameters())
-
-    class Accelerator:
-        """Built at its first use, since `TrainingArguments` resets accelerate's state."""
-
-        def __getattr__(self, name):
-            if "real" not in vars(self):
-                self.real = accelerate.Accelerator(gradient_accumulation_steps=2)
-            return getattr(self.real, name)
-
-    return dict(
-        language_model=transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)),
-        data=[dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 16,
-        accelerator=Accelerator(),
-        lightning=lightning,
-        module=module,
-        **{name: torch.utils.data.DataLoader(rows, batch_size=4) for name in ("loader", "batches")},
-    )
-
-
 def for_migrating():
     import hydra
     from omegaconf import OmegaConf
 
-    return dict(hydra=hydra, config=OmegaConf.create(blocks("migrating.md", "yaml")[0]))
+    return dict(hydra=hydra, config=OmegaConf.create(blocks(MIGRATING, "yaml")[0]))
 
 
-GIVEN = {"trainers.md": for_trainers, "migrating.md": for_migrating}
+def with_code():
+    for page in PAGES:
+        if blocks(page, "python") and page not in ON_RANKS:
+            yield pytest.param(page, marks=[pytest.mark.slow] * ("hugging-face" in page))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != ON_RANKS])
+@pytest.mark.parametrize("page", list(with_code()))
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trained = list(run_page(page, **GIVEN.get(page, dict)())["model"].parameters())
-    assert all(p.isfinite().all() for p in trained)
-    assert page == "README.md" or not torch.equal(trained[0].float().cpu(), build_model()[0].weight)
+    names = run_page(page, **(for_migrating() if page == MIGRATING else {}))
+    assert all(p.isfinite().all() for p in names["model"].parameters())
+    assert any(each.state for each in names.values() if isinstance(each, fusestep.Optimizer))
 
 
 def test_only_code_that_needs_a_gpu_is_not_run():
@@ -83,7 +59,7 @@ def test_lightnings_command_line_takes_the_dotted_path(tmp_path, monkeypatch):
     from lightning.pytorch.cli import LightningCLI
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "config.yaml").write_text(blocks("migrating.md", "yaml")[1])
+    (tmp_path / "config.yaml").write_text(blocks(MIGRATING, "yaml")[1])
     cli = LightningCLI(
         lightning_module(), run=False, args=["--config=config.yaml", "--seed_everything=false"]
     )
@@ -92,8 +68,8 @@ def test_lightnings_command_line_takes_the_dotted_path(tmp_path, monkeypatch):
 
 
 def test_the_line_of_a_replaced_optimizer_is_the_real_one(capsys):
-    run_page("unchanged-programs.md")
-    assert capsys.readouterr().err == blocks("unchanged-programs.md", "text")[0]
+    run_page(RUN)
+    assert capsys.readouterr().err == blocks(RUN, "text")[0]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
@@ -108,6 +84,7 @@ def test_the_commands_of_a_page_have_real_flags_files_and_targets(page):
 
 
 def anchors(path):
+    """GitHub's. `make docs` checks the site's, among which are those of the API reference."""
     headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
@@ -118,9 +95,15 @@ def test_the_links_of_a_page_lead_to_files_and_headings(page):
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8")
     ):
         target = PAGES[page].parent / file if file else PAGES[page]
-        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+        is_heading = anchor and not anchor.startswith("fusestep.")
+        assert target.exists() and (not is_heading or anchor in anchors(target)), (file, anchor)
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text(encoding="utf-8")
     assert [page for page in PAGES if page != "README.md" and f"{page})" not in readme] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    changelog = PAGES["CHANGELOG.md"].read_text(encoding="utf-8")
+    assert re.findall(r"^## (\d.*)", changelog, re.MULTILINE)[0] == fusestep.__version__

@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
+from manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
+import fusestep
+
 PROGRAM = """
 import shutil, sys, torch, fusestep
 assert fusestep.__file__.startswith(sys.argv[1]), fusestep.__file__
@@ -48,9 +49,10 @@ def test_a_wheel_built_from_a_git_url_installs_and_steps(tmp_path):
         tmp_path,
         f"git+{source.as_uri()}",
     )
-    (wheel,) = tmp_path.glob("fusestep-*-py3-none-any.whl")
+    (wheel,) = tmp_path.glob(f"fusestep-{fusestep.__version__}-py3-none-any.whl")
     assert "fusestep/py.typed" in zipfile.ZipFile(wheel).namelist()
     run(*pip, "install", "--no-deps", "--no-index", "--target", site, wheel)
 
     environment = {**os.environ, "PATH": "", "PYTHONPATH": str(site)}
-    assert run(sys.executable, "-c", PROGRAM, site, cwd=tmp_path, env=environment) == "[0.75]\n"
+    for program, output in ((PROGRAM, "[0.75]\n"), (blocks("README.md", "python")[0], "")):
+        assert run(sys.executable, "-c", program, site, cwd=tmp_path, env=environment) == output

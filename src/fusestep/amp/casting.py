@@ -228,7 +228,9 @@ def decorate(
         recasts = [Recast(ours, {x: target for x, (_, target) in targets.items()}) for ours in owners]
         for first, second in itertools.combinations(recasts, 2):
             for x in first.dtypes.keys() & second.dtypes.keys():
-                raise ValueError(f"{targets[x][0]!r} belongs to two optimizers, and has only one master")
+                raise ValueError(
+                    f"{targets[x][0]!r} belongs to two optimizers, and has only one master weight"
+                )
         for x, (name, target) in targets.items():
             if x.dtype != target and isinstance(x, nn.Parameter) and overflows(x, target):
                 raise ValueError(f"{name!r} has values too large for {target}. Put its module in keep_fp32")

@@ -40,7 +40,7 @@ def _masters(optimizer: object, ema: bool) -> dict[Tensor, Callable[[], Tensor]]
             f"master_state_dict() cannot tell what a {type(optimizer).__name__} keeps of the weights"
         )
     if ema:
-        raise ValueError(f"ema=True needs an average, and torch's {type(innermost).__name__} keeps none")
+        raise ValueError(f"ema=True needs an EMA, and torch's {type(innermost).__name__} keeps none")
     return None
 
 

@@ -51,7 +51,9 @@ def _output(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m fusestep", description="Every PyTorch optimizer, fused.")
     commands = parser.add_subparsers(dest="command", required=True)
-    running = commands.add_parser("run", help="run a program as it is, with its optimizers replaced by ours")
+    running = commands.add_parser(
+        "run", help="run a program as it is, with its optimizers replaced by fusestep's"
+    )
     running.add_argument(
         "--state-format", choices=get_args(StateFormat), help="(default: fp32, or int8 for an 8-bit class)"
     )
@@ -71,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="any option that all of our classes take, such as skip_spikes=6; it may be repeated",
+        help="any option that every optimizer takes, such as skip_spikes=6; it may be repeated",
     )
     running.add_argument(
         "--only",
@@ -100,11 +102,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the timed model's size (default: 50M on a CPU; on a GPU 1B, or what fits)",
     )
-    train = commands.add_parser("demo", help="train a small GPT with torch's AdamW and with ours")
+    train = commands.add_parser("demo", help="train a small GPT with torch's AdamW and with fusestep's")
     train.add_argument(
         "--steps", type=_positive, default=150, help="for each optimizer (default: %(default)s)"
     )
-    timing = commands.add_parser("bench", help="time our step beside the peers and the streaming limit")
+    timing = commands.add_parser("bench", help="time the step beside the classes that it replaces")
     timing.add_argument("--suite", choices=list(cases.SUITES), default="peers", help="(default: %(default)s)")
     timing.add_argument("--only", type=_pattern, metavar="REGEX", help="run the cases whose name matches")
     timing.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -118,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=_positive, default=11, help="timed turns of each (default: %(default)s)"
     )
     timing.add_argument(
-        "--compile", action="store_true", help="add the peers under torch.compile; slow to start"
+        "--compile", action="store_true", help="add those classes under torch.compile; slow to start"
     )
     timing.add_argument("--json", type=_output, metavar="FILE", help="also write the results there")
     timing.add_argument("--chart", type=_output, metavar="FILE", help="also draw them, as .svg, .png or .pdf")

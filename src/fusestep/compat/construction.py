@@ -102,7 +102,7 @@ def obstacle(
     if not _is_packages_own(listed.step, listed):
         return "the program has replaced its step()"
     if hiding := sorted(name for name in vars(built) if name in our_names):
-        return f"the program uses the attribute {hiding[0]}, as we do"
+        return f"the program uses the attribute {hiding[0]}, as fusestep does"
     if any(group.get("differentiable") for group in built.param_groups):
         return "differentiable=True needs torch's own operations"
     known = {*inspect.signature(ours).parameters, *_TORCHS_OWN, *understood}

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..runtime import integration
 from ..runtime.optimizer import Optimizer
 
-NOTHING_REPLACED = "fusestep has replaced no optimizer: the program built none that we can serve"
+NOTHING_REPLACED = "fusestep has replaced no optimizer: the program built none that it supports"
 told: set[str] = set()  # since the patch began
 _TOLERATED = 1.1  # the scales of our blocks take a few percent more than other libraries' do
 

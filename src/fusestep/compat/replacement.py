@@ -93,7 +93,7 @@ class Replacement(Optimizer):
         except (ValueError, TypeError, RuntimeError) as error:  # the original has taken these arguments
             return str(error)
         if taken := _our_keys(twin, call, groups):
-            return f"a group has the keys {taken}, which are options of ours"
+            return f"a group has the keys {taken}, which are fusestep's options"
 
         for held, group in zip(optimizer.param_groups, twin.param_groups, strict=True):
             held.clear()  # the program may hold on to these dicts
@@ -275,7 +275,7 @@ def notice_assignment(holder: Any, name: str, value: Any) -> None:
     elif name.startswith("_") and inspect.isfunction(getattr(Replacement, name, None)):
         if not isinstance(holder, Replacement):
             return
-        reason = f"the program uses the attribute {name}, as we do"
+        reason = f"the program uses the attribute {name}, as fusestep does"
     else:
         return
     if isinstance(optimizer := unwrapped(holder), Replacement):

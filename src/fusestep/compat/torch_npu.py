@@ -281,8 +281,8 @@ class GradScaler(amp.GradScaler):
         growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
         backoff_factor: Multiplies the scale after an overflow.
         growth_interval: That number of steps.
-        enabled: False turns loss scaling off.
         dynamic: False keeps the scale at `init_scale`. A step with an inf or NaN gradient is still skipped.
+        enabled: False turns loss scaling off.
 
     Examples:
         >>> from fusestep.compat.torch_npu import GradScaler

@@ -68,7 +68,7 @@ def _by_name(args: Any, given: dict[str, Any]) -> Choice:
         return Choice(class_named(str(given.pop("optimizer"))), {}, like_stock=False)
     if (path := _CLASSES.get(stem.removeprefix("paged_"))) is None:
         raise ValueError(
-            f"fusestep has no optimizer for optim={optim!r}. Name ours, as in optim_args='optimizer=Lamb'"
+            f"fusestep has no optimizer for optim={optim!r}. Name one, as in optim_args='optimizer=Lamb'"
         )
     name = EQUALS[path].ours
     if stem.startswith("paged_") and "offload_state" not in given:

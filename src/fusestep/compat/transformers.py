@@ -124,8 +124,9 @@ class Trainer(transformers.Trainer):
         clips = self.args.max_grad_norm > 0 and (not layerwise or is_set(self.args, "max_grad_norm"))
         if step_in_backward and clips:
             raise ValueError(
-                "clipping needs all gradients at once, and step_in_backward frees each one as it comes. "
-                "Pass max_grad_norm=0 to TrainingArguments"
+                "gradient clipping needs all gradients at once, and step_in_backward frees each early. "
+                "Pass max_grad_norm=0 to TrainingArguments. To clip each parameter by its own norm, add "
+                "max_grad_norm_per_weight=1.0 to optim_args"
             )
         if step_in_backward and self.accelerator.scaler is not None:
             raise ValueError(
@@ -143,7 +144,7 @@ class Trainer(transformers.Trainer):
 
     def _check_average(self, options: dict[str, Any]) -> None:
         if self._saved_weights == "ema" and options.get("ema_decay") is None:
-            raise ValueError("save_weights='ema' needs an average, as from optim_args='ema_decay=0.999'")
+            raise ValueError("save_weights='ema' needs an EMA, as from optim_args='ema_decay=0.999'")
 
     def _ours(self, optimizer: object = None) -> Optimizer:
         """The fusestep optimizer inside accelerate's wrapper; by default, this Trainer's."""

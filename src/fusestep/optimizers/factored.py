@@ -260,7 +260,7 @@ class TransformersAdafactor(Optimizer, family="TransformersAdafactor", non_negat
         self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]
     ) -> None:
         if group["relative_step"] and any(each["lr_multiplier"] != 1 for each in self.param_groups):
-            raise ValueError("the peer has no lr_multiplier, and with relative_step no rate can take it in")
+            raise ValueError("transformers' class has no lr_multiplier, nor with relative_step an lr for it")
         for state in states:
             state["step"] = int(state["step"])
 

@@ -385,7 +385,7 @@ class ProdigyPlusScheduleFree(
             raise ValueError(f"ProdigyPlusScheduleFree does not offer the experimental {name}")
         if group["use_cautious"] and not group["use_schedulefree"]:
             raise ValueError(
-                "use_cautious needs use_schedulefree, without which the peer multiplies the momentum by the "
+                "use_cautious needs use_schedulefree, or prodigyplus multiplies the momentum by the "
                 "gradient instead of masking it. Pass caution=True"
             )
 

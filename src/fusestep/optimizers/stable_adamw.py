@@ -118,7 +118,7 @@ class StableAdamW(
         if group["decouple_lr"] and (group["max_lr"] is None or not group["max_lr"] > 0):
             raise ValueError(f"Invalid max_lr: {group['max_lr']}. With decouple_lr, pass the schedule's peak")
         if group["gradient_release"]:
-            raise ValueError("gradient_release=True is not served. Call optimizer.step_in_backward() instead")
+            raise ValueError("gradient_release=True is not supported. Call optimizer.step_in_backward()")
 
     def group_from_peer(self, group: dict[str, Any]) -> dict[str, Any]:
         return {key: x for key, x in super().group_from_peer(group).items() if key != "setup"}

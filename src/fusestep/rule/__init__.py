@@ -1,4 +1,4 @@
-"""What an update rule is written with. See docs/writing-a-rule.md."""
+"""What an update rule is written with. See docs/reference/rules.md."""
 
 from .calls import call, from_group
 from .common import MOMENTS, adam_update, cautious, debias, decay, descend, masked, moments, scaled

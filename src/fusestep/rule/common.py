@@ -6,6 +6,7 @@ from .trace import Options, Slot, State, is_on, limit_rounding
 from .value import Value, lift
 
 MOMENTS = {"exp_avg": Slot("signed", flush="eps"), "exp_avg_sq": Slot("square", flush="eps")}
+"""The slots of Adam's two moving averages, `exp_avg` and `exp_avg_sq`, which `moments` updates."""
 
 
 def scaled(factor: Value, w: Value) -> Value:

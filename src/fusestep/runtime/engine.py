@@ -102,7 +102,7 @@ class Engine:
 
     def refuse_inside_ema_weights(self, action: str = "a step") -> None:
         if self.shows_averages:
-            raise RuntimeError(f"{action} cannot run inside ema_weights(), where the model holds the average")
+            raise RuntimeError(f"{action} cannot run inside ema_weights(), where the model holds the EMA")
 
     def step(self, opt: OptimizerView) -> None:
         with self.lock:

@@ -60,14 +60,16 @@ def _state_notes(plan: Plan, wanted: str) -> list[str]:
     notes = []
     whole = [each for each in plan.used if each.slot.per == "element" and each.slot.every == 1]
     if wanted != "fp32" and any(_format(each) != wanted for each in whole):
-        notes.append(f"some state is wider than {wanted}: a small tensor, short rows or a delicate slot")
+        notes.append(
+            f"some state is wider than {wanted}: it is small, has short rows or needs more precision"
+        )
     if plan.offloaded:
         notes.append("the state is offloaded to the CPU's memory")
     if plan.geometry.shard.mesh is None:
         return notes
     for part, shard in plan.state:
         if shard.shape:
-            split = f"split as {shard.placements}" if shard.mesh is not None else "whole"
+            split = f"sharded as {shard.placements}" if shard.mesh is not None else "whole"
             notes.append(f"{part.key} {shard.shape} is {split}; this rank holds {shard.piece()[1]}")
     return notes
 
@@ -116,11 +118,12 @@ def explain(opt: OptimizerView, params: Sequence[Param], rule_name: Callable[[Gr
         for note in found + _state_notes(plan, group["state_format"]):
             notes[note].append(param.label)
 
-    headers = ["group", "rule", "backend", "weights", "state", "passes", "tensors", "elements", "state bytes"]
+    headers = ["group", "optimizer", "backend", "weight format", "state formats", "memory passes"]
+    headers += ["tensors", "parameters", "state bytes"]
     body = [(*key, row.tensors, row.elements, row.state_bytes) for key, row in rows.items()]
     lines = [tabulate(body, headers, intfmt=",")]
     if settings.takes_the_norm:
-        lines.append("One more pass reads the gradients, for their norm.")
+        lines.append("One more pass over memory reads the gradients, for their global norm.")
     sizes = defaultdict(list)
     for call in traffic(opt, plans):
         sizes[call.collective].append(call.size)

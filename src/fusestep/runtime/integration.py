@@ -122,7 +122,7 @@ def check_flat_pieces(optimizer: Optimizer, needs_blocks: bool) -> None:
     if share.flat:
         check_flat(opt, share)
     if share.wrapper == "FSDP1" and needs_blocks:
-        raise refusal("our 8-bit and 4-bit state has scales that FSDP1 cannot save", share)
+        raise refusal("8-bit and 4-bit state has scales that FSDP1 cannot save", share)
     if share.wrapper == "DeepSpeed" and hasattr(optimizer, "eval"):
         raise refusal("eval() changes the model's own weights", share)
 

@@ -24,7 +24,7 @@ from .weights.state import StateConverter
 
 def check_averages(opt: OptimizerView, action: str) -> None:
     if opt.settings.ema_decay is None:
-        raise ValueError(f"{action} needs an average. Build {opt.definition.name} with ema_decay")
+        raise ValueError(f"{action} needs an EMA of the weights. Build {opt.definition.name} with ema_decay")
 
 
 def _has_average(opt: OptimizerView, param: Param) -> bool:

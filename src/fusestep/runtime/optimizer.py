@@ -46,6 +46,7 @@ from .weights.plan import Planner
 from .weights.state import LOW_BITS
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+"""What a constructor takes first: parameters, named parameters, or parameter groups."""
 _Loss = TypeVar("_Loss")
 
 

@@ -14,10 +14,10 @@ from ..ranks.shards import is_dtensor, on_its_mesh
 from ..weights.definition import OptimizerView
 
 ONLY_PIECES = (
-    "this rank holds only its own pieces of the optimizer's state, so one file of it cannot resume the run. "
+    "this rank holds only its own shards of the optimizer's state, so one file of it cannot resume the run. "
     "Save with torch.distributed.checkpoint's get_state_dict (full_state_dict=True gives one file), or under "
-    "shard_state with fusestep.compat.accelerate.save_state or our Trainer. If every rank keeps a state dict "
-    "of its own, call optimizer.allow_per_rank_checkpoints() first"
+    "shard_state with fusestep.compat.accelerate.save_state or fusestep's Trainer. If every rank keeps a "
+    "state dict of its own, call optimizer.allow_per_rank_checkpoints() first"
 )
 
 
@@ -72,7 +72,7 @@ def refused_together(opt: OptimizerView, params: Sequence[Param], saved: Mapping
         raise
     _, (refused,) = collectives.bounds([0], ranks)
     if refused:
-        raise ValueError("another rank has refused its piece of the checkpoint. Its error says why")
+        raise ValueError("another rank has refused its shard of the checkpoint. Its error says why")
 
 
 def whole(value: Any, keep: bool) -> Any:

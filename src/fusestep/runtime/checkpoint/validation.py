@@ -31,7 +31,7 @@ from .layout import Checkpoint, Translation
 from .pieces import is_piece
 
 _NO_AVERAGE = (
-    "The checkpoint's average of the weights is not loaded. To keep it, pass ema_decay to the optimizer."
+    "The checkpoint's EMA of the weights is not loaded. To keep it, pass ema_decay to the optimizer."
 )
 
 
@@ -176,7 +176,7 @@ def _check_own_piece(param: Param, plan: Plan, state: StateDict) -> None:
             continue
         if list(mesh.get_coordinate() or ()) != list(value.device_mesh.get_coordinate() or ()):
             raise ValueError(
-                f"the checkpoint holds another rank's piece of the state of {param.label}. Have each rank "
+                f"the checkpoint holds another rank's shard of the state of {param.label}. Have each rank "
                 "save and load its own file, or use torch.distributed.checkpoint's get_state_dict, with "
                 "full_state_dict=True for one file. With accelerate, save by "
                 "fusestep.compat.accelerate.save_state"

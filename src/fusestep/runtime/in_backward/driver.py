@@ -290,7 +290,9 @@ class Driver:
 
     def check_gradients_kept(self, action: str) -> None:
         if self.progress.begun:
-            raise RuntimeError(f"{action} {NEEDS_ALL}. Turn clipping off, or do not step in backward")
+            raise RuntimeError(
+                f"{action} {NEEDS_ALL}. Clip with max_grad_norm_per_weight, or do not step in backward"
+            )
 
     def before_unscale(self, scaler: object) -> set[int]:
         """Returns the ids of the weights whose gradients the kernels have unscaled already."""

@@ -193,7 +193,7 @@ class Device:
             self._seed = numbers["seed"]
         if self.uses_host and capturing(self.device):
             raise RuntimeError(
-                "a step with offload_state waits for the device, so a CUDA graph cannot hold it. Step "
+                "a step with offload_state synchronizes with the GPU, so a CUDA graph cannot hold it. Step "
                 "outside the graph, or keep the state on the device"
             )
         if self._counting and capturing(self.device):

@@ -96,7 +96,7 @@ class KernelSignature:
 def _fault(operand: Operand) -> str | None:
     spec = operand.spec
     if spec.device.type == "meta":
-        return "is on the meta device, so it has no values. Materialise it first"
+        return "is on the meta device, so it has no values. Initialize it on a real device first"
     if operand.written and operand.span and not reach(spec.shape, spec.strides)[1] and collide([(0, spec)]):
         return "overlaps itself, as an expanded tensor does. Use a clone()"
     return None

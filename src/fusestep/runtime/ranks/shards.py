@@ -166,7 +166,7 @@ def _splits(tensor: Any, label: str) -> tuple[Split, ...]:
     for axis, placement in enumerate(tensor.placements):
         kind, strided = type(placement).__name__, _torch.is_strided_shard(placement)
         if kind not in ("Replicate", "Shard") and not strided:
-            raise ValueError(f"{label} has the placement {placement!r}. fusestep serves Shard and Replicate")
+            raise ValueError(f"{label} has the placement {placement!r}. Use Shard or Replicate")
         dim = None if kind == "Replicate" else placement.dim % tensor.ndim
         splits.append(Split(dim, int(getattr(placement, "split_factor", 1))))
         later = [

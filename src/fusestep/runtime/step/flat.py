@@ -10,7 +10,7 @@ from ..weights.plan import Planner
 
 
 def refusal(what: str, share: Share, way_out: str = "Use FSDP2's fully_shard instead") -> ValueError:
-    wrapper = "DeepSpeed's ZeRO or a like wrapper" if share.wrapper == "DeepSpeed" else share.wrapper
+    wrapper = "DeepSpeed's ZeRO or a similar wrapper" if share.wrapper == "DeepSpeed" else share.wrapper
     return ValueError(
         f"{what}, but {wrapper} gives this optimizer only flat pieces of the weights. {way_out}"
     )

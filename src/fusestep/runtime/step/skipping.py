@@ -96,7 +96,7 @@ class Skips:
         news, self._told_of = [param for param in stalled if param not in self._told_of], set(stalled)
         if news and not self._told:
             warnings.warn(
-                f"{len(news)} of {len(params)} weights have sat out {_STALLED} steps in a row, so they are "
+                f"{len(news)} of {len(params)} weights were skipped {_STALLED} steps in a row, so they are "
                 f"not learning. The gradient is not finite for {listed(news)}.",
                 RuntimeWarning,
                 stacklevel=1,
