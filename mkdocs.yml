@@ -17,6 +17,8 @@ theme:
   palette: {primary: deep orange, accent: deep orange}
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight, toc.follow]
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - tables
   - pymdownx.highlight

@@ -31,7 +31,10 @@ def test_the_api_reference_has_every_public_name():
     text = "".join(
         path.read_text(encoding="utf-8") for page, path in PAGES.items() if page.startswith("api/")
     )
-    assert NAMES.keys() - set(re.findall(r"^::: (.*)", text, re.MULTILINE)) == set()
+    shown = set(re.findall(r"^::: (.*)", text, re.MULTILINE))
+    members = re.findall(r"\w+", re.search(r"members: \[(.*?)\]", text, re.DOTALL)[1])
+    shown |= {f"fusestep.Optimizer.{name}" for name in members}
+    assert (NAMES | METHODS).keys() - shown == {"fusestep.Optimizer.step_param"}  # step_parameter names it
 
 
 def section(doc, title):
