@@ -135,3 +135,24 @@ def test_a_checkpoint_with_the_head_among_the_matrices_resumes_by_the_manuals_re
     train(whole, list(model.parameters()), 2, first=2)
     train(scope["optimizer"], list(twin.parameters()), 2, first=2)
     assert snapshot(scope["optimizer"]) == snapshot(whole)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant", "value"),
+    [
+        ("adamw_lr", "lr", 3e-4),
+        ("adamw_wd", "weight_decay", 0.0),
+        ("betas", "adamw_betas", (0.9, 0.95)),
+        ("eps", "adamw_eps", 1e-10),
+    ],
+)
+def test_an_option_that_the_adamw_group_would_ignore_raises(key, meant, value):
+    rest = {"params": [nn.Parameter(torch.ones(4))], "use_muon": False}
+    with pytest.raises(ValueError, match=f"does not read '{key}'. Name it '{meant}'"):
+        fusestep.Muon([{**rest, key: value}])
+
+    optimizer = fusestep.Muon([{**rest, meant: value}])
+    assert fusestep.Muon(optimizer.param_groups).param_groups[0][meant] == value
+    saved = optimizer.state_dict()
+    saved["param_groups"][0][key] = value  # an earlier release kept such a key
+    optimizer.load_state_dict(saved)

@@ -32,11 +32,13 @@ from ..rule import (
 
 Coefficients = tuple[float, float, float] | Sequence[tuple[float, float, float]] | str
 Method = Literal["plain", "gram"]
+# What other Muons call the options of an AdamW group, and what `Muon` does.
+_ADAMW_KEYS = {"adamw_lr": "lr", "adamw_wd": "weight_decay", "betas": "adamw_betas", "eps": "adamw_eps"}
 
 
 def check_ns_steps(group: Mapping[str, Any]) -> None:
     if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
-        raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It is a whole number below 100")
+        raise ValueError(f"Invalid ns_steps: {group['ns_steps']}. It must be a whole number below 100")
 
 
 class MuonLike(Optimizer):
@@ -131,7 +133,7 @@ class Muon(MuonLike, family="Muon", peer_keys=("ns_steps",), counts_steps=False)
             0.2·√max(A, B), with which AdamW's learning rate carries over. `"spectral_unclamped"` is √(A / B).
         matrix_view: Whether a weight of more than two dimensions is the matrix `w.flatten(1)` (`"flatten"`),
             or a `"stack"` of matrices.
-        use_muon: False runs AdamW. Set it for each group.
+        use_muon: False runs AdamW, with the group's own `lr` and `weight_decay`. Set it for each group.
         adamw_betas: The betas of the groups that run AdamW.
         adamw_eps: The epsilon of those groups.
         ns_method: `"gram"` iterates on the smaller of XXᵀ and XᵀX, which takes fewer products unless X is
@@ -209,6 +211,15 @@ class Muon(MuonLike, family="Muon", peer_keys=("ns_steps",), counts_steps=False)
             update = h.lr * scale * orthogonalize(update)
         return descend(w, g, h, update, shrink=shrink)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. One for AdamW may not have a key that looks like AdamW's option and is not read."""
+        if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):
+            for key, meant in _ADAMW_KEYS.items():
+                # The group of another Muon has every default, so both kinds of eps.
+                if key in param_group and not (key in self.defaults and meant in param_group):
+                    raise ValueError(f"a group with use_muon=False does not read {key!r}. Name it {meant!r}")
+        super().add_param_group(param_group)
+
     def check_group(self, group: Mapping[str, Any]) -> None:
         check_betas(group, name="adamw_betas")
         for name in ("momentum", "weight_decay", "eps", "adamw_eps"):
@@ -219,7 +230,7 @@ class Muon(MuonLike, family="Muon", peer_keys=("ns_steps",), counts_steps=False)
         super().check_group(group)
         if (split := group.get("split_rows")) is not None and not _is_split(split):
             raise ValueError(
-                f"Invalid split_rows: {split!r}. It is a count of pieces, or a list of their rows"
+                f"Invalid split_rows: {split!r}. It must be a count of pieces, or a list of their rows"
             )
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
