@@ -63,6 +63,7 @@ nav:
       - NaN loss and loss spikes: docs/guides/divergence.md
       - Lightning and accelerate: docs/guides/lightning-and-accelerate.md
       - Write an optimizer: docs/guides/write-an-optimizer.md
+      - Troubleshooting and FAQ: docs/guides/troubleshooting.md
   - API reference:
       - Optimizers: docs/api/optimizers.md
       - Common options and methods: docs/api/options.md

@@ -69,7 +69,7 @@ class GradScaler(torch.amp.GradScaler):
         dynamic: bool = True,
     ) -> None:
         if enabled and not 0 < init_scale < math.inf:
-            raise ValueError(f"Invalid init_scale: {init_scale}. It is positive and finite")
+            raise ValueError(f"Invalid init_scale: {init_scale}. It must be positive and finite")
         super().__init__(device, float(init_scale), growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = bool(dynamic)
 

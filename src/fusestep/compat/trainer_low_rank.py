@@ -41,7 +41,7 @@ def _targeted(model: nn.Module, targets: Any) -> tuple[Group, Group]:
     """The stock Trainer's two groups, so that its checkpoints fit. They have the frozen weights too."""
     if not isinstance(targets, list | str):
         raise ValueError(
-            f"optim_target_modules={targets!r} does not say which weights get a low rank. It is a list of "
+            f"optim_target_modules={targets!r} does not say which weights get a low rank. Give a list of "
             "modules' names, a regular expression, or 'all-linear'"
         )
     every = isinstance(targets, str) and targets.replace("_", "-") == "all-linear"

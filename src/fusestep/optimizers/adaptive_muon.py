@@ -198,7 +198,7 @@ class NorMuon(
         one_of("update_scale", group["update_scale"], ("preserve_norm", "match_rms"))
         for name in ("momentum", "beta2"):
             if not 0 <= group[name] < 1:
-                raise ValueError(f"Invalid {name}: {group[name]}. It is at least 0 and below 1")
+                raise ValueError(f"Invalid {name}: {group[name]}. It must be at least 0 and below 1")
 
     def state_from_peer(self, state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
         momentum, second = state.get("momentum_buffer"), state.get("second_momentum_buffer")
@@ -388,7 +388,7 @@ class AdaMuon(
                 f"AdaMuon has algo='adamuon', not {group['algo']!r}. For Muon, use fusestep.Muon"
             )
         if not 0 <= group["momentum"] < 1:
-            raise ValueError(f"Invalid momentum: {group['momentum']}. It is at least 0 and below 1")
+            raise ValueError(f"Invalid momentum: {group['momentum']}. It must be at least 0 and below 1")
         one_of("conv_mode", group["conv_mode"], ("flatten", "batched"))
         one_of("adjust_lr_fn", group["adjust_lr_fn"], ("match_rms_adamw", "rms_to_rms", "rsqrt_in", None))
 

@@ -131,7 +131,7 @@ class AdEMAMix(
         check_betas(group, 3)
         if group["t_alpha_beta3"] is not None and not group["t_alpha_beta3"] > 0:
             raise ValueError(
-                f"Invalid t_alpha_beta3: {group['t_alpha_beta3']}. It is a number of steps, or None"
+                f"Invalid t_alpha_beta3: {group['t_alpha_beta3']}. It must be a number of steps, or None"
             )
 
     def to_peer(

@@ -98,6 +98,6 @@ class BertAdam(Optimizer, family="BertAdam", non_negative=("e", "weight_decay"))
         one_of("schedule", group["schedule"], get_args(Schedule))
         for name in ("b1", "b2", "warmup"):
             if not 0 <= group[name] < 1 and (name, group[name]) != ("warmup", -1):
-                raise ValueError(f"Invalid {name}: {group[name]}. It is at least 0 and below 1")
+                raise ValueError(f"Invalid {name}: {group[name]}. It must be at least 0 and below 1")
         if not (group["t_total"] > 0 or group["t_total"] == -1):
-            raise ValueError(f"Invalid t_total: {group['t_total']}. It is a number of steps, or -1")
+            raise ValueError(f"Invalid t_total: {group['t_total']}. It must be a number of steps, or -1")

@@ -73,7 +73,7 @@ class _Estimating(AdamLike, finite=("d0", "d_coef", "layer_scale")):
         super().check_group(group)
         for name in ("d0", "eps", "growth_rate"):
             if not group[name] > 0:
-                raise ValueError(f"Invalid {name}: {group[name]}. It is positive")
+                raise ValueError(f"Invalid {name}: {group[name]}. It must be positive")
 
     def to_peer(
         self, group: dict[str, Any], states: list[dict[str, Any]], settings: Mapping[str, Any]

@@ -73,7 +73,8 @@ def _check_probability(value: Any) -> None:
         isinstance(value, Hashable) if callable(value) else value is None or 0 <= value <= 1
     ):
         raise ValueError(
-            f"Invalid {_PROBABILITY}: {value!r}. It is from 0 to 1, a hashable function of the step, or None"
+            f"Invalid {_PROBABILITY}: {value!r}. It must be from 0 to 1, a hashable function of the step, "
+            "or None"
         )
 
 
@@ -255,11 +256,11 @@ class Kron(
             one_of(name, group[name], (None, torch.float16, torch.bfloat16, torch.float32, torch.float64))
         for name in ("flatten_start_dim", "flatten_end_dim"):
             if isinstance(group[name], str) or group[name] % 1 != 0:
-                raise ValueError(f"Invalid {name}: {group[name]!r}. It is a whole number")
+                raise ValueError(f"Invalid {name}: {group[name]!r}. It must be a whole number")
         if isinstance(group["momentum"], str) or not 0 <= group["momentum"] < 1:
-            raise ValueError(f"Invalid momentum: {group['momentum']!r}. It is from 0 to below 1")
+            raise ValueError(f"Invalid momentum: {group['momentum']!r}. It must be from 0 to below 1")
         if isinstance(scale := group["precond_init_scale"], str) or not scale > 0:
-            raise ValueError(f"Invalid precond_init_scale: {scale!r}. It is positive")
+            raise ValueError(f"Invalid precond_init_scale: {scale!r}. It must be positive")
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         if param.is_complex():

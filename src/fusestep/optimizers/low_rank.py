@@ -62,7 +62,7 @@ def _check_whole(group: Group, name: str, least: int = 1) -> None:
         or not least <= float(value) < 2**63
         or value % 1
     ):
-        raise ValueError(f"Invalid {name}: {value!r}. It is a whole number, at least {least}")
+        raise ValueError(f"Invalid {name}: {value!r}. It must be a whole number, at least {least}")
 
 
 def _full_rank(g: Value, state: State, h: Options) -> Value:
@@ -137,7 +137,7 @@ class LowRankAdamW(
         _check_whole(group, "update_proj_gap")
         one_of("proj_type", group["proj_type"], projection.PROJ_TYPES)
         if not isinstance(group["scale"], Real | Tensor) or not 0 <= float(group["scale"]) < math.inf:
-            raise ValueError(f"Invalid scale: {group['scale']!r}. It is a number, at least 0")
+            raise ValueError(f"Invalid scale: {group['scale']!r}. It must be a number, at least 0")
 
     def check_weight(self, param: Tensor, group: Group, label: str) -> None:
         if "rank" in group and param.ndim < 2:

@@ -380,7 +380,7 @@ class ProdigyPlusScheduleFree(
             raise ValueError(f"Invalid beta3: {group['beta3']}")
         for name in ("d0",) if group["eps"] is None else ("d0", "eps"):
             if isinstance(group[name], str) or not group[name] > 0:
-                raise ValueError(f"Invalid {name}: {group[name]!r}. It is positive")
+                raise ValueError(f"Invalid {name}: {group[name]!r}. It must be positive")
         for name in filter(group.get, ("use_speed", "use_focus")):
             raise ValueError(f"ProdigyPlusScheduleFree does not offer the experimental {name}")
         if group["use_cautious"] and not group["use_schedulefree"]:

@@ -18,9 +18,12 @@ def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
     """Parameter groups for Muon and its relatives: the hidden matrices, then what is better left to AdamW.
 
     AdamW gets embeddings, output heads, the adapters of both, norms and biases. A head is what
-    `get_output_embeddings()` returns, of the model or of one inside it, and otherwise the last linear layer.
-    A weight of three dimensions that is no convolution's is taken for a stack of experts, each a matrix of
-    its own.
+    `get_output_embeddings()` returns, of the model or of one inside it, and otherwise the linear layer
+    that was declared last. A bare parameter is an embedding if its name has `embed` or `token`. A weight of
+    three dimensions that is no convolution's is taken for a stack of experts, each a matrix of its own.
+
+    Each group's `params` is a list of `(name, parameter)` pairs. Print the names, and move any that your
+    model needs elsewhere.
 
     Args:
         model: The model. Frozen weights are left out, and so is a group that would be empty.

@@ -338,4 +338,4 @@ class SGDScheduleFree(
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
         if not 0 < group["momentum"] < 1:
-            raise ValueError(f"Invalid momentum: {group['momentum']}. It is above 0 and below 1")
+            raise ValueError(f"Invalid momentum: {group['momentum']}. It must be above 0 and below 1")

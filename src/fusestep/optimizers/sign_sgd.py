@@ -77,7 +77,7 @@ class SignSGD(
     def check_group(self, group: Mapping[str, Any]) -> None:
         super().check_group(group)
         if not 0 <= group["momentum"] < 1:
-            raise ValueError(f"Invalid momentum: {group['momentum']}. It is from 0 to below 1")
+            raise ValueError(f"Invalid momentum: {group['momentum']}. It must be from 0 to below 1")
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         if param.is_complex():  # the peer steps by z / |z|, which is not the signs of the two parts

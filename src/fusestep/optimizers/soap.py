@@ -303,10 +303,10 @@ class SOAP(
         check_betas(group)
         one_of("data_format", group["data_format"], ("channels_first", "channels_last"))
         if group["shampoo_beta"] is not None and not 0 <= group["shampoo_beta"] <= 1:
-            raise ValueError(f"Invalid shampoo_beta: {group['shampoo_beta']}. It is from 0 to 1")
+            raise ValueError(f"Invalid shampoo_beta: {group['shampoo_beta']}. It must be from 0 to 1")
         for name in ("precondition_frequency", "max_precondition_dim"):
             if not group[name] >= 1 or group[name] % 1:
-                raise ValueError(f"Invalid {name}: {group[name]}. It is a positive whole number")
+                raise ValueError(f"Invalid {name}: {group[name]}. It must be a positive whole number")
 
     def check_weight(self, param: Tensor, group: Mapping[str, Any], label: str) -> None:
         if param.is_complex():

@@ -104,11 +104,11 @@ class NewtonSchulz:
     def __init__(self, coefficients: Any, steps: int, eps: Any = 1e-7, method: str = "plain") -> None:
         table, count, self.eps = _table(coefficients), plain(steps), plain(eps)
         if not hasattr(count, "__index__"):
-            raise ValueError(f"Invalid ns_steps: {count!r}. It is a whole number")
+            raise ValueError(f"Invalid ns_steps: {count!r}. It must be a whole number")
         if not _is_number(self.eps):
-            raise ValueError(f"Invalid eps: {self.eps!r}. It is a number")
+            raise ValueError(f"Invalid eps: {self.eps!r}. It must be a number")
         if method not in ("plain", "gram"):
-            raise ValueError(f"Invalid ns_method: {method!r}. It is 'plain' or 'gram'")
+            raise ValueError(f"Invalid ns_method: {method!r}. It must be 'plain' or 'gram'")
         self.coefficients = table
         self._rows = [table[min(i, len(table) - 1)] for i in range(count)]
         self._gram = method == "gram"

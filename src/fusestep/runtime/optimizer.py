@@ -107,6 +107,13 @@ class Optimizer(Persistent):
         capturable: Likewise.
         differentiable: Must be False.
 
+    Attributes:
+        grad_norm: The last step's gradient norm before clipping, as a tensor; None if it took no norm.
+        norms: Each parameter's [norms][fusestep.runtime.step.norms.Norms] in the last step, with
+            `track_norms`.
+        step_skipped: Whether the last step was skipped, as a tensor.
+        skipped_steps: How many steps this object has skipped, as a tensor.
+
     Examples:
         >>> optimizer = fusestep.AdamW(
         ...     model.parameters(), lr=1e-3, state_format="int8", max_grad_norm=1.0, ema_decay=0.999
@@ -322,7 +329,7 @@ class Optimizer(Persistent):
         """
         order = float(norm_type)
         if not order > 0:
-            raise ValueError(f"Invalid norm_type: {norm_type}. It is positive, or inf")
+            raise ValueError(f"Invalid norm_type: {norm_type}. It must be positive, or inf")
         if not max_norm >= 0:
             raise ValueError(f"Invalid max_norm: {max_norm}")
         engine, opt = self._engine, self._view()
@@ -471,7 +478,8 @@ class Optimizer(Persistent):
         """A context in which the model holds the EMA that `ema_decay` keeps, to evaluate or save it.
 
         Afterwards the weights have exactly their own bits again. Meanwhile a GPU's weights wait in the CPU's
-        memory, and the CPU's in a temporary file.
+        memory, and the CPU's in a temporary file. A `model.state_dict()` shares the weights' memory, so
+        save it inside the block, or take a copy with [fusestep.master_state_dict][].
 
         Examples:
             >>> optimizer = fusestep.AdamW(model.parameters(), ema_decay=0.999)

@@ -141,7 +141,7 @@ def check_flags(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
 def _check_limit(name: str, value: Any, meaning: str) -> None:
     value = plain(value)
     if value is not None and (type(value) not in (int, float) or not value > 0):
-        raise ValueError(f"Invalid {name}: {value!r}. It is {meaning}, or None")
+        raise ValueError(f"Invalid {name}: {value!r}. It must be {meaning}, or None")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,15 +172,17 @@ class Settings:
         check_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ValueError(
-                f"Invalid max_grad_norm: {self.max_grad_norm}. It is positive, or None for no clipping"
+                f"Invalid max_grad_norm: {self.max_grad_norm}. It must be positive, or None for no clipping"
             )
         for name in ("seed", "shard_min_bytes"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
-                raise ValueError(f"Invalid {name}: {value!r}. It is a whole number, at least 0")
+                raise ValueError(f"Invalid {name}: {value!r}. It must be a whole number, at least 0")
         for name in MESHES:
             if (mesh := getattr(self, name)) is not None and getattr(mesh, "ndim", None) != 1:
-                raise ValueError(f"Invalid {name}: {mesh!r}. It is a 1-D DeviceMesh")
+                raise ValueError(
+                    f"Invalid {name}: {mesh!r}. It must be a 1-D DeviceMesh: see init_device_mesh"
+                )
         if self.shard_state is not None and self.expert_mesh is not None:
             raise ValueError("shard_state needs the same weights on every rank, so it rules out expert_mesh")
         check_number("ema_decay", self.ema_decay)
@@ -189,7 +191,9 @@ class Settings:
         if self.ema_decay is not None and (
             type(self.ema_decay) not in (int, float) or not 0 <= self.ema_decay <= 1
         ):
-            raise ValueError(f"Invalid ema_decay: {self.ema_decay!r}. It is a number from 0 to 1, or None")
+            raise ValueError(
+                f"Invalid ema_decay: {self.ema_decay!r}. It must be a number from 0 to 1, or None"
+            )
 
     def expert_count(self, group: Mapping[str, Any]) -> int:
         """How many different weights the ranks hold in each place of a group."""

@@ -47,7 +47,7 @@ def is_stack(view: object, shape: Sequence[int]) -> bool:
     """
     if not isinstance(view, str) or not re.fullmatch(r"flatten|stack(:\d+([x,]\d+)*)?", view):
         raise ValueError(
-            f"Invalid matrix_view: {view!r}. It is 'flatten', 'stack' or like 'stack:8x64x32,4x9x9'"
+            f"Invalid matrix_view: {view!r}. It must be 'flatten', 'stack' or like 'stack:8x64x32,4x9x9'"
         )
     return view == "stack" or "x".join(map(str, shape)) in view.removeprefix("stack:").split(",")
 
