@@ -213,7 +213,7 @@ def rank_0s_file(mesh, how, path):
         run.optimizer.load_state_dict(torch.load(path))
         assert held(run.optimizer) != before
         return
-    reason = r"another rank's piece.*full_state_dict=True" if dist.get_rank() else "another rank has refused"
+    reason = r"another rank's shard.*full_state_dict=True" if dist.get_rank() else "another rank has refused"
     with pytest.raises(ValueError, match=reason):
         run.optimizer.load_state_dict(torch.load(path))
     assert held(run.optimizer) == before

@@ -371,7 +371,7 @@ def test_a_graph_cannot_capture_it(events, monkeypatch):
     optimizer = trainer()(True)
     before = snapshot(optimizer)
     monkeypatch.setattr(device, "capturing", lambda where: True)
-    with pytest.raises(RuntimeError, match="offload_state waits for the device"):
+    with pytest.raises(RuntimeError, match="offload_state synchronizes with the GPU"):
         optimizer.step()
     assert snapshot(optimizer) == before
 
