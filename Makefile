@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test quick docs
+.PHONY: demo test quick exhaustive docs
 
 demo: .venv/.demo
 	$(BIN)/python -m fusestep demo
@@ -12,10 +12,13 @@ demo: .venv/.demo
 test: .venv/.dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & types=$$!; $(PYTEST); tests=$$?; wait $$types && exit $$tests
+	$(BIN)/mypy & types=$$!; $(PYTEST) -m "not exhaustive"; tests=$$?; wait $$types && exit $$tests
 
 quick: .venv/.dev
 	$(PYTEST) -m "not slow"
+
+exhaustive: .venv/.dev
+	$(PYTEST) -m exhaustive
 
 # It fails on a broken link. Then: python -m http.server -d build/site
 docs: .venv/.docs

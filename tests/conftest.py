@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import sys
@@ -18,7 +19,14 @@ IN_THE_QUICK_RUN = {"AdamW", "SGD", "Lamb", "Adafactor", "Muon", "Prodigy"}
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     others = set(fusestep.names()) - IN_THE_QUICK_RUN
+    seen = collections.Counter()
     for item in items:
+        if item.get_closest_marker("halved"):
+            # One case of each pair: so in a table of optimizers by two variants, each of both still runs.
+            test = item.path, item.originalname
+            if seen[test].bit_count() % 2:
+                item.add_marker(pytest.mark.exhaustive)
+            seen[test] += 1
         name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
         if "ranks" in item.fixturenames or (isinstance(name, str) and name in others):
             item.add_marker(pytest.mark.slow)

@@ -140,6 +140,7 @@ def go_on(optimizer):
 @pytest.mark.parametrize(
     "start", [first_step, moved_tensors, new_weight_and_flag, second_rule, sums_and_a_resting_average]
 )
+@pytest.mark.halved
 def test_an_update_happens_whole_or_not_at_all(start):
     optimizer, action = start()
     before, abandoned = everything(optimizer), list(map(raw, getattr(optimizer, "abandoned", ())))

@@ -284,7 +284,7 @@ def awkward_weights(name):
     return params
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["llvm", pytest.param("reference", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", WITH_PEER)
 def test_awkward_shapes_zero_weights_and_zero_gradients(name, backend):
     runs = from_shared_bases(pair(name, lambda: awkward_weights(name), backend=backend))

@@ -252,6 +252,7 @@ class Users(RuleBasedStateMachine):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.halved
 def test_ours_and_its_peer_agree_after_every_action(name, examples=8):
     options = dict(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     machine = type(f"Users_{name}", (Users,), {"name": name})

@@ -36,6 +36,7 @@ def any_placement(mesh, name):
 
 @pytest.mark.parametrize("mesh", ["3", "2x2"])
 @pytest.mark.parametrize("name", fusestep.names())
+@pytest.mark.halved
 def test_every_optimizer_on_every_placement(ranks, name, mesh):
     ranks.run(any_placement, mesh, name)
 
@@ -48,6 +49,7 @@ def sharded_state(mesh, name):
 
 @pytest.mark.parametrize("mesh", ["2", "3"])
 @pytest.mark.parametrize("name", fusestep.names())
+@pytest.mark.halved
 def test_shard_state_equals_one_process_and_replicas_stay_identical(ranks, name, mesh):
     first, *others = ranks.run(sharded_state, mesh, name)
     assert all(each == first for each in others)

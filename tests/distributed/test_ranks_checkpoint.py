@@ -87,6 +87,7 @@ def second_leg(mesh, how, name, dtype, options, source, target):
         (("2", "fsdp"), ("3", "ddp"), "NorMuon", torch.float32, {}),
     ],
 )
+@pytest.mark.halved
 def test_resharding_keeps_every_decoded_bit(ranks, tmp_path, first, second, name, dtype, options):
     saved = ranks.run(first_leg, *first, name, dtype, options, tmp_path / "a")
     moved = ranks.run(second_leg, *second, name, dtype, options, tmp_path / "a", tmp_path / "b")

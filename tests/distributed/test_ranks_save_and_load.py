@@ -114,6 +114,7 @@ def saved_and_loaded(mesh, how, formats, path):
 
 @pytest.mark.parametrize("formats", FORMATS)
 @pytest.mark.parametrize("how", ["fsdp", "ddp", "plain ddp"])
+@pytest.mark.halved
 def test_every_way_goes_on_with_the_same_bits_on_every_rank(ranks, tmp_path, how, formats):
     assert ranks.run(saved_and_loaded, "4", how, formats, tmp_path) == [22] * 4
 
@@ -265,6 +266,7 @@ def test_a_peer_that_reshapes_its_state_gets_that_of_an_uneven_convolution(ranks
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
 @pytest.mark.parametrize("name", fusestep.names())
+@pytest.mark.halved
 def test_uneven_shards_are_converted_for_the_peer_and_back(ranks, how, name):
     ranks.run(for_the_peer, "3", how, name)
 

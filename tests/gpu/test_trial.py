@@ -349,14 +349,13 @@ class Idle(reference.Launcher):
         weight.copy_(before)
 
 
+@pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize(("name", "extras"), [*((name, {}) for name in fusestep.names()), ("AdamW", EXTRAS)])
 @pytest.mark.slow
-def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras):
-    for dtype, weight_format, state_format in [
-        (FP32, "nearest", "fp32"),
-        (FP64, "nearest", "fp32"),
-        *FORMATS,
-    ]:
+@pytest.mark.halved
+def test_no_false_alarm_and_no_blind_spot_in_any_format(name, extras, half):
+    formats = [(FP32, "nearest", "fp32"), (FP64, "nearest", "fp32"), *FORMATS]
+    for dtype, weight_format, state_format in formats[half::2]:
         options = dict(weight_format=weight_format, state_format=state_format)
         jobs = jobs_of(name, weights([(64, 64)], dtype), **options, **extras)
         try_on(other_processor, jobs)

@@ -58,6 +58,7 @@ def stack(kernel, folder):
 
 
 @pytest.mark.parametrize("name", fusestep.names())
+@pytest.mark.halved
 def test_every_optimizer_compiles_for_sm_90_with_vector_loads(name):
     for kernel in compiled(SM_90, name):
         assert kernel.name != "fusestep_element" or re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])

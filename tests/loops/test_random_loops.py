@@ -33,6 +33,7 @@ def test_loops_agree_or_are_refused_for_a_documented_reason():
         (scaler, "_runs_other_code"),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_loops_notice_a_missing_safeguard(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_, **__: None)
     with pytest.raises(AssertionError, match="differ by"):

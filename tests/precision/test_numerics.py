@@ -80,6 +80,7 @@ UNDIVIDED = ("SGD", "SGDP", "Lars")
 @pytest.mark.slow
 @pytest.mark.parametrize("spike", [1e3, 1e6])
 @pytest.mark.parametrize(("name", "options"), SPIKED)
+@pytest.mark.halved
 def test_a_spike_gives_no_weight_of_its_block_a_step_of_thrice_the_usual(name, options, spike):
     gradients, largest = noise(70, (64, 64)), {}
     gradients[40, :, ::32] = spike
